@@ -1,0 +1,1 @@
+"""Recurrent individual treatment assignment on Kafka and Redis."""

@@ -1,0 +1,1 @@
+"""Kafka, Redis, and the local servers for the demo and the tests."""

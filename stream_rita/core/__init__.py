@@ -1,0 +1,1 @@
+"""Every rule of an experiment, with no I/O."""

@@ -1,0 +1,1 @@
+"""Worlds, simulation, replay and analysis."""

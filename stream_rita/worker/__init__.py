@@ -1,0 +1,1 @@
+"""The service: shard ownership, steps, recovery and the services around them."""
