@@ -1,0 +1,94 @@
+"""A user's log of outcomes, put in time order and cut into periods."""
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_rita.core.errors import RitaError
+from stream_rita.study.tables import open_columns
+
+MAX_PERIODS = 100_000
+
+_UNIT_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+_LONGEST_MS = 36_500 * _UNIT_MS["d"]
+
+
+@dataclass(frozen=True, eq=False)
+class OutcomeLog:
+    """One outcome a row, in time order. Rows of the same millisecond keep the file's order."""
+
+    individuals: NDArray[np.object_]  # the distinct ids, sorted as text
+    who: NDArray[np.int64]  # per row, an index into `individuals`
+    times_ms: NDArray[np.int64]
+    values: NDArray[np.float64]
+    arms: NDArray[np.object_] | None  # per row; None in a row that names no arm
+    periods: NDArray[np.int64]  # per row, from 1; an empty period keeps its number
+    boundary_times_ms: NDArray[np.int64]  # period p ends at [p - 1], strictly after all its rows
+
+
+def parse_duration(text: str) -> int:
+    """Milliseconds in a duration such as 90s, 15m, 1.5h, 1d or 2w."""
+    # No capital M, which means months to many.
+    match = re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*([smhdwSHDW])\s*", text)
+    length_ms = Fraction(match[1]) * _UNIT_MS[match[2].lower()] if match else Fraction(0)
+    if not 0 < length_ms <= _LONGEST_MS or length_ms.denominator != 1:
+        raise RitaError(
+            f"{text!r} is not a period length. Give a number and one of s, m (minutes), h, d or w, such as "
+            "12h or 1d, that makes whole milliseconds, above zero and up to 100 years."
+        )
+    return int(length_ms)
+
+
+def read_log(
+    path: str | Path,
+    *,
+    individual: str,
+    time: str,
+    value: str,
+    arm: str | None = None,
+    period: str = "1d",
+    time_format: str | None = None,
+) -> OutcomeLog:
+    """Read a log, given the names of its columns. Every data row becomes an outcome, or this raises."""
+    period_ms = parse_duration(period)
+    names = [individual, time, value] if arm is None else [individual, time, value, arm]
+    with open_columns(path, names) as columns:
+        times_ms = columns[time].times_ms(time_format)
+        boundary_times_ms = _boundaries(int(times_ms.min()), int(times_ms.max()), period_ms)
+        order = np.argsort(times_ms, kind="stable")
+        times_ms = times_ms[order]
+        values = columns[value].numbers()[order]
+        individuals, who = columns[individual].labels()
+        arms = None
+        if arm is not None:
+            labels, codes = columns[arm].labels(may_be_blank=True)
+            arms = labels[codes[order]]
+    periods = np.searchsorted(boundary_times_ms, times_ms, side="right") + 1
+    return OutcomeLog(individuals, who[order], times_ms, values, arms, periods, boundary_times_ms)
+
+
+def _boundaries(first_ms: int, last_ms: int, period_ms: int) -> NDArray[np.int64]:
+    # Multiples of a week since 1970 would all fall on a Thursday, so weeks start on the first row's day.
+    grid_ms = _UNIT_MS["d"] if period_ms % _UNIT_MS["w"] == 0 else period_ms
+    start_ms = first_ms - first_ms % grid_ms
+    count = (last_ms - start_ms) // period_ms + 1
+    if count > MAX_PERIODS:
+        shortest_ms = (last_ms - first_ms) // (MAX_PERIODS - 2) + 1
+        unit = next((unit for unit in "wdhm" if _UNIT_MS[unit] <= shortest_ms), "s")
+        enough = f"{math.ceil(shortest_ms / _UNIT_MS[unit])}{unit}"
+        raise RitaError(
+            f"The log runs from {_date(first_ms)} to {_date(last_ms)}, which makes {count:,} periods; the "
+            f"limit is {MAX_PERIODS:,}. Use a longer period, such as {enough}, "
+            "or correct the times if those dates are wrong."
+        )
+    return start_ms + period_ms * np.arange(1, count + 1, dtype=np.int64)
+
+
+def _date(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=time_ms):%Y-%m-%d}"
