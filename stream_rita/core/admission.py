@@ -1,0 +1,77 @@
+"""Finds the row for each event of a batch, following enrolments and forgets in log order."""
+
+from dataclasses import dataclass, field
+from itertools import repeat
+
+import numpy as np
+
+from stream_rita.core import draws, fields
+from stream_rita.core.arrays import Ints
+from stream_rita.core.events import Events
+from stream_rita.core.fields import Problem, Refused
+from stream_rita.core.population import Population
+
+NO_ROW = -1
+
+
+@dataclass
+class Admission:
+    rows: Ints  # NO_ROW for everything but an outcome to credit.
+    newcomers: list[str] = field(default_factory=list)  # Already in `Population.rows`, in row order.
+    leavers: list[int] = field(default_factory=list)  # Rows to wipe once the batch is credited.
+    dropped: int = 0  # Events of those forgotten.
+    described: list[int] = field(default_factory=list)  # Rows with new attributes.
+
+
+def admit(population: Population, events: Events, timestamps_ms: Ints, shard: int, shards: int) -> Admission:
+    """Adds to `events.problems` the newcomers that do not belong on this shard."""
+    names, known = events.individuals, population.rows
+    admission = Admission(np.fromiter(map(known.get, names, repeat(NO_ROW)), np.int64, len(names)))
+
+    # Outcomes of known individuals, which are nearly all, need nothing more.
+    unsettled = admission.rows == NO_ROW
+    if events.forgets:
+        leaving = {names[position] for position in events.forgets}
+        unsettled |= np.fromiter(map(leaving.__contains__, names), bool, len(names))
+    unsettled[list(events.enrolls)] = True
+    unsettled[list(events.problems)] = False
+    positions = np.flatnonzero(unsettled)
+
+    def settle(position: int, name: str) -> int:
+        row = known.get(name, NO_ROW)
+        if row == NO_ROW and (shards > 1 or len(name) > fields.NAME_LIMIT):
+            try:
+                _check_newcomer(name, shard, shards)
+            except Refused as refused:
+                events.problems[position] = refused.problem
+                return NO_ROW
+        if position in events.forgets:
+            if population.bury(name, int(timestamps_ms[position])) is not None:
+                admission.leavers.append(row)
+            return NO_ROW
+        enrolling = position in events.enrolls
+        if row == NO_ROW:
+            if not population.may_enter(name, int(timestamps_ms[position]) if enrolling else None):
+                admission.dropped += 1
+                return NO_ROW
+            row = known[name] = population.size + len(admission.newcomers)
+            admission.newcomers.append(name)
+        if enrolling and events.enrolls[position]:
+            population.attributes[row] = events.enrolls[position]
+            admission.described.append(row)
+        return NO_ROW if enrolling else row
+
+    admission.rows[positions] = [settle(position, names[position]) for position in positions.tolist()]
+    admission.rows[list(events.problems)] = NO_ROW
+    return admission
+
+
+def _check_newcomer(name: str, shard: int, shards: int) -> None:
+    if draws.shard_of(fields.name_of(name), shards) != shard:
+        raise Refused(
+            Problem(
+                "wrong_partition",
+                "this partition belongs to another shard; key each record by its individual and use Java's "
+                "partitioner (in librdkafka, partitioner=murmur2_random)",
+            )
+        )

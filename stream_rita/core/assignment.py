@@ -1,0 +1,82 @@
+"""Puts individuals on arms: the one place where a decision is made to stand."""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from stream_rita.core import draws
+from stream_rita.core.arrays import Array, Ints
+from stream_rita.core.outputs import Decisions, Responses
+from stream_rita.core.policies.base import Common
+from stream_rita.core.population import Population, Reason
+from stream_rita.core.settings import BEST, Experiment
+from stream_rita.core.summary import Summary
+from stream_rita.core.timeline import Timeline
+
+
+class Standing(msgspec.Struct):
+    """All that a shard knows beside its population."""
+
+    timeline: Timeline
+    on_arm: list[int]  # How many of its individuals are on each arm.
+    common: Common = []
+    favourite: int = 0  # The arm that most were on in the last ranked period, on all shards.
+    ended_in: int | None = None  # The period in which lifetime totals stopped.
+    events: dict[str, int] = {}  # By fate, since the start.
+    events_before: dict[str, int] = {}  # The same, when the open period began.
+    rejections: dict[str, int] = {}  # By reason.
+    summary: Summary | None = None  # The last one, on shard 0.
+
+    @classmethod
+    def at_start(cls, experiment: Experiment) -> Self:
+        return cls(Timeline(experiment), [0] * len(experiment.arms))
+
+    @property
+    def final_arm(self) -> int | None:
+        """Once the experiment has ended, the arm for anyone of whom nothing is known."""
+        ended = self.timeline.ended
+        if ended is None:
+            return None
+        return self.favourite if ended == BEST else self.timeline.experiment.arms.index(ended)
+
+
+def opening(experiment: Experiment, final_arm: int | None, seeds: Array) -> tuple[Ints, Ints, Ints]:
+    """The arms, chances and reasons that newcomers get."""
+    count, arm_count = len(seeds), len(experiment.arms)
+    if final_arm is not None:
+        arms = np.full(count, final_arm, np.uint8)
+        return arms, draws.certain_chances(arms, arm_count), np.full(count, Reason.ended, np.uint8)
+    reasons = np.where(draws.held_out(seeds, experiment.holdout), Reason.holdout, Reason.enrolled)
+    return draws.first_arms(seeds, arm_count), draws.even_chances(count, arm_count), reasons
+
+
+def assign(
+    population: Population,
+    standing: Standing,
+    rows: Ints,
+    arms: Ints,
+    chances: Ints,
+    reasons: Ints,
+    time_s: float,
+    previous: Responses | None = None,
+) -> Decisions:
+    """Makes these decisions stand from the open period, dating any switch at `time_s`."""
+    timeline, before = standing.timeline, population["arm"][rows]
+    switched = arms != before
+    count_on_arms(standing, before[switched], -1)
+    count_on_arms(standing, arms[switched], +1)
+    population["switched_at_s"][rows[switched]] = time_s
+    population.scatter({"arm": arms, "previous_arm": before, "chances": chances, "reason": reasons}, rows)
+    population["period"][rows] = timeline.period
+    population["response"][rows] = np.nan if previous is None else previous.responses
+    population["rank"][rows] = np.nan if previous is None else previous.ranks
+    population["changed"][rows] = True
+    individuals = population["individual"][rows]
+    names = timeline.experiment.arms
+    return Decisions(names, timeline.period, rows, individuals, arms, chances, reasons, switched, previous)
+
+
+def count_on_arms(standing: Standing, arms: Ints, change: int) -> None:
+    counts = np.bincount(arms, minlength=len(standing.on_arm))
+    standing.on_arm = (standing.on_arm + change * counts).tolist()

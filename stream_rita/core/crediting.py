@@ -1,0 +1,107 @@
+"""Adds outcomes to their individuals' open period."""
+
+import numpy as np
+from xxhash import xxh3_64_digest
+
+from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.events import NO_ARM
+from stream_rita.core.population import Population
+from stream_rita.core.timeline import Timeline
+
+REMEMBERED_IDS = 64
+_OLDER_IDS_BYTES = (REMEMBERED_IDS - 1) * 8
+
+
+def find_repeats(population: Population, rows: Ints, ids: list[str | int | None]) -> list[int]:
+    """The positions whose id is among their individual's latest. Remembers the others."""
+    remembered, repeats = population.ids, []
+    for position, (row, event_id) in enumerate(zip(rows.tolist(), ids, strict=True)):
+        # An empty id is no id: taken as one, it would drop every outcome but the first.
+        if row >= 0 and event_id is not None and event_id != "":
+            digest, latest = xxh3_64_digest(f"{event_id}".encode()), remembered.get(row, b"")
+            if latest.partition(digest)[1]:  # Twice as fast as `in`, which first tries it as an integer.
+                repeats.append(position)
+            else:
+                remembered[row] = latest[-_OLDER_IDS_BYTES:] + digest
+    return repeats
+
+
+def credit(
+    population: Population, timeline: Timeline, rows: Ints, values: Floats, times_s: Floats, arms: Ints | None
+) -> tuple[int, int]:
+    """Takes valid outcomes in log order, and returns how many named the wrong arm and how many were late."""
+    uncredited = late = times_s < population["switched_at_s"].take(rows)
+    if arms is not None:
+        late = late & (arms == NO_ARM)
+        uncredited = late | ((arms != NO_ARM) & (arms != population["arm"].take(rows)))
+    late_count, uncredited_count = int(np.count_nonzero(late)), int(np.count_nonzero(uncredited))
+
+    seen = rows
+    if timeline.experiment.measure == "level":
+        positions, values = _level_changes(population, timeline.discarded, rows, values, times_s)
+        rows, uncredited = rows[positions], uncredited[positions]
+    if uncredited_count:
+        _add(population, "uncredited_", rows[uncredited], values[uncredited])
+        rows, values = rows[~uncredited], values[~uncredited]
+    _add(population, "", rows, values)
+    population["last_period"][seen] = timeline.period
+    population["changed"][seen] = True
+    return uncredited_count - late_count, late_count
+
+
+def _add(population: Population, prefix: str, rows: Ints, values: Floats) -> None:
+    # `add.at` goes one by one in log order, so where a batch ends cannot change a sum's last bit.
+    np.add.at(population[prefix + "total"], rows, values)
+    np.add.at(population[prefix + "count"], rows, np.uint32(1))
+
+
+def _level_changes(
+    population: Population, discarded: int, rows: Ints, values: Floats, times_s: Floats
+) -> tuple[Ints, Floats]:
+    """Moves each level, and returns the positions that changed one, with the size of each change."""
+    # Sorting row and position as one number is stable, and much faster than a stable sort.
+    positions = np.sort(rows.astype(np.int64) << 32 | np.arange(len(rows))) & 0xFFFFFFFF
+    rows, times_s = rows[positions], times_s[positions]
+    has_baseline = population["last_period"][rows] > discarded
+
+    # Complex numbers order by real part first, so this running maximum starts again at each row.
+    newest = np.maximum.accumulate(rows + 1j * times_s).imag
+    fresh = (times_s >= newest) & (~has_baseline | (times_s >= population["level_at_s"][rows]))
+    positions, rows, times_s, has_baseline = (
+        positions[fresh],
+        rows[fresh],
+        times_s[fresh],
+        has_baseline[fresh],
+    )
+
+    values, first = values[positions], _starts(rows)
+    changes = values - np.where(first, population["level"][rows], np.roll(values, 1))
+    last = np.roll(first, -1)
+    population.scatter({"level": values[last], "level_at_s": times_s[last]}, rows[last])
+    counted = has_baseline | ~first
+    return positions[counted], changes[counted]
+
+
+def _starts(rows: Ints) -> Mask:
+    starts = np.ones(len(rows), bool)
+    starts[1:] = rows[1:] != rows[:-1]
+    return starts
+
+
+def drop_responses(population: Population, rows: Ints) -> None:
+    """Keeps these rows' open outcomes from the policy, though not from their lifetime totals."""
+    for name in ("total", "count"):
+        population["uncredited_" + name][rows] += population[name][rows]
+        population[name][rows] = 0
+
+
+def settle_period(population: Population, rows: Ints, keep: bool) -> None:
+    """Empties the open period of these rows, into their lifetime totals if it is kept."""
+    opened = population.gather(("total", "count", "uncredited_total", "uncredited_count"), rows)
+    if keep:
+        population["lifetime_total"][rows] += opened["total"] + opened["uncredited_total"]
+        population["lifetime_count"][rows] += opened["count"] + opened["uncredited_count"]
+        population["lifetime_uncredited"][rows] += opened["uncredited_count"]
+    for name in opened:
+        population[name][rows] = 0
+    population["changed"][rows] = True

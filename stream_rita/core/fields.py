@@ -1,0 +1,120 @@
+"""What outcomes and commands have in common: limits, field rules, and the words for breaking them."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import accumulate
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+
+RECORD_LIMIT_BYTES = 256 * 1024
+NAME_LIMIT = 256  # Characters in an individual or an id.
+DEPTH_LIMIT = 100
+MOST_ATTRIBUTES = 100
+ATTRIBUTES_LIMIT_BYTES = 8 * 1024
+MILLISECONDS_FROM = 1e11
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+NUMBER = r"^\s*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$"
+_STRING_OR_NO_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[^\[\]{}"]+', re.DOTALL)
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_LIMIT)] | int
+Time = float | str | None
+T = TypeVar("T")
+
+WANTED = {
+    "type": "one of the types in the event contract",
+    "individual": f"text of 1 to {NAME_LIMIT} characters, or an integer",
+    "value": "a finite number, true or false",
+    "arm": "the name of one of the experiment's arms",
+    "time": "ISO 8601 with a zone, such as 2027-01-01T10:00:00Z, or Unix seconds or milliseconds",
+    "id": f"text of up to {NAME_LIMIT} characters, or an integer",
+    "attributes": f"up to {MOST_ATTRIBUTES} texts, numbers or booleans in {ATTRIBUTES_LIMIT_BYTES} bytes",
+    "period": "a whole number from 1",
+    "discard": "true or false",
+    "experiment": "valid [experiment] settings",
+}
+
+
+class Problem(NamedTuple):
+    """Why a record is rejected."""
+
+    reason: str
+    detail: str
+
+
+class Refused(Exception):
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+def bad_field(field: str, why: str, reason: str = "invalid_field") -> Problem:
+    return Problem(reason, f"`{field}` {why}; send {WANTED[field]}")
+
+
+@lru_cache(maxsize=1024)
+def _explain(message: str, well_formed: bool) -> Problem:
+    if not well_formed:
+        return Problem("invalid_json", f"{message}; send one JSON object in UTF-8")
+    if missing := re.match(r"Object missing required field `(\w+)`", message):
+        return bad_field(missing[1], "is missing", "missing_field")
+    why, _, place = message.rpartition(" - at `$.")
+    field = re.split(r"\W", place)[0]
+    if why and field in WANTED:
+        return bad_field(field, f"is not valid ({why[:200]})")
+    return Problem("invalid_json", f"{message[:200]}; send one JSON object a record")
+
+
+def explain(error: Exception) -> Problem:
+    """Words for what a JSON decoder raised."""
+    return _explain(str(error), isinstance(error, msgspec.ValidationError))
+
+
+def over_limit(payload: bytes) -> Problem | None:
+    """Depth is checked here because the decoder's own limit moves with the call stack, and a replay must
+    refuse exactly what the live run refused."""
+    if len(payload) > RECORD_LIMIT_BYTES:
+        return Problem("too_large", f"the record has {len(payload)} bytes; send at most {RECORD_LIMIT_BYTES}")
+    if payload.count(b"[") + payload.count(b"{") > DEPTH_LIMIT:
+        brackets = _STRING_OR_NO_BRACKET.sub(b"", payload)
+        if any(depth > DEPTH_LIMIT for depth in accumulate(1 if b in b"[{" else -1 for b in brackets)):
+            return Problem("too_large", f"the record nests over {DEPTH_LIMIT} deep; send a flatter one")
+    return None
+
+
+def decode_one(decode: Callable[[bytes], T], payload: bytes) -> T:
+    if problem := over_limit(payload):
+        raise Refused(problem)
+    try:
+        return decode(payload)
+    except ValueError as error:
+        raise Refused(explain(error)) from None
+
+
+def name_of(individual: Name) -> str:
+    name = str(individual)
+    if len(name) > NAME_LIMIT:
+        raise Refused(bad_field("individual", f"has {len(name)} characters"))
+    return name
+
+
+def seconds_of(time: float | str) -> float:
+    """Unix seconds for a `time` field."""
+    if isinstance(time, str) and not re.match(NUMBER, time):
+        try:
+            seconds = (datetime.fromisoformat(time) - EPOCH).total_seconds()
+        except ValueError:
+            raise Refused(bad_field("time", "is not a date")) from None
+        except TypeError:
+            raise Refused(bad_field("time", "has no zone")) from None
+    else:
+        seconds = float(time) if float(time) < MILLISECONDS_FROM else float(time) / 1000
+    if seconds < 0:
+        raise Refused(bad_field("time", "is before 1970"))
+    return seconds
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,149 @@
+"""What a shard publishes on `.decisions` and `.rejected`. Encoding waits until someone asks for it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import repeat
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+
+from stream_rita.core.arrays import Array, Floats, Ints, Mask
+from stream_rita.core.draws import CERTAIN
+from stream_rita.core.fields import Problem
+from stream_rita.core.population import Reason
+from stream_rita.core.records import Records, Topic
+
+ORIGINAL_LIMIT_BYTES = 1024
+_CHUNK = 5_000  # Bounds the memory that encoding takes, and keeps it in cache.
+_REASONS = np.array([reason.name for reason in Reason], object)
+_encode = msgspec.json.Encoder().encode  # Writes NaN as null.
+
+Messages = tuple[Sequence[str | None], list[bytes]]  # Keys and values.
+
+
+class Previous(msgspec.Struct, gc=False):
+    period: int
+    arm: str
+    probability: float
+    response: float | None
+    rank: float | None
+    outcomes: int
+
+
+class Decision(msgspec.Struct, gc=False):
+    """One record of `.decisions`."""
+
+    individual: str
+    period: int
+    arm: str
+    probability: float
+    probabilities: dict[str, float]
+    reason: str
+    switched: bool
+    previous: Previous | None
+
+
+class Rejection(msgspec.Struct, gc=False):
+    """One record of `.rejected`."""
+
+    reason: str
+    detail: str
+    topic: str
+    partition: int
+    offset: int
+    original: str | None
+
+
+def chance_of(chances: Ints, arms: Ints) -> Ints:
+    """Each row's chance of its own arm."""
+    own: Ints = chances.take(np.arange(len(arms)) * chances.shape[1] + arms)
+    return own
+
+
+@cache
+def _probabilities_type(arm_names: tuple[str, ...]) -> Any:
+    """Encodes like a dict from arm to probability, and is three times quicker to build."""
+    if any(_encode(name)[1:-1] != name.encode() for name in arm_names):  # msgspec refuses such field names.
+        return lambda *row: dict(zip(arm_names, row, strict=True))
+    names = {f"arm{number}": name for number, name in enumerate(arm_names)}
+    return msgspec.defstruct("Probabilities", list(names), rename=names, gc=False)
+
+
+@dataclass(frozen=True)
+class Responses:
+    """The closed period behind some decisions."""
+
+    arms: Ints
+    chances: Ints  # Of the arm they were on.
+    responses: Floats  # NaN if discarded.
+    ranks: Floats  # NaN if not ranked.
+    outcomes: Ints
+
+
+@dataclass(frozen=True)
+class Decisions:
+    topic: ClassVar[Topic] = "decisions"
+
+    arm_names: tuple[str, ...]
+    period: int
+    rows: Ints
+    individuals: Array
+    arms: Ints
+    chances: Ints
+    reasons: Ints
+    switched: Mask
+    previous: Responses | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def encode(self) -> Iterator[Messages]:
+        names = np.array(self.arm_names, object)
+        for start in range(0, len(self), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            individuals, chances = self.individuals[part].tolist(), self.chances[part]
+            decisions = map(
+                Decision,
+                individuals,
+                repeat(self.period),
+                names[self.arms[part]].tolist(),
+                (chance_of(chances, self.arms[part]) / CERTAIN).tolist(),
+                map(_probabilities_type(self.arm_names), *(chances.T / CERTAIN).tolist()),
+                _REASONS[self.reasons[part]].tolist(),
+                self.switched[part].tolist(),
+                self._previous(names, part),
+            )
+            yield individuals, list(map(_encode, decisions))
+
+    def _previous(self, names: Array, part: slice) -> Iterator[Previous | None]:
+        if self.previous is None:
+            return repeat(None)
+        return map(
+            Previous,
+            repeat(self.period - 1),
+            names[self.previous.arms[part]].tolist(),
+            (self.previous.chances[part] / CERTAIN).tolist(),
+            self.previous.responses[part].tolist(),
+            self.previous.ranks[part].tolist(),
+            self.previous.outcomes[part].tolist(),
+        )
+
+
+@dataclass(frozen=True)
+class Rejections:
+    topic: ClassVar[Topic] = "rejected"
+
+    source: str  # The full name of the topic that they came from.
+    records: Records
+    problems: list[Problem]
+
+    def encode(self) -> Iterator[Messages]:
+        originals = [
+            value[:ORIGINAL_LIMIT_BYTES].decode(errors="backslashreplace") for value in self.records.values
+        ]
+        reasons, details = zip(*self.problems, strict=True)
+        partitions, offsets = self.records.partitions.tolist(), self.records.offsets.tolist()
+        rejections = map(Rejection, reasons, details, repeat(self.source), partitions, offsets, originals)
+        yield [None] * len(originals), list(map(_encode, rejections))

@@ -1,0 +1,142 @@
+"""One shard's individuals: a row each, in numpy columns."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from stream_rita.core import draws
+from stream_rita.core.arrays import Array, Columns, Ints
+from stream_rita.core.policies import load_policy
+from stream_rita.core.settings import Experiment
+
+
+class Reason(IntEnum):
+    """Why an individual is on their arm. The numbers are stored format."""
+
+    enrolled = 0
+    policy = 1
+    caliper = 2
+    unranked = 3
+    holdout = 4
+    paused = 5
+    discarded = 6
+    override = 7
+    released = 8
+    ended = 9
+
+
+def record_layout(experiment: Experiment) -> np.dtype[np.void]:
+    """One individual, as stored in Redis."""
+    level = [("level", "<f8"), ("level_at_s", "<f8")] if experiment.measure == "level" else []
+    return np.dtype(
+        [
+            ("version", "u1"),
+            # The standing decision.
+            ("arm", "u1"),
+            ("reason", "u1"),
+            ("period", "<u4"),
+            ("chances", "<u4", len(experiment.arms)),
+            ("switched_at_s", "<f8"),
+            # What led to it. NaN where there was no response or no rank.
+            ("previous_arm", "u1"),
+            ("response", "<f8"),
+            ("rank", "<f4"),
+            # The open period.
+            ("total", "<f8"),
+            ("count", "<u4"),
+            ("uncredited_total", "<f8"),
+            ("uncredited_count", "<u4"),
+            # Closed periods, credited or not.
+            ("lifetime_total", "<f8"),
+            ("lifetime_count", "<u4"),
+            ("lifetime_uncredited", "<u4"),
+            ("first_period", "<u4"),
+            ("last_period", "<u4"),  # The last with a valid outcome, or 0.
+            *level,
+            *load_policy(experiment).columns(),
+        ]
+    )
+
+
+class Population:
+    """Index it by field name for a column. Columns run past the last row, in zeros."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.salt = experiment.salt
+        self.layout = record_layout(experiment)
+        self.memory_fields: list[str] = [column[0] for column in load_policy(experiment).columns()]
+        self.size = 0
+        self.rows: dict[str, int] = {}
+        self.ids: dict[int, bytes] = {}  # Hashes of a row's latest event ids, oldest first.
+        self.attributes: dict[int, bytes] = {}
+        self.tombstones: dict[bytes, int] = {}  # To the Kafka timestamp of the forget.
+        # With the `changed` column, what the next checkpoint has to write.
+        self.removed: set[str] = set()
+        self.changed_tombstones: set[bytes] = set()
+        self._columns: Columns = {name: np.zeros(0, self.layout[name]) for name in self.layout.names or ()}
+        self._columns |= {"individual": np.zeros(0, object), "seed": np.zeros(0, np.uint64)}
+        self._columns |= {"changed": np.zeros(0, bool), "present": np.zeros(0, bool)}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, name: str, value: int = True) -> Ints:
+        return np.flatnonzero(self[name][: self.size] == value)
+
+    def gather(self, names: Sequence[str], rows: Ints) -> Columns:
+        return {name: self[name].take(rows, axis=0) for name in names}
+
+    def scatter(self, columns: Columns, rows: Ints) -> None:
+        for name, values in columns.items():
+            column = self[name]
+            if column.ndim == 1:
+                column[rows] = values
+            else:  # Whole rows move several times faster as one opaque item each.
+                item = f"V{column.strides[0]}"
+                column.view(item)[rows, 0] = np.ascontiguousarray(values, column.dtype).view(item)[:, 0]
+
+    def extend(self, individuals: list[str]) -> Ints:
+        """Adds blank rows at the end. The caller enters them in `rows`."""
+        start, self.size = self.size, self.size + len(individuals)
+        if self.size > len(self["seed"]):
+            for name, column in self._columns.items():
+                # Zeroed pages take no memory until they are written.
+                self._columns[name] = np.zeros((self.size * 3 // 2, *column.shape[1:]), column.dtype)
+                self[name][:start] = column[:start]
+        self["individual"][start : self.size] = individuals
+        self["seed"][start : self.size] = draws.seeds_of(self.salt, individuals)
+        self["present"][start : self.size] = True
+        return np.arange(start, self.size)
+
+    def bury(self, individual: str, timestamp_ms: int) -> int | None:
+        """Leaves a tombstone and lets go of the individual's row, which the caller then wipes."""
+        tombstone = draws.tombstone_of(self.salt, individual)
+        self.tombstones[tombstone] = max(timestamp_ms, self.tombstones.get(tombstone, 0))
+        self.changed_tombstones.add(tombstone)
+        if individual in self.rows:
+            self.removed.add(individual)
+        return self.rows.pop(individual, None)
+
+    def may_enter(self, individual: str, enrolled_at_ms: int | None) -> bool:
+        """False for someone forgotten, unless they enrol again later, which lifts the tombstone."""
+        if not self.tombstones:
+            return True
+        tombstone = draws.tombstone_of(self.salt, individual)
+        if tombstone not in self.tombstones:
+            return True
+        if enrolled_at_ms is None or enrolled_at_ms <= self.tombstones[tombstone]:
+            return False
+        del self.tombstones[tombstone]
+        self.changed_tombstones.add(tombstone)
+        return True
+
+    def wipe(self, rows: list[int]) -> None:
+        for column in self._columns.values():
+            column[rows] = 0
+        for row in rows:
+            self.ids.pop(row, None)
+            self.attributes.pop(row, None)

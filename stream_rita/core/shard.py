@@ -1,0 +1,163 @@
+"""One shard's state, as a pure function of the records that it is given."""
+
+from collections import Counter
+from typing import Self
+
+import numpy as np
+
+from stream_rita.core import draws
+from stream_rita.core.admission import NO_ROW, admit
+from stream_rita.core.arrays import Ints
+from stream_rita.core.assignment import Standing, assign, count_on_arms, opening
+from stream_rita.core.closing import Closing
+from stream_rita.core.crediting import credit, drop_responses, find_repeats, settle_period
+from stream_rita.core.events import decode_events
+from stream_rita.core.fields import Problem
+from stream_rita.core.outputs import Decisions, Rejections
+from stream_rita.core.policies import load_policy
+from stream_rita.core.population import Population, Reason
+from stream_rita.core.records import Record, Records, Topic
+from stream_rita.core.settings import BEST, Experiment
+from stream_rita.core.timeline import Close, End, Forget, Override
+
+_CHUNK = 8_192  # Records decoded at a time, so that their objects stay in cache.
+
+Output = Decisions | Rejections
+
+
+class Shard:
+    def __init__(self, number: int, standing: Standing, population: Population) -> None:
+        self.number, self.standing, self.population = number, standing, population
+        self.timeline = standing.timeline
+
+    @classmethod
+    def at_start(cls, experiment: Experiment, number: int = 0) -> Self:
+        return cls(number, Standing.at_start(experiment), Population(experiment))
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.timeline.experiment
+
+    def take_outcomes(self, records: Records) -> list[Output]:
+        """Applies `.outcomes` records in order. How they are split into calls changes nothing."""
+        parts = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
+        return [output for part in parts for output in self._take_outcomes(part)]
+
+    def take_command(self, record: Record) -> list[Output] | Closing:
+        """Applies a `.control` record. A closing must be decided before anything else is applied."""
+        time_s = record.timestamp_ms / 1000
+        match effect := self.timeline.accept(record):
+            case Close():
+                return Closing(self.population, self.standing, effect)
+            case Problem() if self.number == 0:
+                return [self._reject("control", Records.of([record]), {0: effect})]
+            case Override(str(individual), arm) if self._owns(individual):
+                return self._override(record, individual, None if arm is None else str(arm))
+            case Forget(str(individual)) if self._owns(individual):
+                row = self.population.bury(individual, record.timestamp_ms)
+                self._remove([] if row is None else [row])
+            case End():
+                return [self._end(time_s)]
+        return []
+
+    def enroll(self, individuals: list[str]) -> Decisions:
+        """Enrols individuals who are all new, in the next rows."""
+        start = self.population.size
+        self.population.rows.update(zip(individuals, range(start, start + len(individuals)), strict=True))
+        return self._welcome(individuals)
+
+    def _take_outcomes(self, records: Records) -> list[Output]:
+        population, outputs = self.population, list[Output]()
+        events = decode_events(records.values.tolist(), records.timestamps_ms, self.experiment)
+        admission = admit(population, events, records.timestamps_ms, self.number, self.experiment.shards)
+        if admission.newcomers:
+            outputs.append(self._welcome(admission.newcomers))
+        population["changed"][admission.described] = True
+
+        repeats = [] if events.ids is None else find_repeats(population, admission.rows, events.ids)
+        admission.rows[repeats] = NO_ROW
+        valid = admission.rows != NO_ROW
+        keep = slice(None) if valid.all() else np.flatnonzero(valid)
+        arms = None if events.arms is None else events.arms[keep]
+        wrong_arm, late = credit(
+            population, self.timeline, admission.rows[keep], events.values[keep], events.times_s[keep], arms
+        )
+        self._remove(admission.leavers)
+
+        fates = Counter(wrong_arm=wrong_arm, late=late, repeat=len(repeats), forgotten=admission.dropped)
+        fates["rejected"] = len(events.problems)
+        fates["applied"] = len(records) - fates.total()
+        self.standing.events = dict(Counter(self.standing.events) + fates)
+        if events.problems:
+            outputs.append(self._reject("outcomes", records, events.problems))
+        return outputs
+
+    def _welcome(self, individuals: list[str]) -> Decisions:
+        population, rows = self.population, self.population.extend(individuals)
+        arms, chances, reasons = opening(self.experiment, self.standing.final_arm, population["seed"][rows])
+        population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
+        count_on_arms(self.standing, arms, +1)
+        return assign(population, self.standing, rows, arms, chances, reasons, time_s=0)
+
+    def _remove(self, rows: list[int]) -> None:
+        if rows:
+            count_on_arms(self.standing, self.population["arm"][rows], -1)
+            self.population.wipe(rows)
+
+    def _reject(self, topic: Topic, records: Records, problems: dict[int, Problem]) -> Rejections:
+        positions = sorted(problems)
+        ordered = [problems[position] for position in positions]
+        reasons = Counter(problem.reason for problem in ordered)
+        self.standing.rejections = dict(Counter(self.standing.rejections) + reasons)
+        return Rejections(f"{self.experiment.name}.{topic}", records[np.array(positions)], ordered)
+
+    def _owns(self, individual: str) -> bool:
+        return draws.shard_of(individual, self.experiment.shards) == self.number
+
+    def _override(self, record: Record, individual: str, arm: str | None) -> list[Output]:
+        population, outputs = self.population, list[Output]()
+        row = population.rows.get(individual)
+        if arm is None and (row is None or population["reason"][row] != Reason.override):
+            return []
+        if row is None:
+            if not population.may_enter(individual, None):
+                problem = Problem("forgotten", "this individual was forgotten; enrol them again first")
+                return [self._reject("control", Records.of([record._replace(value=b"")]), {0: problem})]
+            outputs.append(self.enroll([individual]))
+        rows, time_s = np.array([population.rows[individual]]), record.timestamp_ms / 1000
+        drop_responses(population, rows)
+        if arm is not None:
+            arms = np.array([self.experiment.arms.index(arm)])
+            return [*outputs, self._put(rows, arms, Reason.override, time_s)]
+        return [self._release(rows, time_s)]
+
+    def _release(self, rows: Ints, time_s: float) -> Decisions:
+        """Hands someone back to whatever would have held without their override."""
+        if self.timeline.ended is not None:
+            return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
+        arms, chances, reasons = opening(self.experiment, None, self.population["seed"][rows])
+        if reasons[0] == Reason.holdout:
+            return assign(self.population, self.standing, rows, arms, chances, reasons, time_s)
+        return self._put(rows, self.population["arm"][rows], Reason.released, time_s)
+
+    def _end(self, time_s: float) -> Decisions:
+        population, everyone = self.population, self.population.where("present")
+        rows = everyone[population["reason"][everyone] != Reason.override]
+        if self.standing.ended_in is None:
+            self.standing.ended_in = self.timeline.period
+            settle_period(population, rows, keep=True)
+        drop_responses(population, rows)
+        return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
+
+    def _final_arms(self, rows: Ints) -> Ints:
+        usual = self.standing.final_arm
+        if self.timeline.ended != BEST:
+            return np.full(len(rows), usual, np.uint8)
+        memory = self.population.gather(self.population.memory_fields, rows)
+        merits = load_policy(self.experiment).merits(self.standing.common, memory)
+        return np.where(merits[:, usual] >= merits.max(axis=1), np.array(usual), merits.argmax(axis=1))
+
+    def _put(self, rows: Ints, arms: Ints, reason: Reason, time_s: float) -> Decisions:
+        chances = draws.certain_chances(arms, len(self.experiment.arms))
+        reasons = np.full(len(rows), reason, np.uint8)
+        return assign(self.population, self.standing, rows, arms, chances, reasons, time_s)
