@@ -2,7 +2,6 @@
 
 import socket
 import subprocess
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -65,20 +64,18 @@ class Server(ABC):
 
     def wait_until_ready(self, timeout_s: float = START_TIMEOUT_S) -> None:
         assert self.process, "launch() comes first"
-        deadline = time.monotonic() + timeout_s
-        while self.ready_line not in self.workspace.output():
-            if self.process.poll() is not None:
-                raise self.workspace.failure(
-                    f"{self.name} exited with status {self.process.returncode} while starting on "
-                    f"{HOST}:{self.port}. Fix the cause below and try again."
-                )
-            if time.monotonic() > deadline:
-                self.kill()
-                raise self.workspace.failure(
-                    f"{self.name} was not ready after {timeout_s:g} s. "
-                    "Check that the machine has CPU, memory and disk to spare, and try again."
-                )
-            time.sleep(0.02)
+        if self.workspace.wait_for(self.ready_line, timeout_s):
+            return
+        if self.process.poll() is not None:
+            raise self.workspace.failure(
+                f"{self.name} exited with status {self.process.returncode} while starting on "
+                f"{HOST}:{self.port}. Fix the cause below and try again."
+            )
+        self.kill()
+        raise self.workspace.failure(
+            f"{self.name} was not ready after {timeout_s:g} s. "
+            "Check that the machine has CPU, memory and disk to spare, and try again."
+        )
 
     def stop(self) -> None:
         """Shut down cleanly, keeping the data."""

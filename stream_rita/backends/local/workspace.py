@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -62,6 +63,15 @@ class Workspace:
     def output(self) -> str:
         """What the latest command has printed."""
         return self._log.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def wait_for(self, text: str, timeout_s: float) -> bool:
+        """Whether the latest command prints `text` before it exits or the time is up."""
+        deadline = time.monotonic() + timeout_s
+        while text not in self.output():
+            if self._children[-1].poll() is not None or time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
 
     def failure(self, message: str) -> RitaError:
         """An error that ends with the latest output, because the log goes with the directory."""
