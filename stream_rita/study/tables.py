@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -27,8 +27,18 @@ from stream_rita.core.errors import RitaError
 Kind = Literal["text", "number", "time"]
 Floats = NDArray[np.float64]
 
+# Only the delimiter is left to the sniffer. Its other guesses lose rows: it may take the id #1 for a comment,
+# two apostrophes for quotes, or the rows above a wider one for a title.
+_DIALECT = "header = false, comment = '', hive_partitioning = false"
+_SNIFFER_LENIENCY = (
+    "quote = '\"', skip = 0",
+    "quote = '\"'",  # a title
+    "quote = '\"', strict_mode = false",  # mixed line endings
+    "quote = '\"', null_padding = true",  # rows of different widths
+    "quote = '', null_padding = true, strict_mode = false",  # a stray quote
+)
 _HEADER_SEARCH_ROWS = 100
-_SPARE_CELLS = 4  # read past the header's end, to notice a row that an unquoted delimiter has shifted
+_SPARE_CELLS = 8  # read past the header's end, to notice a row that an unquoted delimiter has shifted
 
 # 1,234 or 1.234: a thousands separator to some, a decimal mark to others.
 _EITHER_MARK = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
@@ -131,10 +141,12 @@ def _explain(error: Exception) -> str:
     """Keep DuckDB's account of the fault, without its advice on options that our users do not have."""
     if re.search("invalid unicode|not utf-8|utf-8. codec|invalid utf", str(error), re.IGNORECASE):
         return "it is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, 'CSV UTF-8')."
-    account = re.split(r"\n\n|Possible|The search space|Try ", str(error))[0]
+    account = re.sub(r"(?s)Original Line:.*\n(?=Value with|Maximum line|Expected Number)", "", str(error))
+    account = re.split(r"\n\n|Possible|The search space|Try ", account)[0]
+    account = " ".join(account.removeprefix("Invalid Input Error: ").split())[:400]
     return (
-        f"{' '.join(account.split())[:400]} Correct that, or export the file again as UTF-8 CSV, TSV, "
-        "JSON Lines or Parquet, with every quote closed and one kind of line ending."
+        f"{account} Correct that, or export the file again as UTF-8 CSV, TSV, JSON Lines or Parquet, with "
+        "every quote closed, one kind of line ending and nothing but data."
     )
 
 
@@ -181,23 +193,11 @@ def _load_json(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[str])
 
 
 def _load_delimited(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[str]) -> str:
-    # Only the delimiter is left to the sniffer. Its other guesses lose rows: it may take the id #1 for a
-    # comment, two apostrophes for quotes, or the rows above a wider one for a title.
-    dialect = """header = false, quote = '"', comment = '', hive_partitioning = false"""
-    sniffed = db.execute(
-        f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {dialect}, all_varchar = true, "
-        "ignore_errors = true, strict_mode = false)",
-        [source],
-    )
-    delimiter, width = sniffed.fetchall()[0]
+    delimiter, width = _sniff(db, source)
     fields = [f"f{i}" for i in range(width + _SPARE_CELLS)]
     options = {"source": source, "delimiter": delimiter, "fields": dict.fromkeys(fields, "VARCHAR")}
-    # One thread, because DuckDB pads short rows in parallel only where no cell holds a line break.
-    scan = (
-        f"""read_csv($source, {dialect}, escape = '"', delim = $delimiter, columns = $fields, """
-        "auto_detect = false, null_padding = true, parallel = false)"
-    )
-    rows = f"FROM {scan} WHERE regexp_matches(concat({', '.join(fields)}), '[^\\s\\pZ]')"
+    whole_row = f"concat({', '.join(fields)})"
+    rows = f"FROM {_csv_scan(strict=False)} WHERE regexp_matches({whole_row}, '[^\\s\\pZ]')"
     top = db.execute(f"{rows} LIMIT {_HEADER_SEARCH_ROWS}", options).fetchall()
     if not top:
         raise RitaError("it is empty. Check that the export finished.")
@@ -205,15 +205,64 @@ def _load_delimited(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[
     cells = ", ".join(f"trim(f{_position(name, header)}, $padding) AS c{i}" for i, name in enumerate(names))
     beyond = ", ".join(fields[len(header) :]) or "NULL"
     db.execute(
-        f"CREATE TABLE cells AS SELECT {cells}, concat({beyond}) AS extra {rows} OFFSET {header_at + 1}",
+        f"CREATE TABLE cells AS SELECT {cells}, concat({beyond}) AS extra, "
+        f"regexp_matches({whole_row}, '[\\r\\n]') AS multiline {rows} OFFSET {header_at + 1}",
         options | {"padding": " \t\N{NO-BREAK SPACE}"},
     )
+    _check_quotes(db, whole_row, options)
     for row, extra in db.execute("SELECT rowid, extra FROM cells WHERE trim(extra) <> '' LIMIT 1").fetchall():
         raise RitaError(
             f"data row {row + 1} has more cells than the header's {len(header)} ({extra[:60]!r} is left "
             f"over). Put quotes around cells that hold {delimiter!r}, or name every column."
         )
-    return str(delimiter)
+    return delimiter
+
+
+def _sniff(db: duckdb.DuckDBPyConnection, source: str) -> tuple[str, int]:
+    """The delimiter and the number of cells in a row, from the strictest sniffing that finds a table."""
+    for leniency in _SNIFFER_LENIENCY:
+        with suppress(duckdb.InvalidInputException):
+            sniffer = f"sniff_csv(?, {_DIALECT}, all_varchar = true, {leniency})"
+            query = f"SELECT Delimiter, len(Columns) FROM {sniffer}"
+            delimiter, width = db.execute(query, [source]).fetchall()[0]
+            if width > 1:
+                return delimiter, width
+    return ",", 1  # one column, or a fault that reading will name
+
+
+def _check_quotes(db: duckdb.DuckDBPyConnection, whole_row: str, options: Mapping[str, object]) -> None:
+    """Have the strict reader confirm the lenient one, since each alone loses data at a stray quote.
+
+    The lenient one cuts `"a"b` to `a`. The strict one drops all that follows a quote that is never closed,
+    which the lenient one shows as a cell of several lines.
+    """
+
+    def checksum(*, strict: bool) -> object:
+        return db.execute(
+            f"SELECT sum(hash({whole_row})) FROM {_csv_scan(strict=strict)}", options
+        ).fetchall()
+
+    multiline = db.execute("SELECT rowid FROM cells WHERE multiline LIMIT 1").fetchone()
+    try:
+        confirmed = checksum(strict=True)
+    except duckdb.InvalidInputException as error:
+        if multiline or "unterminated quote" in str(error):
+            raise
+        return  # mixed line endings, which only the strict reader minds
+    if multiline and confirmed != checksum(strict=False):
+        raise RitaError(
+            f"a quote in or after data row {multiline[0] + 1} is never closed. Close it, and double any "
+            "quote inside a cell."
+        )
+
+
+def _csv_scan(*, strict: bool) -> str:
+    # One thread, because DuckDB pads short rows in parallel only where no cell holds a line break.
+    return (
+        f"""read_csv($source, {_DIALECT}, quote = '"', escape = '"', delim = $delimiter, """
+        f"columns = $fields, auto_detect = false, null_padding = true, parallel = false, "
+        f"strict_mode = {strict})"
+    )
 
 
 def _find_header(top: Sequence[Sequence[str | None]], names: Sequence[str]) -> tuple[int, list[str]]:
@@ -321,7 +370,7 @@ class Column:
             np.isnan(times),
             f"does not match the time format {time_format!r}. Correct the row or the format."
             if time_format
-            else "is not a time in the way of the other rows, or of any known spelling. Write it like "
+            else "is not a time, or is not written like the other rows. Write it like "
             "2024-01-31T09:30:00Z, or give a time format such as '%d/%m/%Y %H:%M'.",
         )
         self._refuse(
@@ -331,7 +380,7 @@ class Column:
         )
         self._refuse_rounded()
         # Round to microseconds first: 1.001 s is a hair under 1001 ms in floating point.
-        return (np.round(times * 1000).astype(np.int64) // 1000).astype(np.int64)
+        return np.round(times * 1000).astype(np.int64) // 1000
 
     def _parse_numbers(self) -> Floats:
         """NaN where a cell is no number. The column's other cells settle what 1,234 means."""
@@ -390,13 +439,13 @@ class Column:
         if not np.isnan(iso).any():
             return iso
         spellings = self._spellings()
-        readings = [np.where(np.isnan(iso), self._strptime(formats), iso) for formats in spellings if formats]
+        readings = [np.where(np.isnan(iso), self._strptime(formats), iso) for formats in spellings]
         complete = [times for times in readings if not np.isnan(times).any()]
         for other in complete[1:]:
             self._refuse(
                 other != complete[0],
                 "is ambiguous: no row settles the order of day, month and year. Give a time format, such as "
-                + " or ".join(repr(formats[0]) for formats in spellings if formats)
+                + " or ".join(repr(formats[0]) for formats in spellings)
                 + ".",
             )
         return min(readings, key=lambda times: np.isnan(times).sum(), default=iso)
@@ -409,10 +458,12 @@ class Column:
             [_MAX_SPELLINGS],
         ).fetchall()
         texts = [text for (text,) in shapes]
-        spellings = []
+        spellings: list[list[str]] = []
         for dates in _DATE_ORDERS:
             fits = dict.fromkeys(_first_fit(text, dates + _CERTAIN_DATES) for text in texts)
-            spellings.append([fit for fit in fits if fit])
+            formats = [fit for fit in fits if fit]
+            if formats and formats not in spellings:
+                spellings.append(formats)
         return spellings
 
     @property
@@ -431,7 +482,9 @@ class Column:
         )
 
     def _strptime(self, formats: list[str]) -> Floats:
-        return self._floats(f"epoch_us(try_strptime({self._tidy}, ?)) // 1000", formats)
+        # One call a format: given a list, DuckDB carries a row's UTC offset over to rows that have none.
+        attempts = ", ".join([f"epoch_us(try_strptime({self._tidy}, ?))"] * len(formats))
+        return self._floats(f"coalesce({attempts}) // 1000", *formats)
 
     def _select(self, expression: str, *parameters: object) -> NDArray[Any]:
         return np.asarray(

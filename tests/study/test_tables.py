@@ -1,0 +1,186 @@
+import gzip
+from datetime import datetime
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+
+from stream_rita.core.errors import RitaError
+from stream_rita.study.tables import read_columns
+
+DRINKLESS = Path(__file__).parents[3] / "shared/data/drinkless.csv"
+KINDS = {"id": "text", "at": "time", "score": "number"}
+CLEAN = "id,at,score\n042,2024-01-13 09:30,0.5\n42,2024-02-01 00:00,1\n"
+JSON_LINES = (
+    '{"id": "042", "at": 1705138200, "score": "0.5"}\n\n{"score": true, "id": 42, "at": 1706745600000}\n'
+)
+EXPECTED = {"id": ["042", "42"], "at": [1705138200000, 1706745600000], "score": [0.5, 1.0]}
+
+
+def as_lists(path, kinds=KINDS, **options):
+    return {name: array.tolist() for name, array in read_columns(path, kinds, **options).items()}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, kinds=KINDS, name="log.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return as_lists(tmp_path / name, kinds, **options)
+
+    return read
+
+
+@pytest.fixture
+def convert(read):
+    def convert(kind, cells, delimiter="\t", **options):
+        lines = [f"row{delimiter}x", *(f"{row}{delimiter}{cell}" for row, cell in enumerate(cells))]
+        return read("\n".join(lines), {"x": kind}, **options)["x"]
+
+    return convert
+
+
+def ms(utc):
+    return round(datetime.fromisoformat(utc + "+00:00").timestamp() * 1000)
+
+
+SAVED = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "european spreadsheet": "\ufeffsep=;\r\n"
+    + CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+    "title": "Scores, spring term\n\n" + CLEAN,
+    "padded title": "id,,\n,,\n" + CLEAN,
+    "title over many columns": "Scores\n" + "".join("x," * 30 + line for line in CLEAN.splitlines(True)),
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "header case and padding": CLEAN.replace("id,at,score", " ID , At,SCORE "),
+    "mixed line endings": CLEAN.replace("\n", "\r\n", 1),
+    "note of two lines": CLEAN.replace("score", "score,note").replace("0.5", '0.5,"a,b\nc,""d"",e"'),
+    "json lines": JSON_LINES,
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_files_as_people_save_them(read, content):
+    assert read(content) == EXPECTED
+
+
+def test_parquet_and_gzip(read, tmp_path):
+    rows = "VALUES ('042', TIMESTAMPTZ '2024-01-13 10:30:00+01', 0.5), ('42', '2024-02-01 00:00:00Z', 1)"
+    duckdb.connect().sql(f'FROM ({rows}) t(id, "at", score)').write_parquet(str(tmp_path / "log.parquet"))
+    assert as_lists(tmp_path / "log.parquet") == EXPECTED
+    for content in ((tmp_path / "log.parquet").read_bytes(), CLEAN.encode(), JSON_LINES.encode()):
+        assert read(gzip.compress(content), name="log.gz") == EXPECTED
+
+
+def test_ids_stay_as_written(read, convert):
+    ids = ["#1", "'a", "b'", "1e3", "NULL", "true", "Zoë", "123456789012345678901234567890"]
+    assert convert("text", ids) == ids
+    assert read(f'{{"x": {ids[-1]}}}', {"x": "text"}) == {"x": ids[-1:]}
+
+
+def test_names_are_data(read, tmp_path):
+    (tmp_path / "a1 it's.csv").write_text(CLEAN + "other,2024-01-01,0\n")
+    assert read(CLEAN, name="a[1]*'s.csv") == EXPECTED
+    name = "a'); DROP TABLE cells; --/~$.*"
+    assert read(f"x,y,{name}\n1,1,2\n", {name: "number"}) == {name: [2]}
+    assert read(f'{{"{name}": 2}}', {name: "number"}) == {name: [2]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["TRUE", "false", "-1e-2", "1.234"], [1, 0, -0.01, 1.234]),
+        (["1,234", "0,333", "true"], [1.234, 0.333, 1]),
+        (["1,234", "0.5", "1,000,000.5"], [1234, 0.5, 1000000.5]),
+        (["1.234", "1.234,5", "\N{MINUS SIGN}1\N{NO-BREAK SPACE}000,5"], [1234, 1234.5, -1000.5]),
+    ],
+)
+def test_numbers(convert, cells, numbers):
+    assert convert("number", cells) == numbers
+
+
+@pytest.mark.parametrize(
+    ("time_format", "times"),
+    [
+        (None, {"2024-01-02T10:00:00.25+01:00": "2024-01-02T09:00:00.25", "2024-01-02": "2024-01-02T00:00"}),
+        (None, {"01/02/2024 9:05": "2024-02-01T09:05", "13/02/2024": "2024-02-13T00:00"}),
+        (None, {"1/2/24 1:05 PM": "2024-01-02T13:05", "2/13/24 12:00 AM": "2024-02-13T00:00"}),
+        (None, {"01.02.2024 10:00:30": "2024-02-01T10:00:30", "Jan 5, 2024": "2024-01-05T00:00"}),
+        (None, {"Tue, 2 Jan 2024 10:00:00 +0100": "2024-01-02T09:00", "5-Mar-24": "2024-03-05T00:00"}),
+        (None, {"1.001": "1970-01-01T00:00:01.001", "100000000000": "1973-03-03T09:46:40"}),
+        ("%m/%d/%Y", {"01/02/2024": "2024-01-02T00:00"}),
+        ("microseconds", {"1705138200123456": "2024-01-13T09:30:00.123"}),
+        ("spreadsheet", {"45304.3958333333": "2024-01-13T09:30"}),
+    ],
+)
+def test_times(convert, time_format, times):
+    assert convert("time", times, time_format=time_format) == [ms(utc) for utc in times.values()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "message"),
+    [
+        ("number", ["2", "1,234"], "row 2.*'1,234' is ambiguous"),
+        ("number", ["2", "1.234"], "row 2.*'1.234' is ambiguous"),
+        ("number", ["1", "nan", "1_0", "1e999", "5%"], "row 2.*'nan' is not a finite number.*4 such rows"),
+        ("text", ["a", ""], "row 2.*blank"),
+        ("text", ["1,23457E+17"], "spreadsheet dropped"),
+        ("time", ["01/02/2024"], "ambiguous.*'%d/%m/%Y' or '%m/%d/%Y'"),
+        ("time", ["13/02/24"], "ambiguous.*'%d/%m/%y' or '%y/%m/%d'"),
+        ("time", ["13/02/2024", "02/14/2024"], "row 2.*not written like the other rows"),
+        ("time", ["2024-01-01", "17", "2024-02-30", "2024-01-01 10:00:00 BST"], "row 2.*3 such rows"),
+        ("time", ["20240102"], "may be a date or a count"),
+        ("time", ["45304.5"], "seconds or spreadsheet"),
+        ("time", ["1705138200123456"], "1900 and 2200.*microseconds"),
+    ],
+)
+def test_doubtful_cells_are_refused(convert, kind, cells, message):
+    with pytest.raises(RitaError, match=message):
+        convert(kind, cells, ";")
+
+
+FAULTY = {
+    "no column 'score'. The nearest is 'scores'. Columns found: 'id', 'at'": CLEAN.replace("score", "scores"),
+    "2 columns are named 'id'": CLEAN.replace("score", "score,id"),
+    "data row 1 has more cells": CLEAN.replace("0.5", "0,5"),
+    "data row 3 is never closed": CLEAN + '"7,2024-01-01,1\n8,2024-01-01,1\n',
+    "data row 1 is never closed": CLEAN.replace("score", "score,note").replace("0.5", '0.5,"oops'),
+    "unterminated quote": CLEAN + '"7,2024-01-01,1\n"8",2024-01-01,1\n',
+    "Line: 4 Value with unterminated quote": CLEAN + '"7"b,2024-01-01,1\n',
+    "not UTF-8": CLEAN.encode("utf-16"),
+    "Save it as UTF-8": CLEAN.replace("042", "Zoë").encode("cp1252"),
+    "is empty": "",
+    "no data rows": "id,at,score\n",
+    "workbook": b"PK\x03\x04",
+    "Malformed JSON": JSON_LINES + '{"id": ',
+    "data row 3, column 'id'": JSON_LINES + '{"at": 1, "score": 1}',
+}
+
+
+@pytest.mark.parametrize("message", FAULTY)
+def test_faulty_files_are_refused(read, message):
+    with pytest.raises(RitaError, match=message):
+        read(FAULTY[message])
+
+
+def test_a_missing_file_or_a_wrong_time_format_is_named(read, tmp_path):
+    with pytest.raises(RitaError, match="No such file"):
+        as_lists(tmp_path / "absent.csv")
+    with pytest.raises(RitaError, match="'DD/MM/YYYY' is not a time format"):
+        read(CLEAN, time_format="DD/MM/YYYY")
+
+
+def test_blanks_where_the_caller_allows_them(read):
+    found = read(CLEAN + ",2024-01-01,\n", may_be_blank={"id", "score"})
+    assert found["id"] == ["042", "42", None]
+    np.testing.assert_equal(found["score"], [0.5, 1, np.nan])
+
+
+@pytest.mark.skipif(not DRINKLESS.exists(), reason="the public Drink Less data is not in ../shared/data")
+def test_drinkless():
+    trial = read_columns(DRINKLESS, {"individual": "text", "arm": "text", "response": "number"})
+    notified = trial["arm"] == "notify"
+    assert (len(notified), len(set(trial["individual"]))) == (10_470, 349)
+    assert trial["response"][notified].mean() / trial["response"][~notified].mean() == pytest.approx(
+        3.48, abs=1e-3
+    )
