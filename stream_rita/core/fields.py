@@ -17,7 +17,8 @@ ATTRIBUTES_LIMIT_BYTES = 8 * 1024
 MILLISECONDS_FROM = 1e11
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-NUMBER = r"^\s*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$"
+# Not `\s`, which also matches separators that `float` refuses.
+NUMBER = r"^[ \t\r\n]*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?[ \t\r\n]*$"
 _STRING_OR_NO_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[^\[\]{}"]+', re.DOTALL)
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_LIMIT)] | int
@@ -63,6 +64,7 @@ def _explain(message: str, well_formed: bool) -> Problem:
     why, _, place = message.rpartition(" - at `$.")
     field = re.split(r"\W", place)[0]
     if why and field in WANTED:
+        why = "text that is not a number" if "matching regex" in why else why
         return bad_field(field, f"is not valid ({why[:200]})")
     return Problem("invalid_json", f"{message[:200]}; send one JSON object a record")
 
@@ -102,14 +104,15 @@ def name_of(individual: Name) -> str:
 
 def seconds_of(time: float | str) -> float:
     """Unix seconds for a `time` field."""
-    if isinstance(time, str) and not re.match(NUMBER, time):
-        try:
+    seconds = None
+    if isinstance(time, str):
+        try:  # A date first, as for a whole column: some text reads as both a date and a number.
             seconds = (datetime.fromisoformat(time) - EPOCH).total_seconds()
-        except ValueError:
-            raise Refused(bad_field("time", "is not a date")) from None
-        except TypeError:
-            raise Refused(bad_field("time", "has no zone")) from None
-    else:
+        except (ValueError, TypeError) as error:
+            if not re.match(NUMBER, time):
+                why = "has no zone" if isinstance(error, TypeError) else "is not a date"
+                raise Refused(bad_field("time", why)) from None
+    if seconds is None:
         seconds = float(time) if float(time) < MILLISECONDS_FROM else float(time) / 1000
     if seconds < 0:
         raise Refused(bad_field("time", "is before 1970"))

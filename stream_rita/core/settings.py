@@ -9,6 +9,7 @@ from stream_rita.core.policies import load_policy
 # Far above any real score, and low enough that no sum or square of values overflows.
 VALUE_LIMIT = 1e100
 MOST_SHARDS = 64
+MOST_ARMS = 100  # An arm is stored in one signed byte.
 BEST = "best"
 FIXED = ("name", "arms", "measure", "salt", "policy", "goal", "holdout", "shards")
 
@@ -21,7 +22,7 @@ class Experiment(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")
-    arms: tuple[Arm, ...]
+    arms: tuple[Arm, ...] = Field(max_length=MOST_ARMS)
     measure: Literal["level", "mean", "sum"]
     salt: str = Field(default="", max_length=1000)
     policy: str = "rita"
@@ -65,9 +66,10 @@ class Experiment(BaseModel):
     def _range_is_ordered(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
         if ends is None:
             return None
-        if not ends[0] < ends[1]:
+        low, high = max(ends[0], -VALUE_LIMIT), min(ends[1], VALUE_LIMIT)
+        if not low < high:
             raise ValueError("give the lowest value, then the highest, such as [0, 1]")
-        return max(ends[0], -VALUE_LIMIT), min(ends[1], VALUE_LIMIT)
+        return low, high
 
     @model_validator(mode="after")
     def _policy_accepts(self) -> Self:
