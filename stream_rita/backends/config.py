@@ -1,0 +1,249 @@
+"""Reads an experiment's TOML file, with the environment on top."""
+
+import difflib
+import os
+import tomllib
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args, get_origin
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
+
+import redis.connection
+from cronsim import CronSim, CronSimError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from stream_rita.core.errors import RitaError
+from stream_rita.core.settings import Experiment
+
+ENV_PREFIX = "STREAM_RITA_"
+CONFIG_LIMIT_BYTES = 1024 * 1024
+USUAL_PARTITIONS = 12
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class RedisConfig(_Table):
+    url: SecretStr = SecretStr("redis://localhost:6379/0")
+
+    @field_validator("url")
+    @classmethod
+    def _is_redis_url(cls, url: SecretStr) -> SecretStr:
+        try:
+            redis.connection.parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
+            parts = urlsplit(url.get_secret_value())
+            if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query.split("=")[0]:
+                raise ValueError  # A raw / # or ? ended the host early, inside the password.
+        except ValueError:  # Its message can quote a piece of the password.
+            raise ValueError(
+                "give a URL such as redis://host:6379/0 or rediss://:password@host:6379/0, "
+                "with special characters in the password percent-encoded"
+            ) from None
+        return url
+
+
+class TopicsConfig(_Table):
+    """How missing topics are created."""
+
+    partitions: int | None = Field(default=None, ge=1, le=4096)
+    replication: int | None = Field(default=None, ge=1)
+    retention_days: float | None = Field(default=None, gt=0, le=100_000)
+
+
+class ScheduleConfig(_Table):
+    cron: str
+    timezone: ZoneInfo = ZoneInfo("UTC")
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        try:
+            next(CronSim(cron, datetime.now()))
+        except (CronSimError, StopIteration) as error:
+            raise ValueError(f'{str(error) or "it never fires"}; "0 0 * * *" is every midnight') from None
+        return cron
+
+
+class SourceFields(_Table):
+    """Where each outcome field is in the app's event, as a path with dots."""
+
+    individual: str
+    value: str
+    time: str | None = None
+    arm: str | None = None
+    id: str | None = None
+
+
+class SourceConfig(_Table):
+    """The app's own topic, which `relay` reads."""
+
+    topic: str
+    fields: SourceFields
+    where: dict[str, Any] = {}
+    schema_registry: dict[str, SecretStr] | None = None
+
+    @field_validator("schema_registry", mode="before")
+    @classmethod
+    def _client_names(cls, given: Any) -> Any:
+        return dotted(given) if isinstance(given, dict) else given
+
+
+class ServeConfig(_Table):
+    token: Annotated[SecretStr, Field(min_length=1)] | None = None
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX,
+        env_nested_delimiter="__",
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+    )
+
+    experiment: Experiment
+    kafka: dict[str, SecretStr] = Field(default={}, validate_default=True)
+    redis: RedisConfig = RedisConfig()
+    topics: TopicsConfig = TopicsConfig()
+    schedule: ScheduleConfig | None = None
+    source: SourceConfig | None = None
+    serve: ServeConfig = ServeConfig()
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *_: PydanticBaseSettingsSource, **sources: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return sources["env_settings"], sources["init_settings"]
+
+    @field_validator("kafka", mode="before")
+    @classmethod
+    def _librdkafka_names(cls, given: Any) -> Any:
+        return {"bootstrap.servers": "localhost:9092", **dotted(given)} if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _partitions_fit_shards(self) -> Self:
+        if self.partitions % self.experiment.shards:
+            raise ValueError("topics.partitions must be a multiple of experiment.shards")
+        return self
+
+    @property
+    def partitions(self) -> int:
+        """For `.outcomes` and `.decisions`: by default the first multiple of `shards` from 12."""
+        return self.topics.partitions or USUAL_PARTITIONS + -USUAL_PARTITIONS % self.experiment.shards
+
+    @property
+    def kafka_settings(self) -> dict[str, str]:
+        return {key: value.get_secret_value() for key, value in self.kafka.items()}
+
+
+def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """librdkafka's names for keys as TOML nests them (`sasl.password`) or a variable spells them."""
+    flat: dict[str, str] = {}
+    for key, value in sorted(table.items(), key=lambda item: "_" in item[0]):  # The environment's go last.
+        name = prefix + (key if key == "log_level" else key.replace("_", "."))
+        if isinstance(value, dict):
+            flat |= dotted(value, name + ".")
+        elif isinstance(value, list):
+            flat[name] = ",".join(map(str, value))
+        else:
+            flat[name] = str(value).lower() if isinstance(value, bool) else str(value)
+    return flat
+
+
+def load_config(path: str | Path) -> Config:
+    return config_from(read_toml(path, "--config", "Pass --config, or run `stream-rita init`."), str(path))
+
+
+def read_toml(path: str | Path, option: str, if_missing: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(CONFIG_LIMIT_BYTES + 1)
+        if len(content) > CONFIG_LIMIT_BYTES:
+            raise RitaError(f"{path} is over 1 MiB, which no config is. Check the path given to {option}.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except FileNotFoundError:
+        raise RitaError(f"{path} does not exist. {if_missing}") from None
+    except OSError as error:
+        raise RitaError(
+            f"{path} cannot be read: {error.strerror}. Check the path given to {option}."
+        ) from None
+    except UnicodeDecodeError:
+        raise RitaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RitaError(f"{path} is not valid TOML: {error}. Text goes in straight double quotes.") from None
+
+
+def config_from(tables: dict[str, Any], origin: str = "The config") -> Config:
+    _refuse_misspelt_variables()
+    try:
+        # BaseSettings takes keywords that start with an underscore as its own options.
+        return Config(**{key.replace("_", "-", key.startswith("_")): table for key, table in tables.items()})
+    except ValidationError as error:
+        raise not_valid(origin, Config, error) from None
+    except SettingsError as error:
+        raise RitaError(f"A {ENV_PREFIX} variable is not valid: {error}. Write a list as JSON.") from None
+
+
+def not_valid(origin: str, model: type[BaseModel], error: ValidationError) -> RitaError:
+    # A misspelt key is also a missing one, and the misspelling is the cause.
+    details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    return RitaError("\n  ".join([f"{origin} is not valid:", *(_describe(model, each) for each in details)]))
+
+
+def _refuse_misspelt_variables() -> None:
+    """One that is ignored would leave a default, such as localhost, silently in force.
+
+    Only clear misspellings are refused, as Kubernetes sets variables with this prefix for services.
+    """
+    keys = [*_known_keys(Config), ("kafka", "bootstrap_servers")]
+    known = {"_".join(key): "__".join(key) for key in keys if len(key) > 1}
+    for variable in filter(lambda name: name.startswith(ENV_PREFIX), os.environ):
+        name = variable.removeprefix(ENV_PREFIX).lower()
+        table, nested, rest = name.partition("__")
+        if nested and table not in Config.model_fields:
+            meant = difflib.get_close_matches(table, Config.model_fields, 1, 0)[0] + nested + rest
+        elif not (meant := known.get(name, "")):
+            continue
+        raise RitaError(f"{variable} is not a setting; the nearest is {ENV_PREFIX}{meant.upper()}")
+
+
+def _known_keys(model: type[BaseModel], place: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append((*place, name))
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                named = ("NAME",) if get_origin(field.annotation) is dict else ()
+                keys += _known_keys(kind, (*place, name, *named))
+    return keys
+
+
+def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
+    place = tuple(map(str, detail["loc"]))
+    name = ".".join(place)
+    if detail["type"] == "extra_forbidden":
+
+        def likeness(key: tuple[str, ...]) -> float:
+            same_table = key[:-1] == place[:-1]
+            return difflib.SequenceMatcher(None, key[-1], place[-1].lower()).ratio() + 0.2 * same_table
+
+        return f"{name} is not a setting; the nearest is {'.'.join(max(_known_keys(model), key=likeness))}"
+    if place == ("experiment", "measure"):
+        return f'{name} must be "level" (a running score), "mean" (a score an exercise) or "sum" (an amount)'
+    if detail["type"] == "missing":
+        return f"{name} is missing; add it"
+    if place == ("experiment", "name"):
+        return f"{name} must be text of up to 100 letters, digits, - and _, as it names the topics"
+    return f"{name or 'config'}: {detail['msg'].removeprefix('Value error, ')}"
