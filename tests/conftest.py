@@ -1,7 +1,7 @@
 """Fixtures for the whole suite. Servers start only when a test asks for them."""
 
 import os
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from stream_rita.backends.local import Servers, local_servers
 from stream_rita.backends.local.kafka import BROKER_SETTINGS
+from tests.support.live import Live
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
@@ -58,3 +59,15 @@ def containers():
     with kafka, RedisContainer("redis:8") as redis:
         address = f"{redis.get_container_host_ip()}:{redis.get_exposed_port(redis.port)}"
         yield Servers(kafka.get_bootstrap_server(), f"redis://{address}/0")
+
+
+@pytest.fixture
+def live(request, tmp_path):
+    """Makes experiments on the shared servers, or on those given, and removes them afterwards."""
+    with ExitStack() as stack:
+
+        def make(servers=None, **options):
+            made = Live(servers or request.getfixturevalue("servers"), tmp_path, **options)
+            return stack.enter_context(closing(made))
+
+        yield make

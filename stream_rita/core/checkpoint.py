@@ -34,7 +34,9 @@ class Position(msgspec.Struct):
 class Header(msgspec.Struct):
     position: Position
     standing: Standing
+    keys: int  # Individuals and tombstones.
     time_s: float
+    close_duration_s: float | None
 
 
 class Notice(msgspec.Struct):

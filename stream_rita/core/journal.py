@@ -17,9 +17,11 @@ T = TypeVar("T")
 
 
 class Opened(msgspec.Struct, tag=0, array_like=True):
-    """A worker took the shard."""
+    """A worker took the shard, with its inputs at these offsets. The first of these starts the shard."""
 
     topic_ids: dict[str, str]
+    outcomes: dict[int, int]
+    control: int
 
 
 class Step(msgspec.Struct, tag=1, array_like=True):

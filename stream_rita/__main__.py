@@ -1,0 +1,3 @@
+from stream_rita.cli import main
+
+main()

@@ -1,0 +1,125 @@
+"""Records that are read but not yet applied, and the ways to cut them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import numpy as np
+
+from stream_rita.backends.ports import Log, Reader
+from stream_rita.core.records import Record, Records, Topic
+
+WAIT_S = 0.01  # For a read that expects records. The consumer waits all of it unless a batch fills.
+# What a partition may hold while others catch up. Resuming one is slow, so short waits stay in memory.
+HOLD_BYTES = 24 * 1024 * 1024
+_RECORD_OVERHEAD_BYTES = 64
+
+Taken = dict[int, Records]  # Only the partitions that gave any.
+
+
+class Inbox:
+    def __init__(self, reader: Reader, offsets: dict[int, int]) -> None:
+        self._reader = reader
+        self._held: dict[int, deque[Records]] = {}
+        self._held_bytes: dict[int, int] = {}
+        self._paused: set[int] = set()
+        self.read_to: dict[int, int] = {}
+        for partition, offset in offsets.items():
+            self.follow(partition, offset)
+
+    def follow(self, partition: int, offset: int) -> None:
+        self._held[partition], self._held_bytes[partition] = deque(), 0
+        self.read_to[partition] = offset
+        self._reader.follow(partition, offset)
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        """The first offset of each partition that has not been taken."""
+        return {p: int(held[0].offsets[0]) if held else self.read_to[p] for p, held in self._held.items()}
+
+    def first(self, partition: int) -> Record | None:
+        held = self._held[partition]
+        return held[0][:1].rows()[0] if held else None
+
+    def fill(self, timeout_s: float) -> int:
+        """Reads on, and returns how many records came."""
+        arrived = self._reader.read(timeout_s)
+        for partition, records in arrived.items():
+            if self._held[partition]:  # Only what queues behind other records is weighed.
+                self._held_bytes[partition] += _weight(records)
+            self._held[partition].append(records)
+        self.read_to = self._reader.positions()
+        self._throttle()
+        return sum(map(len, arrived.values()))
+
+    def has_read(self, ends: dict[int, int]) -> bool:
+        return all(self.read_to[partition] >= end for partition, end in ends.items())
+
+    def has_passed(self, ends: dict[int, int]) -> bool:
+        """After a take: each partition has either stopped at its cut, or been read to its end."""
+        return all(self._held[p] or self.read_to[p] >= end for p, end in ends.items())
+
+    def take_all(self, partitions: list[int] | None = None) -> Taken:
+        return self._take(lambda p, records: len(records) if partitions is None or p in partitions else 0)
+
+    def take_through(self, timestamp_ms: int) -> Taken:
+        """Each partition's records, up to its first that is dated after this."""
+
+        def cut(_: int, records: Records) -> int:
+            later = records.timestamps_ms > timestamp_ms
+            return int(later.argmax()) if later.any() else len(records)
+
+        return self._take(cut)
+
+    def take_below(self, ends: dict[int, int]) -> Taken:
+        return self._take(
+            lambda p, records: int(np.searchsorted(records.offsets, ends[p])) if p in ends else 0
+        )
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _take(self, cut: Callable[[int, Records], int]) -> Taken:
+        taken = {}
+        for partition, held in self._held.items():
+            parts = []
+            while held and (count := cut(partition, held[0])):
+                if count < len(held[0]):
+                    parts.append(held[0][:count])
+                    held[0] = held[0][count:]
+                    break
+                parts.append(held.popleft())
+                self._held_bytes[partition] -= _weight(held[0]) if held else 0
+            if parts:
+                taken[partition] = Records.join(parts)
+        self._throttle()
+        return taken
+
+    def _throttle(self) -> None:
+        for partition, held_bytes in self._held_bytes.items():
+            if held_bytes > HOLD_BYTES and partition not in self._paused:
+                self._paused.add(partition)
+                self._reader.pause(partition, True)
+            elif held_bytes < HOLD_BYTES // 2 and partition in self._paused:
+                self._paused.remove(partition)
+                self._reader.pause(partition, False)
+
+
+def _weight(records: Records) -> int:
+    return sum(map(len, records.values.tolist())) + _RECORD_OVERHEAD_BYTES * len(records)
+
+
+def read_batches(log: Log, topic: Topic, starts: dict[int, int], ends: dict[int, int]) -> Iterator[Records]:
+    """The committed records in these ranges, each partition's in order. Empty while it waits."""
+    if all(starts[partition] >= end for partition, end in ends.items()):
+        return
+    with closing(Inbox(log.reader(topic), starts)) as inbox:
+        while not inbox.has_read(ends):
+            inbox.fill(WAIT_S)
+            yield Records.join(list(inbox.take_below(ends).values()))
+
+
+def read_control(log: Log) -> list[Record]:
+    """All of `.control`, which is small."""
+    batches = read_batches(log, "control", log.starts("control", [0]), log.ends("control", [0]))
+    return [record for batch in batches for record in batch.rows()]

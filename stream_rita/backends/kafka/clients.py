@@ -1,0 +1,113 @@
+"""Makes librdkafka clients: our defaults, then the user's settings, then what the promises depend on."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from stream_rita.backends.config import Config
+from stream_rita.core.errors import RitaError, Unavailable
+
+T = TypeVar("T")
+
+_QUIET = {"log_level": 0, "client.id": "stream-rita", "reconnect.backoff.max.ms": 1000}
+_CONSUMER_DEFAULTS = {
+    "fetch.queue.backoff.ms": 5,  # The default stalls a fast consumer for a second when its queue fills.
+    "fetch.wait.max.ms": 200,  # Also how long a partition that was just added or resumed can wait.
+    "fetch.error.backoff.ms": 100,
+}
+_CONSUMER_NEEDS = {
+    "isolation.level": "read_committed",
+    "auto.offset.reset": "error",  # Anything else skips aged-out records in silence.
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "enable.partition.eof": False,
+    "allow.auto.create.topics": False,
+}
+_PRODUCER_DEFAULTS = {"compression.type": "lz4", "linger.ms": 20, "retry.backoff.ms": 10}
+_PRODUCER_NEEDS = {
+    "enable.idempotence": True,
+    "acks": "all",
+    "partitioner": "murmur2_random",  # Java's.
+    "allow.auto.create.topics": False,
+}
+# librdkafka has no call that lists its settings, so the hint for a misspelt one comes from the usual ones.
+_USUAL_SETTINGS = (
+    "bootstrap.servers client.id compression.type linger.ms sasl.mechanism sasl.password sasl.username "
+    "security.protocol session.timeout.ms ssl.ca.location ssl.certificate.location ssl.key.location"
+)
+_DENIED = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+}
+
+
+class Denied(Unavailable):
+    """Kafka's ACLs refused a request."""
+
+
+def failure(error: KafkaError, doing: str) -> Unavailable:
+    if error.code() in _DENIED:
+        return Denied(
+            f"Kafka refused while {doing}: {error.str().rstrip('.')}. "
+            "`stream-rita init --print-acls` lists the rights to grant."
+        )
+    return Unavailable(f"Kafka failed while {doing}: {error.str().rstrip('.')}.")
+
+
+@contextmanager
+def kafka_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as error:
+        raise failure(error.args[0], doing) from None
+
+
+class Clients:
+    def __init__(self, config: Config) -> None:
+        self.name = config.experiment.name
+        self._settings = config.kafka_settings
+        self.servers = self._settings["bootstrap.servers"]
+        # The latest connection error, which says more than the timeout that follows it.
+        self.trouble: list[str] = []
+
+    def topic(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}"
+
+    def admin(self) -> AdminClient:
+        return self._make(AdminClient, {}, {"allow.auto.create.topics": False})
+
+    def consumer(self, group: str, defaults: dict[str, Any] | None = None, **needs: Any) -> Consumer:
+        """`needs` are librdkafka settings, with underscores for dots. So are a producer's."""
+        ours = {**_CONSUMER_NEEDS, "group.id": f"{self.name}.{group}", **needs}
+        return self._make(Consumer, {**_CONSUMER_DEFAULTS, **(defaults or {})}, ours)
+
+    def producer(self, defaults: dict[str, Any] | None = None, **needs: Any) -> Producer:
+        return self._make(Producer, {**_PRODUCER_DEFAULTS, **(defaults or {})}, {**_PRODUCER_NEEDS, **needs})
+
+    def _make(
+        self, kind: Callable[[dict[str, Any]], T], defaults: dict[str, Any], needs: dict[str, Any]
+    ) -> T:
+        trouble = self.trouble
+
+        def note(error: KafkaError) -> None:
+            if error.code() != KafkaError._ALL_BROKERS_DOWN:
+                trouble[:] = [error.str()]
+
+        settings = {**_QUIET, **defaults, **self._settings, "error_cb": note}
+        settings.pop("transactional.id", None)
+        settings |= {key if callable(value) else key.replace("_", "."): value for key, value in needs.items()}
+        try:
+            return kind(settings)
+        except KafkaException as error:
+            message = error.args[0].str()
+            if unknown := re.match(r'No such configuration property: "(.*)"', message):
+                nearest = difflib.get_close_matches(unknown[1], _USUAL_SETTINGS.split(), 1, cutoff=0)[0]
+                message = f"{unknown[1]} is not a librdkafka setting; the nearest usual one is {nearest}"
+            raise RitaError(f"The [kafka] settings are not valid: {message}.") from None

@@ -1,0 +1,129 @@
+"""The `Log` of one experiment on Kafka."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import closing
+from functools import cached_property
+from typing import Any, TypeVar, get_args
+
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from stream_rita.backends.config import Config
+from stream_rita.backends.kafka.clients import Clients, Denied, failure
+from stream_rita.backends.kafka.producing import KafkaWriter
+from stream_rita.backends.kafka.reading import KafkaReader
+from stream_rita.backends.ports import TopicInfo
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.records import Topic
+
+TOPICS: tuple[Topic, ...] = get_args(Topic)
+REQUEST_TIMEOUT_S = 5.0
+T = TypeVar("T")
+
+
+class KafkaLog:
+    def __init__(self, config: Config, patience_s: float = REQUEST_TIMEOUT_S) -> None:
+        """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
+        self.clients, self.patience_s = Clients(config), patience_s
+        self.admin = self.clients.admin()
+
+    def describe(self, topics: Iterable[Topic] = TOPICS) -> dict[Topic, TopicInfo]:
+        """The topics that exist."""
+        names = {self.clients.topic(topic): topic for topic in topics}
+
+        def ask() -> dict[Topic, TopicInfo]:
+            answers = self.admin.describe_topics(
+                TopicCollection(list(names)), request_timeout=REQUEST_TIMEOUT_S
+            )
+            return {
+                names[name]: TopicInfo(str(answer.result().topic_id), len(answer.result().partitions))
+                for name, answer in answers.items()
+                if error_code(answer) != KafkaError.UNKNOWN_TOPIC_OR_PART
+            }
+
+        return self.request(ask, "looking for the topics")
+
+    def starts(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
+        return self._offsets(topic, list(partitions), OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+
+    def ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
+        return self._offsets(topic, list(partitions), OffsetSpec.latest())  # type: ignore[no-untyped-call]
+
+    def reader(self, topic: Topic) -> KafkaReader:
+        return KafkaReader(
+            self.clients.consumer("reader"), self.clients.topic(topic), lambda: self._origin_ms
+        )
+
+    def writer(self, shard: int) -> KafkaWriter:
+        return KafkaWriter(self.clients, shard)
+
+    def workers(self) -> list[tuple[str, list[int]]]:
+        """The host of each worker in the group, with the shards that it owns."""
+        group = f"{self.clients.name}.workers"
+
+        def ask() -> Any:
+            answer = self.admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
+            return [] if error_code(answer) == KafkaError.GROUP_ID_NOT_FOUND else answer.result().members
+
+        return [
+            (member.host.lstrip("/"), sorted(at.partition for at in member.assignment.topic_partitions))
+            for member in self.request(ask, "asking who the workers are")
+        ]
+
+    def request(self, ask: Callable[[], T], doing: str) -> T:
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            try:
+                return ask()
+            except KafkaException as error:
+                cause = failure(error.args[0], doing)
+                if isinstance(cause, Denied):
+                    raise cause from None
+                if time.monotonic() >= deadline:
+                    self.admin.poll(0)
+                    if error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
+                        why = "".join(self.clients.trouble) or error.args[0].str()
+                        raise Unavailable(
+                            f"Kafka at {self.clients.servers} does not answer ({why}). "
+                            "Check the [kafka] settings, and that the brokers are up."
+                        ) from None
+                    raise cause from None
+                time.sleep(0.05)
+
+    def _offsets(self, topic: Topic, partitions: list[int], which: Any) -> dict[int, int]:
+        name = self.clients.topic(topic)
+
+        def ask() -> dict[int, int]:
+            answers = self.admin.list_offsets(
+                {TopicPartition(name, partition): which for partition in partitions},
+                isolation_level=IsolationLevel.READ_UNCOMMITTED,
+                request_timeout=REQUEST_TIMEOUT_S,
+            )
+            return {at.partition: answer.result().offset for at, answer in answers.items()}
+
+        return self.request(ask, f"asking for the offsets of {name}") if partitions else {}
+
+    @cached_property
+    def _origin_ms(self) -> int:
+        """When the broker first stamped a command.
+
+        Records from before a topic had LogAppendTime carry their producer's clock. Capped at this, one
+        dated next year cannot hold back its partition, and every replay still sees the same dates.
+        """
+        start, end = self.starts("control", [0])[0], self.ends("control", [0])[0]
+        with closing(
+            KafkaReader(self.clients.consumer("reader"), self.clients.topic("control"), int)
+        ) as reader:
+            reader.follow(0, start)
+            while reader.positions()[0] < end:
+                for records in reader.read(0.02).values():
+                    if records.timestamps_ms.any():
+                        return int(records.timestamps_ms[records.timestamps_ms > 0][0])
+        return int(time.time() * 1000)
+
+
+def error_code(answer: "Future[Any]") -> int | None:
+    error = answer.exception()
+    return error.args[0].code() if isinstance(error, KafkaException) else None

@@ -1,0 +1,75 @@
+"""Turns a consumer's messages into columns."""
+
+from collections.abc import Callable
+from itertools import chain, pairwise
+
+import numpy as np
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Consumer, Message, TopicPartition
+
+from stream_rita.backends.kafka.clients import failure, kafka_errors
+from stream_rita.core.records import Records
+
+BATCH = 20_000
+
+
+class KafkaReader:
+    def __init__(self, consumer: Consumer, topic: str, latest_unstamped_ms: Callable[[], int]) -> None:
+        """`latest_unstamped_ms` caps the timestamps that producers, and not the broker, gave to records."""
+        self._consumer, self._topic, self._latest_unstamped_ms = consumer, topic, latest_unstamped_ms
+        self._positions: dict[int, int] = {}
+
+    def follow(self, partition: int, offset: int) -> None:
+        self._positions[partition] = offset
+        with kafka_errors(f"opening {self._topic}"):
+            self._consumer.incremental_assign([TopicPartition(self._topic, partition, offset)])
+
+    def read(self, timeout_s: float) -> dict[int, Records]:
+        with kafka_errors(f"reading {self._topic}"):
+            messages = self._consumer.consume(BATCH, timeout_s)
+        if not messages:
+            return {}
+        records = self._columns(messages)
+        # A fetch brings each partition's records together, so a batch is a few long runs.
+        edges = [0, *(np.flatnonzero(np.diff(records.partitions)) + 1).tolist(), len(records)]
+        runs: dict[int, list[Records]] = {}
+        for start, end in pairwise(edges):
+            runs.setdefault(int(records.partitions[start]), []).append(records[start:end])
+        return {partition: Records.join(parts) for partition, parts in runs.items()}
+
+    def _columns(self, messages: list[Message]) -> Records:
+        count = len(messages)
+        stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64, 2 * count)
+        unstamped, timestamps_ms = stamps[::2] != TIMESTAMP_LOG_APPEND_TIME, stamps[1::2].copy()
+        if unstamped.any():
+            for message in messages:  # An error has no timestamp, so only now can there be one.
+                if error := message.error():
+                    raise failure(error, f"reading {self._topic}")
+            timestamps_ms[unstamped] = np.minimum(
+                timestamps_ms[unstamped].clip(0), self._latest_unstamped_ms()
+            )
+        values = [message.value() or b"" for message in messages]
+        return Records(
+            np.fromiter(map(Message.partition, messages), np.int32, count),
+            np.fromiter(map(Message.offset, messages), np.int64, count),
+            timestamps_ms,
+            np.fromiter(values, object, count),
+        )
+
+    def positions(self) -> dict[int, int]:
+        asked = [TopicPartition(self._topic, partition) for partition in self._positions]
+        with kafka_errors(f"reading {self._topic}"):
+            # A position is negative until something is read.
+            self._positions = {
+                at.partition: max(at.offset, self._positions[at.partition])
+                for at in self._consumer.position(asked)
+            }
+        return self._positions.copy()
+
+    def pause(self, partition: int, paused: bool) -> None:
+        with kafka_errors(f"reading {self._topic}"):
+            (self._consumer.pause if paused else self._consumer.resume)(
+                [TopicPartition(self._topic, partition)]
+            )
+
+    def close(self) -> None:
+        self._consumer.close()

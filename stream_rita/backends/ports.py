@@ -1,0 +1,105 @@
+"""What a shard needs from its log and its store. Kafka and Redis provide it, and so do the test doubles."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from stream_rita.core.checkpoint import Fields
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.outputs import Messages
+from stream_rita.core.records import Records, Topic
+
+
+class TopicInfo(NamedTuple):
+    id: str  # Changes when the topic is deleted and made again.
+    partitions: int
+
+
+class Reader(Protocol):
+    """Reads committed records from some partitions of one topic."""
+
+    def follow(self, partition: int, offset: int) -> None: ...
+
+    def read(self, timeout_s: float) -> dict[int, Records]:
+        """The next records, by partition. Raises Unavailable if an offset is no longer in the log."""
+
+    def positions(self) -> dict[int, int]:
+        """The offset that each partition has been read up to, past markers and aborted records."""
+
+    def pause(self, partition: int, paused: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Log(Protocol):
+    """An experiment's topics. Any call may raise Unavailable."""
+
+    def describe(self) -> dict[Topic, TopicInfo]: ...
+
+    def starts(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]: ...
+
+    def ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
+        """High watermarks, which count open transactions."""
+
+    def reader(self, topic: Topic) -> Reader: ...
+
+    def writer(self, shard: int) -> "Writer":
+        """Fences the shard's last writer, and ends its open transaction, before it returns."""
+
+
+class Writer(Protocol):
+    """One shard's transactional producer. After an error, only `close` is safe."""
+
+    def publish(self, topic: Topic, messages: Messages) -> None: ...
+
+    def commit(self, journal: list[bytes]) -> int:
+        """Commits what was published with these journal entries, and returns the journal's next offset."""
+
+    def note_progress(self, offsets: dict[int, int]) -> None:
+        """Tells lag dashboards how far `.outcomes` is read. Nothing depends on it."""
+
+    def close(self) -> None: ...
+
+
+class Stamp(NamedTuple):
+    """Names one checkpoint."""
+
+    journal_id: str
+    epoch: int  # The journal offset at which its writer took the shard.
+    sequence: int
+
+
+class Stored(NamedTuple):
+    stamp: Stamp
+    header: bytes
+
+
+class Superseded(Unavailable):
+    """A later owner of the shard has written to the store."""
+
+
+class RolledBack(Unavailable):
+    """The store no longer holds what this writer last left there."""
+
+
+class Store(Protocol):
+    """One shard's checkpoint. Any call may raise Unavailable, and may have taken effect all the same."""
+
+    def settle(self) -> None:
+        """Finishes a write that was marked complete. Anyone may."""
+
+    def head(self) -> Stored | None:
+        """The checkpoint that the records belong to; None if there is none, or one is being folded in."""
+
+    def scan(self) -> Iterator[dict[bytes, bytes]]:
+        """The records, in chunks. They are one checkpoint's if `head` is the same before and after."""
+
+    def write(
+        self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes
+    ) -> None:
+        """Applies changes to checkpoint `base`, or replaces everything if it is None. All or nothing."""
+
+    def is_ready(self, stamp: Stamp, keys: int) -> bool:
+        """Whether lookups are being served from this checkpoint, and all its keys are there."""
+
+    def withdraw(self) -> None:
+        """Stops lookups until the next write."""

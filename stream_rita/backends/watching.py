@@ -1,0 +1,79 @@
+"""Waits for what the workers publish."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
+from stream_rita.backends.experiment import Connection
+from stream_rita.backends.inbox import WAIT_S, Inbox
+from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.records import Topic
+from stream_rita.core.summary import Summary, decode_summary
+from stream_rita.core.timeline import Boundary
+
+NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a failure.
+CHECKPOINT_PATIENCE_S = 10.0
+
+
+class Tail:
+    """Follows every partition of an output topic."""
+
+    def __init__(self, connection: Connection, topic: Topic, from_start: bool = False) -> None:
+        self._log = log = connection.log
+        partitions = range(log.describe([topic])[topic].partitions)
+        self._inbox = Inbox(log.reader(topic), (log.starts if from_start else log.ends)(topic, partitions))
+
+    def until(self, done: Callable[[], bool]) -> Iterator[list[bytes]]:
+        """Yields values as they come. Gives up only if there is no worker, however long one takes."""
+        alive_s = asked_s = time.monotonic()
+        while not done():
+            if self._inbox.fill(WAIT_S):
+                alive_s = time.monotonic()
+                yield from (records.values.tolist() for records in self._inbox.take_all().values())
+            elif time.monotonic() > asked_s + 1:
+                asked_s = time.monotonic()
+                alive_s = asked_s if self._log.workers() else alive_s
+                if asked_s > alive_s + NO_WORKER_S:
+                    raise RitaError("No worker is running this experiment. Start `stream-rita worker`.")
+
+    def close(self) -> None:
+        self._inbox.close()
+
+
+class Summaries(Tail):
+    """The summaries published from now on."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, "periods")
+        self.seen: dict[int, Summary] = {}
+
+    def wait_for(self, period: int, on_summary: Callable[[Summary], object] = lambda _: None) -> Summary:
+        for values in self.until(lambda: period in self.seen):
+            for summary in map(decode_summary, values):
+                self.seen[summary.period] = summary
+                on_summary(summary)
+        return self.seen[period]
+
+
+def wait_for_checkpoints(connection: Connection, period: int) -> None:
+    """Gives Redis a moment to hold this period's close, so that a `show` or `status` that follows sees it."""
+    deadline = time.monotonic() + CHECKPOINT_PATIENCE_S
+    with suppress(Unavailable):
+        while time.monotonic() < deadline:
+            if all(header and header.standing.timeline.period > period for header in connection.headers()):
+                return
+            time.sleep(WAIT_S)
+
+
+def close_period(connection: Connection, discard: bool, wait: bool) -> tuple[int, Summary | None]:
+    """Closes the open period. There is a summary if we waited and a worker is running."""
+    connection.prepare()
+    with closing(Summaries(connection)) as summaries:
+        # Read after the tail is open, or the summary of someone else's boundary could slip by unseen.
+        period = connection.timeline().period
+        connection.command(Boundary(period, discard=discard or None))
+        if not wait or not connection.log.workers():
+            return period, None
+        summary = summaries.wait_for(period)
+    wait_for_checkpoints(connection, period)
+    return period, summary

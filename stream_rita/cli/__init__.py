@@ -1,0 +1,43 @@
+"""The `stream-rita` command. Each module imports what it needs when it runs, so that `--help` is quick."""
+
+import signal
+import sys
+
+import typer
+
+from stream_rita.cli import close, controls, demo, destroy, init, replay, show, status, worker
+from stream_rita.core.errors import RitaError
+
+app = typer.Typer(
+    help="Gives each individual the arm that works for them, on Kafka and Redis.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # It would print local variables, and so secrets.
+)
+for command in (
+    demo.demo,
+    init.init,
+    worker.worker,
+    close.close,
+    status.status,
+    show.show,
+    controls.pause,
+    controls.resume,
+    controls.override,
+    controls.forget,
+    controls.end,
+    destroy.destroy,
+    replay.replay,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # Unwinding, as Ctrl-C does, lets every command stop what it started.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="stream-rita")
+    except RitaError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from stream_rita.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    connect,
+    describe_period,
+    print_json,
+    progress_bars,
+)
+
+
+def close(
+    config: ConfigOption = DEFAULT_CONFIG,
+    discard: Annotated[bool, typer.Option("--discard", help="Learn nothing from this period.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait for the summary, if a worker is running.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Close the open period."""
+    from stream_rita.backends.watching import close_period
+
+    with progress_bars() as bars:
+        bars.add_task("Closing", total=None)
+        period, summary = close_period(connect(config), discard, wait)
+    if as_json:
+        print_json({"period": period, "summary": summary})
+    elif summary:
+        typer.echo(f"Closed period {period}: {describe_period(summary)}")
+    else:
+        typer.echo(f"Sent the boundary of period {period}." + " It closes once a worker runs." * wait)

@@ -1,0 +1,89 @@
+"""The options and the output that commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from stream_rita.backends.experiment import Connection
+    from stream_rita.core.summary import Summary
+
+DEFAULT_CONFIG = Path("rita.toml")
+ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The experiment's TOML file.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+HostOption = Annotated[str, typer.Option(help="The address to listen on.")]
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")]
+
+
+def connect(config: Path) -> "Connection":
+    from stream_rita.backends.config import load_config
+    from stream_rita.backends.experiment import Connection
+
+    return Connection(load_config(config))
+
+
+def checked_individual(individual: str) -> str:
+    from stream_rita.core.fields import NAME_LIMIT
+
+    # A surrogate stands for a byte of the command line that was not UTF-8.
+    if not 0 < len(individual) <= NAME_LIMIT or individual != individual.encode(errors="replace").decode():
+        raise typer.BadParameter(f"an individual is text of 1 to {NAME_LIMIT} characters")
+    return individual
+
+
+def print_json(result: Any) -> None:
+    import msgspec
+
+    from stream_rita.core.settings import to_plain
+
+    typer.echo(msgspec.json.encode(result, enc_hook=to_plain))
+
+
+def printable(text: str) -> str:
+    """Users' text, with anything that a terminal would obey spelled out."""
+    return text if text.isprintable() else repr(text)
+
+
+def aligned(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{label:{width}}  {text}" for label, text in rows.items())
+
+
+def shares(counts: dict[str, int]) -> str:
+    total = max(sum(counts.values()), 1)
+    return ", ".join(f"{printable(name)} {count / total:.1%}" for name, count in counts.items())
+
+
+def counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
+
+
+def describe_period(summary: "Summary") -> str:
+    if summary.switch_rate is None:
+        return f"{summary.responded:,} responded. {summary.detail}"
+    on_arms = shares({name: arm.count for name, arm in summary.arms.items()})
+    return f"{summary.ranked:,} ranked ({on_arms}), {summary.switched:,} switched ({summary.switch_rate:.1%})"
+
+
+@contextmanager
+def progress_bars() -> Iterator["Progress"]:
+    """On standard error, so that results can be piped."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    console = Console(stderr=True)
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+        yield bars

@@ -1,0 +1,91 @@
+import logging
+import os
+import shlex
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_rita.cli.common import connect
+from stream_rita.cli.init import config_text, write_new
+from stream_rita.cli.replay import describe_result, play_world
+
+if TYPE_CHECKING:
+    from stream_rita.backends.config import Config
+
+
+def demo(
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Then stay up for your own events, until Ctrl-C.")
+    ] = False,
+    individuals: Annotated[int, typer.Option(min=2, max=10_000_000)] = 10_000,
+    periods: Annotated[int, typer.Option(min=1, max=100_000)] = 60,
+) -> None:
+    """Start Kafka, Redis and a worker on this machine, and run the paper's World 4 through them."""
+    from stream_rita.backends.config import ENV_PREFIX
+    from stream_rita.backends.local import local_servers
+    from stream_rita.study.replay import Feed
+    from stream_rita.study.worlds import PAPER_WORLDS, Realisation
+
+    # They would win over the demo's config, and aim its simulated individuals at real servers.
+    overrides = [name for name in os.environ if name.upper().startswith(ENV_PREFIX)]
+    for name in overrides:
+        del os.environ[name]
+    typer.echo("Starting Kafka and Redis.", err=True)
+    with local_servers() as servers, tempfile.TemporaryDirectory(prefix="stream-rita-") as directory:
+        path = Path(directory, "rita.toml")
+        write_new(path, config_text("demo", "mean", ["A", "B"], servers.bootstrap, servers.redis_url))
+        connection = connect(path)
+        with _worker_running(connection.config) as port:
+            typer.echo(f"World 4: {individuals:,} individuals, and neither arm is best for all.", err=True)
+            realisation = Realisation(PAPER_WORLDS[4].but(individuals=individuals, periods=periods), seed=0)
+            with closing(Feed(connection, rate=None, append=False)) as feed:
+                typer.echo(describe_result(play_world(feed, realisation, outcomes_each=1)))
+            if keep:
+                typer.echo(_invitation(path, servers.bootstrap, port, overrides))
+                threading.Event().wait()
+
+
+@contextmanager
+def _worker_running(config: "Config") -> Iterator[int]:
+    """Yields the port of its metrics."""
+    import structlog
+
+    from stream_rita.worker.metrics import WorkerCollector
+    from stream_rita.worker.monitoring import serve_monitoring, set_up_logs
+    from stream_rita.worker.service import Worker
+
+    set_up_logs(config.experiment.name)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
+    service = Worker(config)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(service.run)
+        try:
+            yield serve_monitoring("127.0.0.1", 0, WorkerCollector(service), service)
+        finally:
+            service.stopping.set()
+            running.result()
+
+
+def _invitation(config: Path, bootstrap: str, port: int, overrides: list[str]) -> str:
+    send = (
+        f'from confluent_kafka import Producer; p = Producer({{"bootstrap.servers": "{bootstrap}"}}); '
+        'p.produce("demo.outcomes", b"""{"individual": "me", "value": 0.9}"""); p.flush()'
+    )
+    option = f"--config {shlex.quote(str(config))}"
+    return "\n".join(
+        [
+            "\nThe servers and the worker stay up until Ctrl-C. In another terminal:",
+            *([f"  unset {shlex.join(overrides)}"] if overrides else []),
+            f"  {shlex.join([sys.executable, '-c', send])}",
+            f"  stream-rita close {option}",
+            f"  stream-rita show me {option}",
+            f"Metrics are at http://127.0.0.1:{port}/metrics",
+        ]
+    )

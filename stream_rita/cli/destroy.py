@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json
+from stream_rita.core.errors import RitaError
+
+
+def destroy(
+    config: ConfigOption = DEFAULT_CONFIG,
+    confirm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The name, in place of typing it.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete the experiment's six topics and its Redis keys, for good."""
+    from stream_rita.backends.kafka.topics import delete_topics
+    from stream_rita.backends.store import RedisStore, connect_redis
+    from stream_rita.core.settings import MOST_SHARDS
+
+    connection = connect(config)
+    name = connection.config.experiment.name
+    if confirm is None:
+        confirm = typer.prompt(f"This deletes all of {name}. Type its name to go on", err=True)
+    if confirm != name:
+        raise RitaError(f"That is not {name}, so nothing was deleted.")
+    client = connect_redis(connection.config)
+    if connection.log.workers():
+        raise RitaError(f"Workers are still running {name}, so nothing was deleted. Stop them first.")
+    # Every possible shard, in case this config's count is not the one that the experiment had.
+    keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))
+    topics = delete_topics(connection.log)
+    if as_json:
+        print_json({"topics": topics, "keys": keys})
+    else:
+        typer.echo(f"Deleted {len(topics)} topics and {keys} Redis keys.")

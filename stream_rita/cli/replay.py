@@ -1,0 +1,121 @@
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_rita.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    connect,
+    counted,
+    print_json,
+    progress_bars,
+    shares,
+)
+
+if TYPE_CHECKING:
+    from stream_rita.study.logfile import OutcomeLog
+    from stream_rita.study.replay import Feed, Progress
+    from stream_rita.study.worlds import Realisation
+
+NO_BENEFIT = (
+    "These outcomes did not come from the arms drawn here, so this replay exercises the system and estimates "
+    "no benefit. `stream-rita simulate --log` makes a forecast."
+)
+
+
+def replay(
+    file: Annotated[Path | None, typer.Argument(help="A log as CSV, TSV, JSON Lines or Parquet.")] = None,
+    world: Annotated[int | None, typer.Option(min=1, max=4, help="One of the paper's worlds.")] = None,
+    individuals: Annotated[int, typer.Option(min=2, max=10_000_000, help="World: how many.")] = 1000,
+    periods: Annotated[int, typer.Option(min=1, max=100_000, help="World: how many.")] = 60,
+    events_per_period: Annotated[int, typer.Option(min=1, help="World: outcomes by each individual.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, max=2**63, help="World: fixes its individuals and noise.")] = 0,
+    individual: Annotated[str, typer.Option(metavar="COL", help="File: who.")] = "individual",
+    time: Annotated[str, typer.Option(metavar="COL", help="File: when.")] = "time",
+    value: Annotated[str, typer.Option(metavar="COL", help="File: the outcome.")] = "value",
+    arm: Annotated[str | None, typer.Option(metavar="COL", help="File: the arm delivered.")] = None,
+    period: Annotated[str, typer.Option(help="File: a period's length, in s, m, h, d or w.")] = "1d",
+    time_format: Annotated[str | None, typer.Option(help="File: such as %d/%m/%Y, if ambiguous.")] = None,
+    rate: Annotated[float | None, typer.Option(min=0.01, help="Most outcomes a second.")] = None,
+    append: Annotated[bool, typer.Option("--append", help="Add to an experiment with outcomes.")] = False,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Feed the experiment a simulated world, or a real log."""
+    if (file is None) == (world is None):
+        raise typer.BadParameter("give either a FILE or --world")
+    from stream_rita.study.logfile import read_log
+    from stream_rita.study.replay import Feed
+    from stream_rita.study.worlds import PAPER_WORLDS, Realisation
+
+    connection = connect(config)
+    if world is not None:
+        realisation = Realisation(PAPER_WORLDS[world].but(individuals=individuals, periods=periods), seed)
+        with closing(Feed(connection, rate, append)) as feed:
+            result = play_world(feed, realisation, events_per_period)
+    elif file is not None:
+        typer.echo(f"Reading {file}.", err=True)
+        log = read_log(
+            file,
+            individual=individual,
+            time=time,
+            value=value,
+            arm=arm,
+            period=period,
+            time_format=time_format,
+        )
+        with closing(Feed(connection, rate, append)) as feed:
+            result = _play_log(feed, log)
+    if as_json:
+        print_json(vars(result) | {"note": None if world else NO_BENEFIT})
+    else:
+        typer.echo(describe_result(result))
+
+
+def play_world(feed: "Feed", realisation: "Realisation", outcomes_each: int) -> "Progress":
+    from stream_rita.study.replay import replay_world
+
+    periods = realisation.world.periods
+    with progress_bars() as bars:
+        sent = bars.add_task("Outcomes", total=periods * realisation.size * outcomes_each)
+        closed = bars.add_task("Waiting for the worker", total=periods)
+        feed.on_sent = lambda count: bars.update(sent, completed=count)
+        for progress in replay_world(feed, realisation, outcomes_each):
+            bars.update(closed, completed=progress.periods, description=_figures(progress))
+            if progress.periods % max(periods // 10, 1) == 0:
+                bars.console.print(f"Period {progress.periods:>3}: {_figures(progress)}", markup=False)
+    return progress
+
+
+def _figures(progress: "Progress") -> str:
+    summary = progress.summary
+    assert summary is not None
+    on_arms = shares({name: arm.enrolled for name, arm in summary.arms.items()})
+    return f"{on_arms}, switch rate {summary.switch_rate or 0:.3f}, gain {progress.gain:+.2f}"
+
+
+def _play_log(feed: "Feed", log: "OutcomeLog") -> "Progress":
+    from stream_rita.study.replay import replay_log
+
+    with progress_bars() as bars:
+        sent = bars.add_task("Outcomes sent", total=len(log.values))
+        closed = bars.add_task("Periods closed", total=len(log.boundary_times_ms))
+        feed.on_sent = lambda count: bars.update(sent, completed=count)
+        return replay_log(feed, log, lambda _: bars.advance(closed))
+
+
+def describe_result(result: "Progress") -> str:
+    lines = [
+        f"Sent {result.outcomes:,} outcomes and closed {result.periods:,} periods in {result.seconds:.1f} s: "
+        f"{result.outcomes_per_second:,.0f} outcomes a second ({result.sent_per_second:,.0f} while sending).",
+        f"Records: {counted(result.events)}."
+        if result.events
+        else "`stream-rita status` follows the worker.",
+        NO_BENEFIT
+        if result.gain is None
+        else f"Gain over the RCT baseline: {result.gain:+.2f} an individual.",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,94 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_rita.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    aligned,
+    checked_individual,
+    connect,
+    print_json,
+    printable,
+)
+from stream_rita.core.errors import RitaError
+
+if TYPE_CHECKING:
+    from stream_rita.core.profile import Profile
+
+_WHY = {
+    "enrolled": "It is their first arm, drawn at even odds.",
+    "policy": "The policy drew it with probability {probability:g}, after {result}.",
+    "caliper": "It was drawn with probability {probability:g}, after {result}. No other arm was clearly "
+    "better for them, so the caliper made a switch as rare as the bounds allow.",
+    "unranked": "Their last period had too few responses to rank, so their arm stands.",
+    "holdout": "They are in the holdout, and keep the arm of their one draw.",
+    "paused": "The experiment was paused when their last period closed, so their arm stands.",
+    "discarded": "Their last period was discarded, so their arm stands.",
+    "override": "An operator put them on it. `stream-rita override --clear` hands them back.",
+    "released": "Their override was cleared. Its arm stands until they are next ranked.",
+    "ended": "The experiment has ended, and this is their final arm.",
+}
+
+
+def show(
+    individual: Annotated[str, typer.Argument(callback=checked_individual)],
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Show an individual's state, and why they are on their arm."""
+    import msgspec
+
+    from stream_rita.backends.experiment import refuse_fixed_changes
+    from stream_rita.core.draws import shard_of
+    from stream_rita.core.profile import profile_of
+
+    connection = connect(config)
+    experiment = connection.config.experiment
+    header, values = connection.stores[shard_of(individual, experiment.shards)].inspect([individual])
+    if header is None:
+        raise RitaError(f"Redis has no checkpoint of {experiment.name}. Start a worker, or let it catch up.")
+    refuse_fixed_changes(experiment, header.standing.timeline.experiment)
+    if values[0] is None:
+        raise RitaError(
+            f"{printable(individual)} is not enrolled: they have sent nothing, were forgotten, or came in "
+            "the last few seconds. Check the id's spelling."
+        )
+    profile = profile_of(header.standing, individual, values[0])
+    if as_json:
+        print_json(msgspec.structs.asdict(profile) | {"why": _why(profile)})
+    else:
+        typer.echo(_describe(profile))
+
+
+def _why(profile: "Profile") -> str:
+    result = ""
+    if profile.rank is not None:
+        arm = printable(profile.previous_arm)
+        result = f"a response of {profile.response:g} on {arm} ranked {profile.rank:.3g} (1 is best)"
+    return _WHY[profile.reason].format(probability=profile.probability, result=result)
+
+
+def _describe(profile: "Profile") -> str:
+    def by_arm(figures: dict[str, float]) -> str:
+        return ", ".join(f"{printable(arm)} {figure:g}" for arm, figure in figures.items())
+
+    now, life = profile.open_period, profile.lifetime
+    rows = {
+        "Individual": printable(profile.individual),
+        "Arm": f"{printable(profile.arm)}, from period {profile.period}" + ", a switch" * profile.switched,
+        "Why": _why(profile),
+        "Probabilities": by_arm(profile.probabilities),
+        "Usual rank": by_arm(profile.merits),
+        "Open period": f"{now.outcomes:,} credited, total {now.total:g}; {now.uncredited:,} uncredited",
+        "Closed periods": f"{life.outcomes:,} outcomes, total {life.total:g}; {life.uncredited:,} uncredited",
+        "Enrolled": f"in period {profile.first_period}",
+    }
+    if profile.level is not None:
+        rows["Level"] = f"{profile.level:g}"
+    if profile.attributes:
+        rows["Attributes"] = printable(
+            ", ".join(f"{key} = {value}" for key, value in profile.attributes.items())
+        )
+    return aligned(rows)

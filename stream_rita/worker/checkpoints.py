@@ -1,0 +1,135 @@
+"""Loads a shard from the store, and keeps the store up to date without ever making a step wait for it."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import structlog
+
+from stream_rita.backends.ports import RolledBack, Stamp, Store, Superseded
+from stream_rita.core.checkpoint import Changes, Header, Notice, restore, take_changes
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.journal import pack, unpack
+from stream_rita.core.population import Population
+from stream_rita.core.shard import Shard
+
+PROBE_EVERY_S = 1.0
+_COMPLAIN_EVERY_S = 30.0
+logger = structlog.get_logger()
+
+
+class Loaded(NamedTuple):
+    stamp: Stamp
+    header: Header
+    shard: Shard
+
+
+def load(store: Store, number: int) -> Generator[None, None, Loaded | None]:
+    """The stored shard, if it is there and whole. Starts again if its last owner writes meanwhile."""
+    store.settle()
+    while stored := store.head():
+        header: Header = unpack(stored.header, Header, "The checkpoint in Redis")
+        population = Population(header.standing.timeline.experiment)
+        for chunk in store.scan():
+            restore(population, chunk)
+            yield
+        if store.head() == stored:
+            whole = len(population) + len(population.tombstones) == header.keys
+            return Loaded(stored.stamp, header, Shard(number, header.standing, population)) if whole else None
+        store.settle()
+    return None
+
+
+class _Write(NamedTuple):
+    stamp: Stamp
+    base: Stamp | None
+    changes: Changes
+    header: bytes
+    notice: bytes
+    keys: int
+    oldest_change_s: float
+
+
+class Checkpoints:
+    def __init__(
+        self, store: Store, executor: Executor, clock: Callable[[], float], first: Stamp, base: Stamp | None
+    ) -> None:
+        self._store, self._executor, self._clock = store, executor, clock
+        self._stamp, self._base, self._base_keys = first, base, 0
+        self._write: _Write | None = None  # Taken from memory, and not yet known to be stored.
+        self._running: Future[None] | None = None
+        self._changed_s: float | None = clock()  # When memory first differed from the last write.
+        self._urgent = True
+        self._taken_s = self._tried_s = self._complained_s = -float("inf")
+
+    @property
+    def unsaved_since_s(self) -> float | None:
+        return self._write.oldest_change_s if self._write else self._changed_s
+
+    def note_change(self, urgent: bool) -> None:
+        self._changed_s = self._clock() if self._changed_s is None else self._changed_s
+        self._urgent |= urgent
+
+    def is_due(self, every_s: float) -> bool:
+        """Collects the result of the last write or probe, and starts a retry or a probe if one is due."""
+        if self._running and not self._running.done():
+            return False
+        self._collect()
+        now = self._clock()
+        if (
+            not self._write
+            and self._changed_s is not None
+            and (self._urgent or now >= self._taken_s + every_s)
+        ):
+            return True
+        if now >= self._tried_s + PROBE_EVERY_S:
+            self._start()
+        return False
+
+    def save(self, shard: Shard, header: Header) -> None:
+        """Call it when `is_due`, with everything in memory committed."""
+        self._stamp = self._stamp._replace(sequence=self._stamp.sequence + 1)
+        self._write = _Write(
+            self._stamp,
+            self._base,
+            take_changes(shard.population, everything=self._base is None),
+            pack(header),
+            pack(Notice(shard.experiment, shard.timeline.period, shard.standing.final_arm)),
+            header.keys,
+            self._changed_s or header.time_s,
+        )
+        self._changed_s, self._urgent, self._taken_s = None, False, self._clock()
+        self._start()
+
+    def _start(self) -> None:
+        self._tried_s = self._clock()
+        if write := self._write:
+            chunks = write.changes.chunks()
+            arguments = (write.stamp, write.base, chunks, write.header, write.notice)
+            self._running = self._executor.submit(self._store.write, *arguments)
+        elif self._base:
+            self._running = self._executor.submit(self._probe, self._base, self._base_keys)
+
+    def _probe(self, stamp: Stamp, keys: int) -> None:
+        if not self._store.is_ready(stamp, keys):
+            raise RolledBack("Redis lost the last checkpoint.")
+
+    def _collect(self) -> None:
+        running, self._running = self._running, None
+        if running is None:
+            return
+        try:
+            running.result()
+        except Superseded:
+            raise
+        except RolledBack:
+            logger.warning("Redis does not hold the last checkpoint. Writing everything again from memory.")
+            self._base = self._write = None
+            self.note_change(urgent=True)
+        except Unavailable as error:
+            if self._clock() >= self._complained_s + _COMPLAIN_EVERY_S:
+                self._complained_s = self._clock()
+                logger.warning("Checkpoints are delayed; decisions go on.", cause=str(error))
+        else:
+            if self._write:
+                self._base, self._base_keys, self._write = self._write.stamp, self._write.keys, None

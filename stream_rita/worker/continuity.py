@@ -1,0 +1,76 @@
+"""The checks that a shard's topics are still those it has been reading, and still reach back far enough.
+
+A failure here is one of the few things that stop a worker, because going on would lose or repeat decisions.
+"""
+
+from stream_rita.backends.ports import Log, TopicInfo
+from stream_rita.core.checkpoint import Position
+from stream_rita.core.errors import RitaError
+from stream_rita.core.records import Topic
+from stream_rita.core.settings import Experiment
+
+INPUTS: tuple[Topic, ...] = ("outcomes", "control", "journal")
+_START_AFRESH = "give the experiment a new name, or run `stream-rita destroy` to start again from period 1"
+
+
+def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
+    topics, name, shards = log.describe(), experiment.name, experiment.shards
+    for topic in INPUTS:
+        if topic not in topics:
+            raise lost_topic(experiment, topic)
+    check_ids(experiment, topics, known_ids)
+    if (count := topics["outcomes"].partitions) % shards:
+        raise RitaError(
+            f"{name}.outcomes has {count} partitions, which {shards} shards cannot share evenly. "
+            f"Add partitions until there are {count + -count % shards}."
+        )
+    if topics["journal"].partitions < shards:
+        raise RitaError(f"{name}.journal needs a partition for each shard. Raise it to {shards}.")
+    if topics["control"].partitions > 1:
+        raise RitaError(
+            f"{name}.control has several partitions, so its commands have no order. "
+            f"It must have one: {_START_AFRESH}."
+        )
+    return topics
+
+
+def check_ids(experiment: Experiment, topics: dict[Topic, TopicInfo], known_ids: dict[str, str]) -> None:
+    for topic in INPUTS:
+        if known_ids.get(topic, topics[topic].id) != topics[topic].id:
+            raise lost_topic(experiment, topic)
+
+
+def lost_topic(experiment: Experiment, topic: Topic) -> RitaError:
+    return RitaError(
+        f"{experiment.name}.{topic} was deleted or recreated, and the experiment's history went with it. "
+        f"Connect to the cluster that has the original, {_START_AFRESH}."
+    )
+
+
+def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[int, int]) -> None:
+    starts, ends = log.starts(topic, offsets), log.ends(topic, offsets)
+    for partition, offset in offsets.items():
+        where = f"{experiment.name}.{topic} partition {partition}"
+        if offset < starts[partition]:
+            raise RitaError(
+                f"{where} now starts at offset {starts[partition]}, and the worker needs it from {offset}: "
+                f"those records aged out. Restore a newer Redis backup, {_START_AFRESH}."
+            )
+        if offset > ends[partition]:
+            raise RitaError(
+                f"{where} ends at offset {ends[partition]}, yet it was read up to {offset}: Kafka has lost "
+                f"records. Restore the brokers' data, {_START_AFRESH}."
+            )
+
+
+def check_fresh_start(log: Log, experiment: Experiment, topics: dict[Topic, TopicInfo]) -> None:
+    """Every shard journals before it publishes, so output beside an empty journal means a lost journal."""
+    outputs: list[Topic] = [topic for topic in ("decisions", "periods") if topic in topics]
+    published = any(any(log.ends(topic, range(topics[topic].partitions)).values()) for topic in outputs)
+    if published and not any(log.ends("journal", range(experiment.shards)).values()):
+        raise lost_topic(experiment, "journal")
+
+
+def first_position(log: Log, topics: dict[Topic, TopicInfo], partitions: range) -> Position:
+    ids: dict[str, str] = {topic: topics[topic].id for topic in INPUTS}
+    return Position(0, log.starts("control", [0])[0], log.starts("outcomes", partitions), {}, ids)

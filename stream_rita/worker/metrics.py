@@ -1,0 +1,134 @@
+"""Every metric that a worker exports. None is labelled by individual."""
+
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stream_rita.core.summary import FATES, PROBABILITY_BINS, Summary
+from stream_rita.worker.runner import Gauges
+from stream_rita.worker.schedule import ticks_after
+from stream_rita.worker.service import Worker
+
+PREFIX = "rita_"
+HELP = {
+    # From every worker.
+    "worker_info": "Always 1.",
+    "shards": "Shards that the experiment has.",
+    "restarts_total": "Times this worker dropped its memory and recovered.",
+    "retention_seconds": "Shortest retention among the topics that recovery reads. Absent if unlimited.",
+    # From a shard's owner.
+    "shard_live": "1 for a shard that this worker runs, 0 for one that it is recovering.",
+    "period": "The open period.",
+    "enrolled": "Individuals now on each arm.",
+    "enrolled_share": "Share of the shard's individuals now on each arm.",
+    "events_total": "Records of the outcomes topic since the experiment began, by fate.",
+    "rejections_total": "Rejected records since the experiment began, by reason.",
+    "lag_records": "Offsets of the outcomes topic not yet applied.",
+    "lag_seconds": "Age of the newest applied outcome while more are waiting, else 0.",
+    "close_duration_seconds": "Time that the last close took.",
+    "checkpoint_age_seconds": "Age of the oldest change that Redis does not hold yet, else 0.",
+    # From the owner of shard 0, for the whole experiment.
+    "paused": "1 while the experiment is paused.",
+    "ended": "1 once the experiment has ended.",
+    "last_boundary_timestamp_seconds": "Time of the last boundary, or of the experiment's start.",
+    "next_boundary_timestamp_seconds": "The schedule's first tick after the last boundary.",
+    # The same, about the last closed period.
+    "mean_response": "Mean response on each arm. Individuals are sorted into arms, so it is not an effect.",
+    "ranked": "Individuals ranked.",
+    "ranked_on_arm": "Ranked individuals who were on each arm.",
+    "ranked_share": "Share of the ranked who were on each arm.",
+    "ranked_expected": "Sum of the ranked individuals' probabilities of each arm.",
+    "ranked_variance": "Variance of ranked_on_arm that the draws alone would cause.",
+    "switch_rate": "Share of the ranked who switched arm.",
+    "switch_back_rate": "Share of the ranked who went straight back to the arm they had just left.",
+    "caliper_holds": "Ranked individuals whose probability the caliper changed.",
+    "tied_share": "Share of the ranked whose response tied with another.",
+    "probability_spread": "Share of the ranked whose new probability of each arm is in each band.",
+}
+
+Sample = tuple[str, float, dict[str, str]]
+
+
+class WorkerCollector(Collector):
+    """Reads committed state at each scrape, so figures survive restarts and a standby adds none."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._version = worker, version("stream-rita")
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        experiment = {"experiment": self._worker.config.experiment.name}
+        for name, value, labels in self._samples():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = families.setdefault(name, kind(PREFIX + name, HELP[name]))
+            family.add_sample(PREFIX + name, experiment | labels, value)
+        yield from families.values()
+
+    def _samples(self) -> Iterator[Sample]:
+        worker = self._worker
+        yield "worker_info", 1, {"version": self._version}
+        yield "shards", worker.config.experiment.shards, {}
+        yield "restarts_total", worker.restarts, {}
+        if worker.retention_s is not None:
+            yield "retention_seconds", worker.retention_s, {}
+        for runner in worker.runners:
+            shard, gauges = {"shard": str(runner.number)}, runner.gauges
+            yield "shard_live", gauges is not None, shard
+            if gauges:
+                yield from ((name, value, shard | labels) for name, value, labels in _of_shard(gauges))
+            if gauges and runner.number == 0:
+                yield from self._of_experiment(gauges)
+
+    def _of_experiment(self, gauges: Gauges) -> Iterator[Sample]:
+        standing, schedule = gauges.standing, self._worker.config.schedule
+        yield "paused", standing.timeline.paused, {}
+        yield "ended", standing.timeline.ended is not None, {}
+        boundary_s = max(standing.timeline.boundary_s or 0, self._worker.began_s or 0)
+        yield "last_boundary_timestamp_seconds", boundary_s, {}
+        if schedule:
+            yield "next_boundary_timestamp_seconds", next(ticks_after(schedule, boundary_s), float("inf")), {}
+        if standing.summary:
+            yield from _of_period(standing.summary)
+
+
+def _of_shard(gauges: Gauges) -> Iterator[Sample]:
+    standing, unsaved_since_s = gauges.standing, gauges.unsaved_since_s
+    yield "period", standing.timeline.period, {}
+    for arm, count in zip(standing.timeline.experiment.arms, standing.on_arm, strict=True):
+        yield "enrolled", count, {"arm": arm}
+        if any(standing.on_arm):
+            yield "enrolled_share", count / sum(standing.on_arm), {"arm": arm}
+    for fate in FATES:
+        yield "events_total", standing.events.get(fate, 0), {"fate": fate}
+    for reason, count in standing.rejections.items():
+        yield "rejections_total", count, {"reason": reason}
+    yield "lag_records", gauges.lag_records, {}
+    yield "lag_seconds", gauges.lag_s, {}
+    if gauges.close_duration_s is not None:
+        yield "close_duration_seconds", gauges.close_duration_s, {}
+    yield "checkpoint_age_seconds", 0 if unsaved_since_s is None else time.time() - unsaved_since_s, {}
+
+
+def _of_period(summary: Summary) -> Iterator[Sample]:
+    ranked = summary.ranked
+    yield "ranked", ranked, {}
+    for name, arm in summary.arms.items():
+        if arm.mean_response is not None:
+            yield "mean_response", arm.mean_response, {"arm": name}
+    if not ranked:
+        return
+    yield "switch_rate", summary.switched / ranked, {}
+    yield "switch_back_rate", summary.switched_back / ranked, {}
+    yield "caliper_holds", summary.caliper_holds, {}
+    yield "tied_share", summary.tied / ranked, {}
+    for name, arm in summary.arms.items():
+        yield "ranked_on_arm", arm.count, {"arm": name}
+        yield "ranked_share", arm.count / ranked, {"arm": name}
+        yield "ranked_expected", arm.expected, {"arm": name}
+        yield "ranked_variance", arm.variance, {"arm": name}
+        for band, count in enumerate(arm.probability_spread):
+            edges = f"{band / PROBABILITY_BINS:.1f}-{(band + 1) / PROBABILITY_BINS:.1f}"
+            yield "probability_spread", count / ranked, {"arm": name, "band": edges}

@@ -1,0 +1,77 @@
+"""Follows the other shards' journals for their ballots and tallies."""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from stream_rita.backends.inbox import WAIT_S, Inbox
+from stream_rita.backends.ports import Log
+from stream_rita.core.errors import RitaError
+from stream_rita.core.journal import BallotPiece, Decided, unpack, unpack_entry
+from stream_rita.core.ranking import Ballot
+from stream_rita.core.summary import Tally
+
+T = TypeVar("T")
+Waiting = Generator[list[Any], None, T]  # Yields no outputs until it has its result.
+
+
+class Peers:
+    def __init__(self, log: Log, offsets: dict[int, int], keep_tallies: bool) -> None:
+        self._inbox = Inbox(log.reader("journal"), offsets) if offsets else None
+        self._wanted = (BallotPiece, Decided) if keep_tallies else (BallotPiece,)
+        self._kept: dict[int, deque[tuple[int, Any]]] = {shard: deque() for shard in offsets}
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        """Where to read from to find everything not yet used."""
+        read_to = self._inbox.offsets if self._inbox else {}
+        return {shard: kept[0][0] if kept else read_to[shard] for shard, kept in self._kept.items()}
+
+    def skim(self) -> None:
+        """Keeps up between closes, so that a close has few steps to read past."""
+        self._read([shard for shard, kept in self._kept.items() if not kept], 0)
+
+    def ballots(self, period: int) -> Waiting[list[Ballot]]:
+        pieces = yield from self._gather(period, lambda entry: entry.last)
+        return [unpack(b"".join(entry.piece for entry in whole), Ballot, "A ballot") for whole in pieces]
+
+    def tallies(self, period: int) -> Waiting[list[Tally]]:
+        entries = yield from self._gather(period, lambda _: True)
+        return [decided.tally for (decided,) in entries]
+
+    def close(self) -> None:
+        if self._inbox:
+            self._inbox.close()
+
+    def _gather(self, period: int, is_last: Callable[[Any], bool]) -> Waiting[list[list[Any]]]:
+        """Each peer's next entries, up to the one that completes them."""
+        gathered: dict[int, list[Any]] = {shard: [] for shard in self._kept}
+        waiting = set(gathered)
+        while True:
+            for shard in sorted(waiting):
+                while shard in waiting and self._kept[shard]:
+                    _, entry = self._kept[shard].popleft()
+                    if entry.period != period:
+                        raise RitaError(
+                            f"The journal no longer holds shard {shard}'s part of period {period}. "
+                            "Restore a newer Redis backup, or start a new experiment."
+                        )
+                    gathered[shard].append(entry)
+                    if is_last(entry):
+                        waiting.remove(shard)
+            if not waiting:
+                return list(gathered.values())
+            yield []
+            self._read(sorted(waiting), WAIT_S)
+
+    def _read(self, shards: list[int], timeout_s: float) -> None:
+        """Other shards' records stay in the inbox, which bounds them."""
+        if self._inbox is None:
+            return
+        taken = self._inbox.take_all(shards)
+        if not taken:
+            self._inbox.fill(timeout_s)
+            taken = self._inbox.take_all(shards)
+        for shard, records in taken.items():
+            entries = ((record.offset, unpack_entry(record.value)) for record in records.rows())
+            self._kept[shard].extend(item for item in entries if isinstance(item[1], self._wanted))

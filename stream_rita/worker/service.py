@@ -1,0 +1,162 @@
+"""The worker process: joins the group, runs the shards that it is given, and starts over after a failure."""
+
+import threading
+import time
+from concurrent.futures import Executor, Future, wait
+from contextlib import closing
+from typing import Any
+
+import structlog
+
+from stream_rita.backends.config import Config
+from stream_rita.backends.experiment import Connection, refuse_fixed_changes
+from stream_rita.backends.inbox import read_control
+from stream_rita.backends.kafka import Membership, prepare_topics
+from stream_rita.backends.store import connect_redis, refuse_eviction
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.settings import Experiment
+from stream_rita.core.timeline import Settings, first_settings, timeline_of
+from stream_rita.worker import continuity
+from stream_rita.worker.runner import Runner
+from stream_rita.worker.schedule import Scheduler
+
+STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
+HANDOVER_S = 2.0  # What a shard gets to finish its step and checkpoint. Its successor needs neither.
+_KAFKA_PATIENCE_S = 30.0
+_RETRY_S = (0.2, 5.0)  # First and longest.
+
+logger = structlog.get_logger()
+
+
+class _Background(Executor):
+    """A daemon thread a call, so that a Redis that hangs cannot keep the process from ending."""
+
+    def submit(self, call: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
+class _Owned:
+    """A runner on its own thread, so that no shard waits for another in the same process."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.beat_s, self._give_up_s = runner, time.monotonic(), float("inf")
+        self.done = _Background().submit(self._drive)
+
+    def _drive(self) -> None:
+        with closing(self.runner.run()) as steps:
+            for _ in steps:
+                self.beat_s = time.monotonic()
+                if self.beat_s > self._give_up_s:
+                    return
+
+    def stop(self) -> None:
+        self.runner.stopping, self._give_up_s = True, time.monotonic() + HANDOVER_S
+
+
+class Worker:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.stopping = threading.Event()
+        self.restarts = 0
+        self.retention_s: float | None = None
+        self.began_s: float | None = None  # When the experiment did.
+        self._owned: dict[int, _Owned] = {}
+        self._membership: Membership | None = None
+        self._beat_s = time.monotonic()
+        self._settings_recorded = False
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [owned.runner for owned in list(self._owned.values())]
+
+    def is_ready(self) -> bool:
+        """In the group, as a standby or with every shard recovered."""
+        membership = self._membership
+        return bool(membership and membership.joined and all(runner.gauges for runner in self.runners))
+
+    def is_healthy(self) -> bool:
+        beats_s = [self._beat_s, *(owned.beat_s for owned in list(self._owned.values()))]
+        return time.monotonic() - min(beats_s) < STUCK_AFTER_S
+
+    def run(self) -> None:
+        """Returns once `stopping` is set. Raises RitaError for what only a person can fix."""
+        wait_s = _RETRY_S[0]
+        while not self.stopping.is_set():
+            began_s = self._beat_s = time.monotonic()
+            try:
+                self._serve()
+            except Unavailable as error:
+                self.restarts += 1
+                wait_s = _RETRY_S[0] if time.monotonic() - began_s > 60 else min(2 * wait_s, _RETRY_S[1])
+                logger.warning("Trying again.", cause=str(error), in_seconds=wait_s)
+                self.stopping.wait(wait_s)
+
+    def _serve(self) -> None:
+        """One membership. Any failure ends it, so a fenced worker never fences the rightful owner back."""
+        connection = Connection(self.config)
+        first = self._prepare(connection)
+        connection.log.patience_s = _KAFKA_PATIENCE_S
+        scheduler = Scheduler(connection, self.config.schedule) if self.config.schedule else None
+
+        def gained(shards: list[int]) -> None:
+            for shard in (shard for shard in shards if shard < first.shards):
+                logger.info("Taking a shard.", shard=shard)
+                runner = Runner(connection.log, connection.stores[shard], first, shard, _Background())
+                self._owned[shard] = _Owned(runner)
+            if not self._owned:
+                logger.info("Standing by.")
+
+        self._membership = membership = Membership(connection.log.clients, gained, self._release)
+        try:
+            while not self.stopping.is_set():
+                self._beat_s = time.monotonic()
+                membership.poll(0.1)
+                for owned in self._owned.values():
+                    if owned.done.done():
+                        owned.done.result()
+                if scheduler and 0 in self._owned:
+                    scheduler.tend(time.time())
+        finally:
+            self._membership = None
+            self._release(list(self._owned))
+            membership.close()
+
+    def _prepare(self, connection: Connection) -> Experiment:
+        """Readies both servers, and returns the settings that the experiment began with."""
+        experiment, log = self.config.experiment, connection.log
+        refuse_eviction(connect_redis(self.config))
+        connection.headers()
+        self.retention_s = prepare_topics(log, self.config)
+        control = read_control(log)
+        timeline = timeline_of(control, experiment)
+        refuse_fixed_changes(experiment, timeline.experiment)
+        continuity.current_topics(log, experiment, {})
+        # Only once a process: after that, a record that differs is a newer worker's.
+        changed = not self._settings_recorded and experiment != (timeline.coming or timeline.experiment)
+        if changed or first_settings(control) is None:
+            logger.info("Recording the settings.", from_next_boundary=changed)
+            connection.command(Settings(experiment))
+            control = read_control(log)
+        self._settings_recorded = True
+        first = first_settings(control)
+        if first is None:
+            raise Unavailable("The settings just written to the control topic cannot be read yet.")
+        refuse_fixed_changes(experiment, first)  # Another worker may have been first.
+        self.began_s = control[0].timestamp_ms / 1000
+        return first
+
+    def _release(self, shards: list[int]) -> None:
+        leaving = [self._owned.pop(shard) for shard in shards if shard in self._owned]
+        for owned in leaving:
+            logger.info("Leaving a shard.", shard=owned.runner.number)
+            owned.stop()
+        wait([owned.done for owned in leaving], HANDOVER_S + 1)
