@@ -14,6 +14,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from statistics import fmean
 
 DEFAULTS = {"goal": "maximize", "bounds": (0.05, 0.95), "caliper": None, "min_ranked": 2, "range": None}
 ID_WINDOW = 64
@@ -188,7 +189,9 @@ class Reference:
 
     def close(self):
         responses = {name: self.response(amounts) for name, amounts in self.credited.items()}
-        ranks = self.rank({name: x for name, x in responses.items() if not self.people[name].holdout})
+        pooled = {name: x for name, x in responses.items() if not self.people[name].holdout}
+        ranks = self.rank(pooled)
+        arms = {arm: self.summarise_arm(arm, pooled) for arm in self.arms}
         switched = 0
         for name, response in responses.items():
             person = self.people[name]
@@ -214,11 +217,22 @@ class Reference:
                 person.switched_ms = self.boundary_ms
             person.arm, person.probability = drawn["arm"], chances[drawn["arm"]]
         self.summaries.append(
-            {"period": self.period, "enrolled": len(self.people), "ranked": len(ranks), "switched": switched}
+            {
+                "period": self.period,
+                "enrolled": len(self.people),
+                "ranked": len(ranks),
+                "switched": switched,
+                "arms": arms,
+                "uncredited": {fate: self.uncredited[fate] for fate in ("wrong_arm", "late")},
+            }
         )
         self.credited.clear()
         self.uncredited.clear()
         self.period += 1
+
+    def summarise_arm(self, arm, pooled):
+        responses = [x for name, x in pooled.items() if self.people[name].arm == arm]
+        return {"count": len(responses), "mean_response": fmean(responses) if responses else None}
 
     def response(self, amounts):
         total = 0.0

@@ -1,0 +1,90 @@
+"""Checkpoints and journal entries."""
+
+import pytest
+
+from stream_rita.core import checkpoint, journal
+from stream_rita.core.errors import RitaError
+from stream_rita.core.population import Population
+from stream_rita.core.ranking import Ballot
+from stream_rita.core.records import Record, Records
+from tests.support.driver import Driver
+
+
+def changed_keys(driver):
+    changes = checkpoint.take_changes(driver.shards[0].population, everything=False)
+    return sorted(key for keys, _ in changes.chunks() for key in keys)
+
+
+def test_a_checkpoint_holds_only_what_changed():
+    driver = Driver()
+    driver.close({"u": 1, "v": 2, "w": 3})
+    assert changed_keys(driver) == [b"u", b"v", b"w"]
+    assert changed_keys(driver) == []
+    driver.close({"v": 1})
+    assert changed_keys(driver) == [b"v"]
+
+
+def test_changes_are_a_copy():
+    driver = Driver()
+    driver.outcome("u", 1)
+    changes = checkpoint.take_changes(driver.shards[0].population, everything=False)
+    before = list(changes.chunks())
+    driver.close({"u": 5})
+    driver.command("forget", individual="u")
+    assert list(changes.chunks()) == before
+
+
+def test_a_key_that_a_scan_repeats_is_restored_once():
+    driver = Driver()
+    driver.close({"u": 1, "v": 2})
+    driver.checkpoint()
+    population, store = Population(driver.shards[0].experiment), driver.stores[0]
+    checkpoint.restore(population, {b"v": store[b"v"]})
+    checkpoint.restore(population, dict(store))
+    assert (population.rows, population["response"][: population.size].tolist()) == ({"v": 0, "u": 1}, [2, 1])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda value: b"\x02" + value[1:], "in format 2"),
+        (lambda value: b"\x02short", "in format 2"),
+        (lambda value: value[:-1], "cut short"),
+    ],
+)
+def test_an_unreadable_record_is_refused(damage, message):
+    driver = Driver()
+    driver.close({"u": 1, "v": 2})
+    driver.checkpoint()
+    driver.stores[0][b"v"] = damage(driver.stores[0][b"v"])
+    with pytest.raises(RitaError, match=message):
+        driver.restart()
+
+
+def test_a_journal_entry_is_frozen():
+    step, packed = journal.Step({3: 17}, 2), b"\x01\x93\x01\x81\x03\x11\x02"
+    assert (journal.pack(step), journal.unpack_entry(packed)) == (packed, step)
+
+
+@pytest.mark.parametrize(
+    ("packed", "message"), [(b"\x02\x90", "in format 2"), (b"", "in format 0"), (b"\x01\x93\x01", "damaged")]
+)
+def test_an_unreadable_journal_entry_is_refused(packed, message):
+    with pytest.raises(RitaError, match=message):
+        journal.unpack_entry(packed)
+
+
+def test_a_large_ballot_goes_in_pieces_under_a_megabyte():
+    ballot = Ballot([b"a" * 800_000, b"b" * 400_000], b"")
+    pieces = list(journal.ballot_pieces(1, ballot))
+    assert [piece.last for piece in pieces] == [False, False, True]
+    assert max(len(journal.pack(piece)) for piece in pieces) < 1_000_000
+    assert journal.unpack(b"".join(piece.piece for piece in pieces), Ballot, "A ballot") == ballot
+
+
+def test_partitions_merge_by_time_and_keep_their_own_order():
+    partitions = [
+        Records.of([Record(number, offset, stamp, b"") for offset, stamp in enumerate(stamps)])
+        for number, stamps in enumerate([[10, 30, 5], [20, 40]])
+    ]
+    assert Records.merge(partitions).timestamps_ms.tolist() == [10, 20, 30, 5, 40]
