@@ -74,7 +74,7 @@ class Process:
             assert self.process.poll() is None, self.log
             return self.get("/readyz")[0] == 200
 
-        wait_until(is_ready, PATIENCE_S)
+        wait_until(is_ready, "the process is ready", PATIENCE_S)
         return self
 
     def stop(self):
@@ -221,7 +221,7 @@ class Live:
 
     def wait_until(self, condition):
         try:
-            wait_until(condition, PATIENCE_S)
+            wait_until(condition, "the experiment got there", PATIENCE_S)
         except Exception as error:
             error.add_note("\n".join(process.log[-3000:] for process in self.processes))
             raise
