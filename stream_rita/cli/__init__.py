@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from stream_rita.cli import close, controls, demo, destroy, init, replay, show, status, worker
+from stream_rita.cli import close, controls, demo, destroy, init, replay, show, simulate, status, worker
 from stream_rita.core.errors import RitaError
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for command in (
     controls.end,
     destroy.destroy,
     replay.replay,
+    simulate.simulate,
 ):
     app.command()(command)
 

@@ -9,6 +9,14 @@ from stream_rita.core.settings import Experiment
 from stream_rita.study.worlds import Period, Realisation
 
 
+def highest(table: Floats) -> Ints:
+    """`argmax` over the arms, which are rows. Several times quicker than it, as there are few."""
+    arms, most = np.zeros(table.shape[1], np.uint8), table[0]
+    for arm, row in enumerate(table[1:], 1):
+        arms, most = np.maximum(arms, (row > most) * np.uint8(arm)), np.maximum(most, row)
+    return arms
+
+
 class System(ABC):
     """Each period, `choose` is called and then `learn`. Only the oracle may read a period's tables."""
 
@@ -28,8 +36,7 @@ class Oracle(System):
     """Knows each individual's best arm in every period."""
 
     def choose(self, period: Period) -> Ints:
-        best: Ints = (period.expected * self.experiment.sign).argmax(axis=0)
-        return best
+        return highest(-period.shortfalls(self.experiment.sign))
 
 
 class _Trial(System):
@@ -105,8 +112,8 @@ class LongitudinalRct(_Trial):
         self._totals, self._counts = np.zeros((2, realisation.size))
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
-        self._totals[period.present] += responses
-        self._counts[period.present] += 1
+        np.add.at(self._totals, period.present, responses)
+        np.add.at(self._counts, period.present, 1.0)
 
     def estimate(self) -> tuple[Floats, Floats]:
         """Each arm's average effect per period, and its standard error clustered by individual.
@@ -129,15 +136,18 @@ class AttributeBandit(System):
         self._scores = _Scores(int(realisation.groups.max()) + 1, self.arm_count)
 
     def choose(self, period: Period) -> Ints:
-        groups = self.realisation.groups[period.present]
-        samples = self._random.standard_normal((len(groups), self.arm_count))
+        groups = self.realisation.groups.take(period.present).astype(np.intp)
+        samples = self._random.standard_normal((self.arm_count, len(groups)))
         if self._scores.count.min() >= 2:  # Until each mean has an error, all arms are equally likely.
-            samples = samples * self._scores.errors()[groups] + self._scores.means()[groups]
-        best: Ints = samples.argmax(axis=1)
-        return best
+            for row, means, errors in zip(
+                samples, self._scores.means().T, self._scores.errors().T, strict=True
+            ):
+                row *= errors.take(groups)
+                row += means.take(groups)
+        return highest(samples)
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
-        self._scores.add(self.realisation.groups[period.present], arms, responses * self.experiment.sign)
+        self._scores.add(self.realisation.groups.take(period.present), arms, responses * self.experiment.sign)
 
 
 BASELINES: dict[str, type[System]] = {

@@ -19,6 +19,7 @@ from stream_rita.core.timeline import Boundary
 from stream_rita.study.baselines import System
 from stream_rita.study.worlds import Period, Realisation, World
 
+NAME = "simulation"
 PERIOD_S = 86_400  # A simulated period is a day, counted from 1970.
 _BOUNDARY = Boundary().encode()
 _NEVER = 255  # As the last arm of someone who has not responded yet.
@@ -28,7 +29,7 @@ MakeSystem = Callable[[Realisation, Experiment], System]
 
 def experiment_for(world: World, **settings: Any) -> Experiment:
     """An experiment on this world's arms, with the default of every setting that is not given."""
-    return Experiment(**{"name": "simulation", "arms": tuple(world.arms), "measure": "mean", **settings})
+    return Experiment(**{"name": NAME, "arms": tuple(world.arms), "measure": "mean", **settings})
 
 
 @dataclass(frozen=True)
@@ -130,14 +131,14 @@ class Track:
         self.totals: Floats = np.zeros(self._size)  # Each individual's cumulative outcome, less their start.
         self.last_arms: Ints = np.full(self._size, _NEVER, np.uint8)
         self.mean_totals: list[float] = []  # This and `counts` have an entry a period.
-        self.counts: list[Ints] = []  # Of the responses on each arm.
+        self.counts: list[list[int]] = []  # Of the responses on each arm.
         self.regret = 0.0  # Per individual: what the oracle would expect to have gained on this system.
         self.regret_floor = 0.0  # What keeping every arm at the lower bound would cost the oracle itself.
         self._switches = 0
 
     def play(self, period: Period) -> None:
         system, experiment = self.system, self.system.experiment
-        arms = system.choose(period)
+        arms = system.choose(period).astype(np.uint8, copy=False)
         cells = period.cells(arms)
         responses = period.responses.take(cells)
         system.learn(period, arms, responses)
@@ -147,7 +148,7 @@ class Track:
         self._switches += int(np.count_nonzero(self.last_arms[rows] != arms))
         self.last_arms[rows] = arms
         self.mean_totals.append(float(self.totals.sum()) / self._size)
-        self.counts.append(np.bincount(arms, minlength=system.arm_count))
+        self.counts.append([int(np.count_nonzero(arms == arm)) for arm in range(system.arm_count)])
         shortfalls = period.shortfalls(experiment.sign)
         self.regret += float(shortfalls.take(cells).sum()) / self._size
         self.regret_floor += experiment.bounds[0] * float(shortfalls.sum()) / self._size

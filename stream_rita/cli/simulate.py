@@ -1,0 +1,179 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stream_rita.cli.common import JsonOption, print_json, progress_bars
+from stream_rita.core.errors import RitaError
+
+if TYPE_CHECKING:
+    from stream_rita.core.settings import Experiment
+    from stream_rita.study.comparison import Comparison
+    from stream_rita.study.forecast import Forecast
+    from stream_rita.study.logfile import OutcomeLog
+    from stream_rita.study.paper import Reproduction
+    from stream_rita.study.worlds import World
+
+_SETTINGS = ("measure", "goal", "bounds", "caliper", "holdout", "min_ranked")
+_OPTIONS_OF = {
+    "world": {"individuals", "periods", "noise", "against", "diagnose", "policy", "config", *_SETTINGS},
+    "paper": {"out"},
+    "log": {"individual", "time", "value", "period", "time_format", "advantage", "config", *_SETTINGS},
+}
+_USUAL_SEEDS = {"world": 10, "paper": 100, "log": 20}
+
+
+def simulate(
+    context: typer.Context,
+    world: Annotated[str | None, typer.Option(metavar="N|FILE", help="World 1 to 4, or a TOML file.")] = None,
+    paper: Annotated[bool, typer.Option("--paper", help="Set the paper's results beside ours.")] = False,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Forecast on a real log.")] = None,
+    seeds: Annotated[
+        int | None,
+        typer.Option(min=1, max=100_000, help="How many runs: 10, 100 for the paper, 20 for a log."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**62, help="The first run's seed.")] = 0,
+    individuals: Annotated[int | None, typer.Option(help="World: how many.")] = None,
+    periods: Annotated[int | None, typer.Option(help="World: how many.")] = None,
+    noise: Annotated[float | None, typer.Option(help="World: the SD of its noise.")] = None,
+    against: Annotated[
+        str, typer.Option(metavar="NAMES", help="World: the other systems to run.")
+    ] = "rct,longitudinal,moderator,bandit,oracle",
+    diagnose: Annotated[bool, typer.Option("--diagnose", help="World: test attribute against arm.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Paper: draw Figures 2 to 5 here.")] = None,
+    individual: Annotated[str, typer.Option(metavar="COL", help="Log: who.")] = "individual",
+    time: Annotated[str, typer.Option(metavar="COL", help="Log: when.")] = "time",
+    value: Annotated[str, typer.Option(metavar="COL", help="Log: the outcome.")] = "value",
+    period: Annotated[str, typer.Option(help="Log: a period's length, in s, m, h, d or w.")] = "1d",
+    time_format: Annotated[str | None, typer.Option(help="Log: such as %d/%m/%Y, if ambiguous.")] = None,
+    advantage: Annotated[float, typer.Option(help="Log: the first arm's average lead, in SDs.")] = 0.1,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Take the settings from here.")] = None,
+    policy: Annotated[str | None, typer.Option(help="Setting. A forecast tries every policy.")] = None,
+    measure: Annotated[str | None, typer.Option(help="Setting: level, mean or sum. A log needs it.")] = None,
+    goal: Annotated[str | None, typer.Option(help="Setting: maximize or minimize.")] = None,
+    bounds: Annotated[tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Setting.")] = None,
+    caliper: Annotated[float | None, typer.Option(help="Setting: a share of the ranking.")] = None,
+    holdout: Annotated[float | None, typer.Option(help="Setting: a share of the individuals.")] = None,
+    min_ranked: Annotated[int | None, typer.Option(help="Setting.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Try a policy without servers: in a simulated world, against the paper, or on your own log."""
+    mode = _mode(context)
+    from stream_rita.cli import simulate_text
+    from stream_rita.study.world_file import load_world
+
+    runs = range(seed, seed + (seeds or _USUAL_SEEDS[mode]))
+    flags = {name: context.params[name] for name in ("policy", *_SETTINGS)}
+    result: Comparison | Forecast | Reproduction
+    if world is not None:
+        chosen = load_world(world, individuals=individuals, periods=periods, noise_sd=noise)
+        experiment = _experiment(config, flags | {"arms": tuple(chosen.arms)}, {"measure": "mean"})
+        result = _compare(chosen, experiment, runs, against, diagnose)
+    elif log is not None:
+        from stream_rita.study.logfile import read_log
+
+        if config is None and measure is None:
+            raise RitaError(
+                "A log needs --measure: level (a running score), mean (a score an exercise) or sum (an "
+                "amount). Or give --config."
+            )
+        if not 0 <= advantage <= 10:
+            raise typer.BadParameter("--advantage is a number of SDs from 0 to 10")
+        experiment = _experiment(config, flags, {"arms": ("A", "B")})
+        typer.echo(f"Reading {log}.", err=True)
+        outcomes = read_log(
+            log, individual=individual, time=time, value=value, period=period, time_format=time_format
+        )
+        result = _forecast(outcomes, experiment, runs, advantage)
+    else:
+        result = _reproduce(runs, out)
+    if as_json:
+        print_json(result)
+    else:
+        typer.echo(simulate_text.describe(result))
+
+
+def _mode(context: typer.Context) -> str:
+    """Refuses an option that would be ignored."""
+    given = {
+        name
+        for name in context.params
+        if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+    }
+    if len(modes := given & set(_OPTIONS_OF)) != 1:
+        raise typer.BadParameter("give one of --world, --paper and --log")
+    mode = modes.pop()
+    if idle := sorted(given - _OPTIONS_OF[mode] - {mode, "seeds", "seed", "as_json"}):
+        raise typer.BadParameter(f"--{idle[0].replace('_', '-')} does not apply to --{mode}; leave it out")
+    return mode
+
+
+def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, Any]) -> "Experiment":
+    from pydantic import ValidationError
+
+    from stream_rita.backends.config import load_config, not_valid
+    from stream_rita.core.settings import Experiment
+    from stream_rita.study.simulation import NAME
+
+    settings = {"name": NAME, **defaults} if config is None else dict(load_config(config).experiment)
+    try:
+        return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
+    except ValidationError as error:
+        raise not_valid("The experiment to simulate", Experiment, error) from None
+
+
+@contextmanager
+def _progress(unit: str, total: int) -> Iterator[Callable[[], None]]:
+    with progress_bars() as bars:
+        task = bars.add_task(unit, total=total)
+        yield lambda: bars.advance(task)
+
+
+def _compare(
+    world: "World", experiment: "Experiment", seeds: range, against: str, diagnose: bool
+) -> "Comparison":
+    from stream_rita.study.baselines import BASELINES
+    from stream_rita.study.comparison import compare
+
+    names = against.replace(",", " ").split()
+    if not set(names) <= set(BASELINES):
+        raise typer.BadParameter(f"--against takes some of {','.join(BASELINES)}")
+    with _progress("Periods", len(seeds) * world.periods) as advance:
+        return compare(world, experiment, seeds, {name: BASELINES[name] for name in names}, advance)
+
+
+def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
+    from stream_rita.study.forecast import SPREADS, forecast
+    from stream_rita.study.planting import Recording
+
+    recording = Recording(log, experiment)
+    with _progress("Periods", len(SPREADS) * len(seeds) * len(recording.attendance.present)) as advance:
+        return forecast(recording, advantage, seeds, SPREADS, advance)
+
+
+def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
+    from stream_rita.study.paper import Reproduction, reproduce
+
+    figures = []
+    if out is not None:  # First, so that a missing extra or a bad directory costs no wait.
+        with study_extra("--out"):
+            from stream_rita.study.paper_figures import draw_figures
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            figures = draw_figures(seeds[0], out)
+        except OSError as error:
+            raise RitaError(f"Cannot write to {out}: {error.strerror}. Give --out a directory.") from None
+    with _progress("Seeds", len(seeds)) as advance:
+        return Reproduction(len(seeds), reproduce(seeds, advance), list(map(str, figures)))
+
+
+@contextmanager
+def study_extra(needed_by: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise RitaError(
+            f"{needed_by} needs {error.name}. Install the study extra: pip install 'stream-rita[study]'"
+        ) from None

@@ -1,0 +1,126 @@
+"""The results of `simulate`, for a terminal."""
+
+from stream_rita.cli.common import printable
+from stream_rita.study.comparison import Comparison, Mean
+from stream_rita.study.forecast import POWER, Forecast, Prospect
+from stream_rita.study.paper import ENOUGH_SEEDS, Reproduction
+
+
+def describe(result: Comparison | Forecast | Reproduction) -> str:
+    match result:
+        case Comparison():
+            return "\n".join(_comparison(result))
+        case Forecast():
+            return "\n".join(_forecast(result))
+        case Reproduction():
+            return "\n".join(_reproduction(result))
+
+
+def _table(*rows: list[str]) -> list[str]:
+    """Set off by blank lines, with all but the first column aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    ]
+    return ["", *lines, ""]
+
+
+def _decimals(largest: float) -> int:
+    """Enough to show three digits of the largest value in a column."""
+    return max(2 - int(f"{largest:e}".partition("e")[2]), 0)
+
+
+def _mean(mean: Mean, decimals: int, sign: str = "") -> str:
+    return f"{mean.mean:{sign}z.{decimals}f}" + (
+        "" if mean.error is None else f" ({mean.error:.{decimals}f})"
+    )
+
+
+def _comparison(result: Comparison) -> list[str]:
+    decimals = _decimals(max(system.regret.mean for system in result.systems.values())) + 1
+    rows = [
+        [
+            name,
+            _mean(system.gain, decimals, "+"),
+            _mean(system.regret, decimals),
+            f"{system.switch_rate:.3f}",
+            *(f"{share:.0%}" for share in system.shares.values()),
+        ]
+        for name, system in result.systems.items()
+    ]
+    on_arms = [f"On {printable(arm)}" for arm in result.settings.arms]
+    lines = [
+        result.verdict,
+        *_table(["System", "Gain", "Regret", "Switch rate", *on_arms], *rows),
+        f"{result.individuals:,} individuals, {result.periods:,} periods. Seeds: {result.seeds:,}.",
+        "Gain is over rct and regret is behind the oracle, per individual, with standard errors over seeds.",
+        f"Keeping every arm at the lower bound costs a regret of {result.regret_floor:.{decimals}f}.",
+    ]
+    if result.average_effects:
+        effects = ", ".join(
+            f"{printable(arm)} {_mean(mean, 3)}" for arm, mean in result.average_effects.items()
+        )
+        lines.append(f"Longitudinal RCT, first seed: average response a period is {effects}.")
+    return lines
+
+
+def _reproduction(result: Reproduction) -> list[str]:
+    rows = [
+        [
+            row.figure,
+            row.paper,
+            f"{row.mean:.2f}",
+            f"{row.low:.2f} to {row.high:.2f}",
+            {True: "reproduces", False: "DOES NOT REPRODUCE", None: ""}[row.reproduces],
+        ]
+        for row in result.rows
+    ]
+    verdicts = [row.reproduces for row in result.rows]
+    return [
+        f"{result.seeds} seeds are too few to judge by; that takes {ENOUGH_SEEDS}."
+        if None in verdicts
+        else f"{verdicts.count(True)} of {len(rows)} results reproduce, over {result.seeds} seeds.",
+        *_table(["Result", "Paper", "Our mean", "Our range", ""], *rows),
+        "The paper reports one run, which reproduces if it is in our range: the 1st to 99th percentile.",
+        *(f"Wrote {printable(path)}" for path in result.figures),
+    ]
+
+
+def _forecast(result: Forecast) -> list[str]:
+    decimals, rows = _decimals(result.scenarios[-1].gap) + 1, []
+    for name in result.break_even:
+        for scenario in result.scenarios:
+            prospect = scenario.policies[name]
+            rows.append(
+                [
+                    name if scenario is result.scenarios[0] else "",
+                    f"{scenario.spread:.1f}",
+                    f"{scenario.gap:.{decimals}f}",
+                    _mean(prospect.gain, decimals, "+"),
+                    f"{prospect.ahead}/{result.seeds}",
+                    f"{prospect.switch_rate:.2f}",
+                    *_needs(prospect),
+                ]
+            )
+    header = ["Policy", "Spread", "Gap", "Gain", "Ahead", "Switch rate", "Holdout", "Individuals"]
+    left_out = f" Outside the range, and left out: {result.left_out:,}." if result.left_out else ""
+    return [
+        *result.verdicts,
+        *_table(header, *rows),
+        f"The log has {result.responses:,} responses by {result.individuals:,} individuals in "
+        f"{result.periods:,} periods.{left_out}",
+        f"The effects are planted, with one arm ahead by {result.advantage:g} SD on average. "
+        "The log cannot say which spread is real.",
+        "Spread       The SD over individuals of the difference between two arms, in SDs of the values.",
+        "Gap          What that puts between someone's best and worst arm, per response, in the log's units.",
+        "Gain         Over the best single arm, per response, with its standard error over seeds.",
+        f"Holdout      The share of these individuals that gives an {POWER:.0%} chance to see the gain.",
+        f"Individuals  How many like them give that chance with a holdout of {result.holdout:.0%}.",
+    ]
+
+
+def _needs(prospect: Prospect) -> list[str]:
+    if prospect.individuals_needed is None:
+        return ["-", "-"]
+    holdout = "too few" if prospect.holdout_needed is None else f"{prospect.holdout_needed:.0%}"
+    return [holdout, f"{float(f'{prospect.individuals_needed:.2g}'):,.0f}"]

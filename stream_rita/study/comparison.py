@@ -1,0 +1,106 @@
+"""A policy against the other systems, over many seeds of one world."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from stream_rita.core.settings import Experiment
+from stream_rita.study.baselines import LongitudinalRct, Rct
+from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
+from stream_rita.study.worlds import Realisation, World
+
+BASELINE = "rct"
+
+
+class Mean(msgspec.Struct):
+    mean: float
+    error: float | None  # Its standard error. One seed gives none.
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        error = float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
+        return cls(float(np.mean(values)), error)
+
+
+class Result(msgspec.Struct):
+    """Gain and regret are per individual, over all periods."""
+
+    gain: Mean
+    ahead: int  # The seeds in which the gain is positive.
+    regret: Mean
+    switch_rate: float
+    shares: dict[str, float]  # Of all responses, by arm.
+
+
+class Comparison(msgspec.Struct):
+    verdict: str
+    individuals: int
+    periods: int
+    settings: Experiment
+    seeds: int
+    systems: dict[str, Result]
+    regret_floor: float
+    average_effects: dict[str, Mean] | None = None  # From the first seed's longitudinal RCT.
+
+
+def compare(
+    world: World,
+    experiment: Experiment,
+    seeds: Sequence[int],
+    others: Mapping[str, MakeSystem],
+    after_period: Callable[[], object] = lambda: None,
+) -> Comparison:
+    """The experiment's policy and the RCT baseline always run, before `others`."""
+    systems = {experiment.policy: CorePolicy, BASELINE: Rct, **others}
+    measured: dict[str, list[list[float]]] = defaultdict(list)
+    floors, average_effects = [], None
+    for seed in seeds:
+        tracks = run(Realisation(world, seed), experiment, systems, after_period)
+        floors.append(tracks[BASELINE].regret_floor)
+        for name, track in tracks.items():
+            measured[name].append(_measure(track, tracks[BASELINE]))
+            if seed == seeds[0] and isinstance(track.system, LongitudinalRct):
+                estimates = map(Mean, *(column.tolist() for column in track.system.estimate()))
+                average_effects = dict(zip(experiment.arms, estimates, strict=True))
+        del tracks  # Or two seeds' populations would be in memory at once.
+    results = {name: _result(experiment, rows) for name, rows in measured.items()}
+    verdict = _verdict(experiment.policy, results[experiment.policy], len(seeds))
+    return Comparison(
+        verdict,
+        world.individuals,
+        world.periods,
+        experiment,
+        len(seeds),
+        results,
+        float(np.mean(floors)),
+        average_effects,
+    )
+
+
+def _measure(track: Track, baseline: Track) -> list[float]:
+    counts = np.sum(track.counts, axis=0)
+    return [track.gains(baseline).mean(), track.regret, track.switch_rate, *(counts / max(counts.sum(), 1))]
+
+
+def _result(experiment: Experiment, rows: list[list[float]]) -> Result:
+    gains, regrets, switch_rates, *shares = np.transpose(rows).tolist()
+    return Result(
+        gain=Mean.of(gains),
+        ahead=sum(gain > 0 for gain in gains),
+        regret=Mean.of(regrets),
+        switch_rate=float(np.mean(switch_rates)),
+        shares=dict(zip(experiment.arms, np.mean(shares, axis=1).tolist(), strict=True)),
+    )
+
+
+def _verdict(policy: str, result: Result, seeds: int) -> str:
+    gain, tally = result.gain, f"It is ahead in {result.ahead} of {seeds} seeds."
+    if gain.error is None:
+        return f"In this one seed, {policy} ends {gain.mean:+.3g} per individual from a plain trial."
+    if abs(gain.mean) <= 2 * gain.error:
+        return f"These seeds cannot tell {policy} from a plain trial in this world. {tally}"
+    outcome = "beats" if gain.mean > 0 else "loses to"
+    return f"In this world, {policy} {outcome} a plain trial by {abs(gain.mean):.3g} per individual. {tally}"

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from stream_rita.core.errors import RitaError
+from stream_rita.core.settings import Experiment
+from stream_rita.study.forecast import crossing, forecast
+from stream_rita.study.logfile import OutcomeLog, read_log
+from stream_rita.study.planting import PlantedLog, Recording
+
+
+def record(who, periods, values, measure="mean", **settings):
+    who, periods = np.array(who), np.array(periods)
+    names = np.arange(who.max() + 1).astype(str).astype(object)
+    ends = np.arange(1, periods.max() + 1) * 1000
+    log = OutcomeLog(names, who, periods * 1000 - 1, np.array(values, float), None, periods, ends)
+    return Recording(log, Experiment(name="test", arms=("A", "B"), measure=measure, **settings))
+
+
+def regular(values, **settings):
+    """From a table of periods by individuals."""
+    periods, who = np.indices(values.shape).reshape(2, -1)
+    return record(who, periods + 1, values.ravel(), **settings)
+
+
+@pytest.mark.parametrize(
+    ("measure", "expected"),
+    [
+        ("mean", [{1: 3}, {1: 5, 0: 7}, {0: 3}]),
+        ("sum", [{1: 6}, {1: 5, 0: 7}, {0: 3}]),
+        ("level", [{1: 2}, {1: 1}, {0: -4}]),
+    ],
+)
+def test_no_effect_gives_back_the_logs_own_responses(measure, expected):
+    recording = record([1, 1, 0, 1, 1, 0], [1, 1, 3, 3, 3, 4], [2, 4, 7, 99, 5, 3], measure, range=(0, 10))
+    assert recording.left_out == 1
+    for arm in (0, 1):
+        assert [
+            dict(zip(recording.attendance.original[period.present], period.responses[arm], strict=True))
+            for period in PlantedLog(recording, 0, 0, seed=0).periods()
+        ] == expected
+
+
+@pytest.mark.parametrize(("goal", "sign"), [("maximize", 1), ("minimize", -1)])
+def test_right_or_wrong_answers_stay_so_and_move_by_the_planted_log_odds(goal, sign):
+    recording = regular(np.random.default_rng(0).random((1, 50_000)) < 0.7, goal=goal)
+    responses = next(PlantedLog(recording, 0.5, 0, seed=0).periods()).responses
+    assert set(responses.flat) == {0, 1}
+    first, second = np.log(responses.mean(axis=1) / (1 - responses.mean(axis=1)))
+    assert first - second == pytest.approx(sign * 0.5 * np.pi / np.sqrt(3), abs=0.03)
+
+
+def test_the_spread_is_about_the_sd_of_the_individual_differences():
+    recording = regular(np.random.default_rng(0).logistic(size=(1, 20_000)) * np.sqrt(3) / np.pi)
+    first, second = next(PlantedLog(recording, 0.2, 0.4, seed=0).periods()).responses
+    assert [np.mean(first - second), np.std(first - second)] == pytest.approx([0.2, 0.4], abs=0.015)
+
+
+@pytest.mark.parametrize(("values", "measure"), [([1, 1], "mean"), ([1, 2], "level")])
+def test_a_log_without_differing_responses_is_refused(values, measure):
+    with pytest.raises(RitaError, match="no responses that differ"):
+        record([0, 1], [1, 1], values, measure)
+
+
+def test_the_crossing_is_the_last_one():
+    assert crossing([0, 1, 2, 4], [-1, 1, -1, 3]) == 2.5
+    assert crossing([0, 1], [1, -1]) is None
+    assert crossing([0, 1], [1, 2]) == 0
+
+
+def test_a_short_noisy_log_is_told_that_rita_would_lose():
+    result = forecast(regular(np.random.default_rng(0).normal(size=(3, 500))), 0.5, range(3), [0, 0.4])
+    assert "rita does not beat the best single arm" in result.verdicts[0]
+    assert result.scenarios[1].policies["rita"].individuals_needed is None
+
+
+def test_rita_wins_once_individuals_differ_enough_and_the_caliper_calms_it():
+    result = forecast(regular(np.random.default_rng(0).normal(size=(30, 600))), 0.1, range(3), [0, 1.6])
+    alike, different = (scenario.policies for scenario in result.scenarios)
+    assert alike["rita"].gain.mean < 0 < different["rita"].gain.mean < result.scenarios[1].oracle_gain
+    assert 0 < result.break_even["rita"] < 1.6
+    assert different["rita with caliper 0.05"].switch_rate < different["rita"].switch_rate * 0.7
+
+
+def test_the_tutor_log_keeps_its_attendance(shared_data):
+    log = read_log(
+        shared_data / "kddcup_algebra05.csv", individual="user_id", time="timestamp", value="correct"
+    )
+    recording = Recording(log, Experiment(name="test", arms=("A", "B"), measure="mean"))
+    periods = list(PlantedLog(recording, 0.1, 0.4, seed=0).periods())
+    assert (periods[-1].joining.stop, len(periods)) == (114, 219)
+    assert sum(len(period.present) for period in periods) == len(set(zip(log.who, log.periods, strict=True)))
