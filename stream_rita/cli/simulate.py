@@ -113,14 +113,19 @@ def _mode(context: typer.Context) -> str:
 def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, Any]) -> "Experiment":
     from pydantic import ValidationError
 
-    from stream_rita.backends.config import load_config, not_valid
     from stream_rita.core.settings import Experiment
     from stream_rita.study.simulation import NAME
 
-    settings = {"name": NAME, **defaults} if config is None else dict(load_config(config).experiment)
+    settings = {"name": NAME, **defaults}
+    if config is not None:
+        from stream_rita.backends.config import load_config
+
+        settings = dict(load_config(config).experiment)
     try:
         return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
     except ValidationError as error:
+        from stream_rita.backends.config import not_valid
+
         raise not_valid("The experiment to simulate", Experiment, error) from None
 
 
@@ -140,8 +145,9 @@ def _compare(
     names = against.replace(",", " ").split()
     if not set(names) <= set(BASELINES):
         raise typer.BadParameter(f"--against takes some of {','.join(BASELINES)}")
-    with _progress("Periods", len(seeds) * world.periods) as advance:
-        return compare(world, experiment, seeds, {name: BASELINES[name] for name in names}, advance)
+    others = {name: BASELINES[name] for name in names}
+    with _study_extra("--diagnose"), _progress("Periods", len(seeds) * world.periods) as advance:
+        return compare(world, experiment, seeds, others, advance, diagnose)
 
 
 def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
@@ -158,7 +164,7 @@ def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
 
     figures = []
     if out is not None:  # First, so that a missing extra or a bad directory costs no wait.
-        with study_extra("--out"):
+        with _study_extra("--out"):
             from stream_rita.study.paper_figures import draw_figures
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -170,7 +176,7 @@ def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
 
 
 @contextmanager
-def study_extra(needed_by: str) -> Iterator[None]:
+def _study_extra(needed_by: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

@@ -61,6 +61,18 @@ def _comparison(result: Comparison) -> list[str]:
             f"{printable(arm)} {_mean(mean, 3)}" for arm, mean in result.average_effects.items()
         )
         lines.append(f"Longitudinal RCT, first seed: average response a period is {effects}.")
+    if result.diagnosis == []:
+        lines.append(
+            "Diagnosis, first seed: nothing to test, as the attribute or the last arm does not vary."
+        )
+    for found in result.diagnosis or ():
+        link = "goes with" if found.significant else "shows no link to"
+        lines.append(
+            f"Diagnosis, first seed: {found.attribute} {link} the last arm (p = {found.adjusted_p_value:.2g})."
+        )
+        for level in found.levels:
+            on_each = ", ".join(f"{printable(arm)} {share:.0%}" for arm, share in level.shares.items())
+            lines.append(f"  {found.attribute} = {level.value}: {on_each}")
     return lines
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 import numpy as np
@@ -11,6 +11,9 @@ from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import LongitudinalRct, Rct
 from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
 from stream_rita.study.worlds import Realisation, World
+
+if TYPE_CHECKING:
+    from stream_rita.study.diagnosis import Association
 
 BASELINE = "rct"
 
@@ -44,6 +47,7 @@ class Comparison(msgspec.Struct):
     systems: dict[str, Result]
     regret_floor: float
     average_effects: dict[str, Mean] | None = None  # From the first seed's longitudinal RCT.
+    diagnosis: "list[Association] | None" = None  # Of the policy's last arms in the first seed.
 
 
 def compare(
@@ -52,11 +56,12 @@ def compare(
     seeds: Sequence[int],
     others: Mapping[str, MakeSystem],
     after_period: Callable[[], object] = lambda: None,
+    diagnose: bool = False,
 ) -> Comparison:
     """The experiment's policy and the RCT baseline always run, before `others`."""
     systems = {experiment.policy: CorePolicy, BASELINE: Rct, **others}
     measured: dict[str, list[list[float]]] = defaultdict(list)
-    floors, average_effects = [], None
+    floors, average_effects, diagnosis = [], None, None
     for seed in seeds:
         tracks = run(Realisation(world, seed), experiment, systems, after_period)
         floors.append(tracks[BASELINE].regret_floor)
@@ -65,6 +70,8 @@ def compare(
             if seed == seeds[0] and isinstance(track.system, LongitudinalRct):
                 estimates = map(Mean, *(column.tolist() for column in track.system.estimate()))
                 average_effects = dict(zip(experiment.arms, estimates, strict=True))
+        if diagnose and seed == seeds[0]:
+            diagnosis = _diagnosis(tracks[experiment.policy])
         del tracks  # Or two seeds' populations would be in memory at once.
     results = {name: _result(experiment, rows) for name, rows in measured.items()}
     verdict = _verdict(experiment.policy, results[experiment.policy], len(seeds))
@@ -77,7 +84,15 @@ def compare(
         results,
         float(np.mean(floors)),
         average_effects,
+        diagnosis,
     )
+
+
+def _diagnosis(track: Track) -> "list[Association]":
+    from stream_rita.study.diagnosis import diagnose  # It needs the study extra.
+
+    system, rows = track.system, track.responded
+    return diagnose(system.experiment.arms, track.last_arms[rows], {"G": system.realisation.groups[rows]})
 
 
 def _measure(track: Track, baseline: Track) -> list[float]:

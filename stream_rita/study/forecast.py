@@ -187,4 +187,5 @@ def _verdict(name: str, break_even: float | None, scenarios: list[Scenario]) -> 
     if break_even == scenarios[0].spread:
         return f"{name} is ahead of the best single arm at every spread tried."
     gap = np.interp(break_even, [each.spread for each in scenarios], [each.gap for each in scenarios])
-    return f"{name} loses to the best single arm unless the spread is over {break_even:.2f} SD, a gap of {gap:.2g}."
+    needed = f"{break_even:.2f} SD, a gap of {gap:.2g}"
+    return f"{name} loses to the best single arm unless the spread is over {needed}."

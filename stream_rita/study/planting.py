@@ -8,6 +8,7 @@ the log itself.
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from stream_rita.core.crediting import settle_period
 from stream_rita.core.errors import RitaError
 from stream_rita.core.ranking import responses_of
 from stream_rita.core.settings import Experiment
-from stream_rita.study.logfile import OutcomeLog
 from stream_rita.study.simulation import Simulator
 from stream_rita.study.worlds import (
     Attendance,
@@ -27,6 +27,9 @@ from stream_rita.study.worlds import (
     individual_names,
     logistic,
 )
+
+if TYPE_CHECKING:
+    from stream_rita.study.logfile import OutcomeLog
 
 _LOG_ODDS_SD = math.pi / math.sqrt(3)  # Of the logistic distribution; turns effects in SDs into log-odds.
 
@@ -50,7 +53,7 @@ class _Measure:
 class Recording:
     """The values that effects act on: single outcomes where the measure is their mean, else responses."""
 
-    def __init__(self, log: OutcomeLog, experiment: Experiment) -> None:
+    def __init__(self, log: "OutcomeLog", experiment: Experiment) -> None:
         low, high = experiment.range or (-np.inf, np.inf)
         valid = (log.values >= low) & (log.values <= high)
         self.left_out = int(np.count_nonzero(~valid))

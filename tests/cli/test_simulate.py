@@ -50,11 +50,17 @@ def test_a_world_needs_no_extra_and_lists_every_system():
     ]
 
 
-def test_figures_name_the_missing_extra(tmp_path):
-    result = without_the_extra("--paper", "--out", tmp_path)
+@pytest.mark.parametrize("arguments", ["--paper --out {}", "--world 1 --diagnose"])
+def test_the_missing_extra_is_named(tmp_path, arguments):
+    result = without_the_extra(*(argument.format(tmp_path) for argument in arguments.split()))
     assert result.returncode == 1
     assert "stream-rita[study]" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("world", "finding"), [(2, "G shows no link to"), (4, "G goes with")])
+def test_the_diagnosis_finds_the_attribute_only_where_it_matters(world, finding):
+    assert finding in simulate("--world", world, "--seeds", 1, "--diagnose")
 
 
 def test_flags_go_over_the_config_and_reach_the_policy(tmp_path):
