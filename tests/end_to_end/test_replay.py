@@ -1,0 +1,63 @@
+import pytest
+
+from stream_rita.core.settings import Experiment
+from stream_rita.study.baselines import Rct
+from stream_rita.study.simulation import CorePolicy, run
+from stream_rita.study.worlds import PAPER_WORLDS, Realisation
+
+
+@pytest.mark.parametrize(("measure", "shards"), [("mean", 1), ("level", 2), ("sum", 1)])
+def test_a_world_through_kafka_gains_what_the_simulator_gains(live, measure, shards):
+    experiment = live(measure=measure, shards=shards, holdout=0.1)
+    experiment.worker()
+    size = ("--individuals", 300, "--periods", 8, "--events-per-period", 2)
+    result = experiment.json("replay", "--world", 4, "--seed", 5, *size)
+
+    realisation = Realisation(PAPER_WORLDS[4].but(individuals=300, periods=8), seed=5)
+    tracks = run(realisation, Experiment(**experiment.settings), {"policy": CorePolicy, "rct": Rct})
+    assert result["gain"] == pytest.approx(tracks["policy"].gains(tracks["rct"]).mean())
+    baselines = 300 * (measure == "level")
+    assert (result["periods"], result["outcomes"]) == (8, 4800 + baselines)
+    assert {fate: count for fate, count in result["events"].items() if count} == {"applied": 5100 + baselines}
+
+
+def test_it_keeps_to_its_rate_and_out_of_an_experiment_in_use(live):
+    experiment = live()
+    experiment.worker()
+    world = ("replay", "--world", 1, "--individuals", 100, "--periods", 2)
+    assert experiment.json(*world, "--rate", 400)["sent_per_second"] <= 400
+    assert "--append" in experiment.run(*world, check=False).stderr
+    assert experiment.json("status")["period"] == 3
+    assert experiment.json(*world, "--append")["summary"]["period"] == 4
+
+
+def test_status_accounts_for_every_row_of_a_real_log(live, shared_data):
+    experiment = live()
+    experiment.worker().ready()
+    columns = ("--individual", "user_id", "--time", "timestamp", "--value", "correct")
+    done = experiment.run("replay", shared_data / "kddcup_algebra05.csv", *columns, "--period", "1d")
+    assert "estimates no benefit" in done.stdout
+
+    status = experiment.json("status")
+    assert status["records"] == status["events"]["applied"] == 129_998
+    assert (status["enrolled"], status["period"], status["lag"]) == (114, 283, 0)
+    assert sum(summary["responded"] == 0 for summary in experiment.read("periods")) == 63
+
+
+def test_a_log_can_be_sent_before_any_worker_runs(live, tmp_path):
+    log = tmp_path / "log.csv"
+    log.write_text(
+        "\ufeffindividual;time;value\n"
+        "007;2024-03-03 09:00;0,5\n7;2024-03-01 10:00;1\n007;2024-03-01 23:59;0,25\n"
+    )
+    experiment = live()
+    assert experiment.json("replay", log)["periods"] == 3
+    experiment.worker()
+    summaries = experiment.summaries(3)
+    assert [(s["time"][:10], s["responded"]) for s in summaries] == [
+        ("2024-03-02", 2),
+        ("2024-03-03", 0),
+        ("2024-03-04", 1),
+    ]
+    assert [d["previous"]["response"] for d in experiment.decisions()["007"][1:]] == [0.25, 0.5]
+    assert "last boundary" in experiment.run("replay", log, "--append", check=False).stderr
