@@ -284,3 +284,33 @@ def test_clearing_an_override_returns_a_holdout_member_to_their_arm(start):
     driver.command("override", individual=name, arm=OTHER[arm])
     assert brief(driver.close(CLASS)[name]) == (OTHER[arm], 1, "override")
     assert brief(driver.command("override", individual=name, arm=None)[name]) == (arm, 0.5, "holdout")
+
+
+def test_lifetime_totals_stop_at_the_end(start):
+    driver = start()
+    driver.close({"u": 1})
+    driver.outcome("u", 2)
+    driver.command("end", arm="A")
+    driver.outcome("u", 100)
+    driver.command("end", arm="B")
+    driver.close({"u": 100})
+    assert driver.profile("u").lifetime.total == 3
+
+
+def test_a_boundary_stays_a_repeat_after_an_undated_one():
+    driver = Driver()
+    ahead_ms = driver.now_ms + 200_000
+    for time in (ahead_ms, None, ahead_ms):
+        driver.close(time=time)
+    assert len(driver.summaries) == 2
+
+
+def test_a_tombstone_keeps_its_latest_time_and_memory_keeps_nothing():
+    driver = Driver()
+    driver.send({"type": "enroll", "individual": "u", "attributes": {"grade": "4"}})
+    driver.outcome("u", 1, id="e")
+    for kind, timestamp_ms in [("forget", 3000), ("forget", 1000), ("enroll", 2000)]:
+        driver.play([Event(b'{"individual": "u", "type": "%b"}' % kind.encode(), timestamp_ms)])
+    population = driver.shards[0].population
+    assert population.rows == population.ids == population.attributes == {}
+    assert "u" not in population["individual"]

@@ -181,3 +181,21 @@ def test_changed_settings_hold_from_the_next_boundary():
     name = first_on("A")
     assert driver.close({name: 5, "other": 0})[name]["probabilities"]["A"] == 0.6
     assert driver.outcome(name, 5) == "rejected"
+
+
+def test_floating_point_error_does_not_beat_the_caliper():
+    assert 0.5 - 0.35 > 0.15
+    assert rank_on(Driver(caliper=0.15), "A", 35, of=100)["reason"] == "caliper"
+
+
+def test_a_summarys_figures_follow_from_the_decisions():
+    driver, responses = Driver(shards=2), {f"u{number}": min(number, 70) for number in range(100)}
+    first, second = driver.close(responses), driver.close(responses)
+    summary, on_a = driver.summaries[1], [d["probabilities"]["A"] for d in first.values()]
+    back = sum(first[name]["switched"] and second[name]["switched"] for name in responses)
+    assert 0 < summary["switched_back"] == back < summary["switched"]
+    assert summary["tied"] == 30
+    assert summary["arms"]["A"]["expected"] == pytest.approx(sum(on_a))
+    assert summary["arms"]["A"]["variance"] == pytest.approx(sum(p * (1 - p) for p in on_a), abs=1e-4)
+    tenths = [int(d["probabilities"]["A"] * 10) for d in second.values()]
+    assert summary["arms"]["A"]["probability_spread"] == [tenths.count(tenth) for tenth in range(10)]
