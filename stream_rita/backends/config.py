@@ -24,6 +24,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from stream_rita.core.errors import RitaError
+from stream_rita.core.mapping import tree_of
 from stream_rita.core.settings import Experiment
 
 ENV_PREFIX = "STREAM_RITA_"
@@ -85,23 +86,57 @@ class SourceFields(_Table):
     arm: str | None = None
     id: str | None = None
 
+    @property
+    def paths(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
 
 class SourceConfig(_Table):
     """The app's own topic, which `relay` reads."""
 
-    topic: str
+    topic: str = Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")
     fields: SourceFields
-    where: dict[str, Any] = {}
+    where: dict[str, tuple[Any, ...]] = {}  # The values that each path may have.
     schema_registry: dict[str, SecretStr] | None = None
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _values_by_path(cls, given: Any) -> Any:
+        """TOML nests `result.kind = "quiz"`, unless the key is in quotes."""
+        if not isinstance(given, dict):
+            return given
+        flat: dict[str, Any] = {}
+        for key, wanted in given.items():
+            if isinstance(wanted, dict) and wanted:
+                flat |= cls._values_by_path({f"{key}.{inner}": value for inner, value in wanted.items()})
+                continue
+            flat[key] = wanted if isinstance(wanted, list | tuple) else [wanted]
+            if not flat[key] or not all(isinstance(value, str | int | float) for value in flat[key]):
+                raise ValueError(f"give {key} text, a number, true or false, or a list of those to match")
+        return flat
+
+    @model_validator(mode="after")
+    def _paths_fit(self) -> Self:
+        tree_of([*self.fields.paths.values(), *self.where])
+        return self
 
     @field_validator("schema_registry", mode="before")
     @classmethod
     def _client_names(cls, given: Any) -> Any:
+        given = {"url": given} if isinstance(given, str) else given
         return dotted(given) if isinstance(given, dict) else given
 
 
 class ServeConfig(_Table):
     token: Annotated[SecretStr, Field(min_length=1)] | None = None
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        """A secret from a file often ends in a line break, which no request could match."""
+        if token and not (token := SecretStr(token.get_secret_value().strip())):
+            raise ValueError("it is blank; give a long random text, or leave it out")
+        return token
 
 
 class Config(BaseSettings):

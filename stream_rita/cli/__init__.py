@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from stream_rita.cli import close, controls, demo, destroy, init, replay, show, simulate, status, worker
+from stream_rita.cli import (
+    close,
+    controls,
+    demo,
+    destroy,
+    init,
+    relay,
+    replay,
+    serve,
+    show,
+    simulate,
+    status,
+    worker,
+)
 from stream_rita.core.errors import RitaError
 
 app = typer.Typer(
@@ -19,6 +32,8 @@ for command in (
     demo.demo,
     init.init,
     worker.worker,
+    relay.relay,
+    serve.serve,
     close.close,
     status.status,
     show.show,

@@ -13,7 +13,8 @@ def destroy(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the experiment's six topics and its Redis keys, for good."""
+    """Delete the experiment's six topics, its relay's offsets and its Redis keys, for good."""
+    from stream_rita.backends.kafka.relaying import delete_relay_group
     from stream_rita.backends.kafka.topics import delete_topics
     from stream_rita.backends.store import RedisStore, connect_redis
     from stream_rita.core.settings import MOST_SHARDS
@@ -27,6 +28,8 @@ def destroy(
     client = connect_redis(connection.config)
     if connection.log.workers():
         raise RitaError(f"Workers are still running {name}, so nothing was deleted. Stop them first.")
+    if not delete_relay_group(connection.log):
+        raise RitaError(f"Relays are still feeding {name}, so nothing was deleted. Stop them first.")
     # Every possible shard, in case this config's count is not the one that the experiment had.
     keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))
     topics = delete_topics(connection.log)

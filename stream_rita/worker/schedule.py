@@ -20,9 +20,14 @@ logger = structlog.get_logger()
 
 def ticks_after(schedule: ScheduleConfig, time_s: float) -> Iterator[float]:
     """Like cron: a time that daylight saving skips fires after the gap, and one it repeats fires once."""
-    ticks = CronSim(schedule.cron, datetime.fromtimestamp(time_s, schedule.timezone))
-    # Inside a repeated hour, the next time on the wall clock can be one that has already passed.
-    return (tick_s for tick in ticks if (tick_s := tick.timestamp()) > time_s)
+    start = datetime.fromtimestamp(time_s // 60 * 60 - 1, schedule.timezone)
+    seconds = sorted(CronSim(schedule.cron, start).seconds)
+    # cronsim allows for daylight saving only with five fields, so the seconds are added here.
+    for minute in CronSim(" ".join(schedule.cron.split()[-5:]), start):
+        for tick_s in (minute.timestamp() + second for second in seconds):
+            # Inside a repeated hour, the next time on the wall clock can be one that has already passed.
+            if tick_s > time_s:
+                yield (time_s := tick_s)
 
 
 class Scheduler:

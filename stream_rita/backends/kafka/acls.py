@@ -20,20 +20,46 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
     def topics(suffixes: str, *operations: str) -> list[Acl]:
         return [Acl("topic", f"{name}.{suffix}", operations) for suffix in suffixes.split()]
 
-    return {
+    def groups(suffixes: str, operation: str) -> list[Acl]:
+        return [Acl("group", f"{name}.{suffix}", (operation,)) for suffix in suffixes.split()]
+
+    # librdkafka looks for a group's coordinator even in a consumer that never joins or commits.
+    reading = groups("reader", "Describe")
+    roles = {
         "worker": [
             *topics("outcomes", "Read", "DescribeConfigs"),
             *topics("control journal", "Read", "Write", "DescribeConfigs"),
             *topics("decisions periods rejected", "Write"),
-            Acl("group", f"{name}.", ("Read",), prefixed=True),
+            *groups("workers progress", "Read"),
+            *reading,
             Acl("transactional-id", f"{name}.shard-", ("Write",), prefixed=True),
         ],
         "app": [*topics("outcomes", "Write"), *topics("decisions", "Read")],
+        "operator": [
+            *topics("outcomes journal", "Read", "DescribeConfigs"),
+            *topics("control", "Read", "Write", "DescribeConfigs"),
+            *topics("decisions periods", "Read"),
+            *topics("rejected", "Describe"),
+            *groups("workers", "Describe"),
+            *reading,
+        ],
     }
+    if config.source:
+        roles["relay"] = [
+            Acl("topic", config.source.topic, ("Read",)),
+            *topics("outcomes", "Read", "Write"),  # It reads its bookmarks there if its offsets expire.
+            *topics("rejected", "Write"),
+            Acl("group", f"{name}.relay", ("Read",), prefixed=True),
+            Acl("transactional-id", f"{name}.relay-", ("Write",), prefixed=True),
+        ]
+    return roles
 
 
 def acl_commands(config: Config) -> str:
-    lines = []
+    lines = [
+        "# Add --command-config to log in as an administrator. No role may create topics: a worker that",
+        "# misses some prints the commands that do. An app also needs Read on a consumer group of its own.",
+    ]
     for role, acls in least_acls(config).items():
         lines.append(f"# {role}")
         for acl in acls:

@@ -1,0 +1,120 @@
+"""Sends an app's outcomes one at a time, from any thread of one process."""
+
+import ctypes
+import logging
+import threading
+import time
+from multiprocessing.util import Finalize
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from stream_rita.backends.kafka.clients import Clients, Denied, failure
+from stream_rita.core.errors import Unavailable
+
+_POLL_S = 0.002  # Another thread may take our delivery report, so no wait is long.
+_GRACE_S = 5.0  # librdkafka looks for timed-out records once a second.
+
+logger = logging.getLogger("stream_rita")
+
+
+class _Queue:
+    """All that has to outlive an `Outbox`, so that its last records can be flushed."""
+
+    def __init__(self, clients: Clients, timeout_s: float) -> None:
+        self.clients, self.timeout_s, self.topic = clients, timeout_s, clients.topic("outcomes")
+        # Failures of records that nobody waited for.
+        self._counting = threading.Lock()
+        self._last_error = KafkaError(KafkaError._MSG_TIMED_OUT)
+        self._unlogged = self._unraised = 0
+        defaults = {"linger.ms": 1, "message.timeout.ms": max(2, int(timeout_s * 1000))}
+        self.producer: Producer = clients.producer(defaults, delivery_report_only_error=False)
+
+    def note(self, error: KafkaError | None, _: Message) -> None:
+        if error:
+            with self._counting:
+                self._last_error = error
+                self._unlogged += 1
+                self._unraised += 1
+
+    def log_failures(self) -> None:
+        with self._counting:
+            count, self._unlogged = self._unlogged, 0
+        if count:
+            logger.error("%s", self.explain(self._last_error, count))
+
+    def flush(self) -> Unavailable | None:
+        waiting = self.producer.flush(self.timeout_s + _GRACE_S)
+        with self._counting:
+            count, self._unraised, self._unlogged = self._unraised + waiting, 0, 0
+        return self.explain(self._last_error, count) if count else None
+
+    def explain(self, error: KafkaError, count: int = 1) -> Unavailable:
+        what = "an outcome" if count == 1 else f"{count} outcomes"
+        cause = failure(error, f"writing {what} to {self.topic}")
+        if isinstance(cause, Denied):
+            return cause
+        return Unavailable(
+            f"{cause} Check that the brokers at {self.clients.servers} are up, and that a worker has created "
+            f"the topic. {''.join(self.clients.trouble)}".strip()
+        )
+
+    def close(self) -> None:
+        try:
+            if error := self.flush():
+                logger.error("%s", error)
+        except KafkaException as fatal:
+            logger.error("%s", self.explain(fatal.args[0], max(1, len(self.producer))))
+        self.producer.purge(blocking=False)
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.producer))
+
+
+class Outbox:
+    """Belongs to the process that made it. Flushes, and logs what failed, when it is dropped or at exit."""
+
+    def __init__(self, clients: Clients, timeout_s: float) -> None:
+        self._queue = queue = _Queue(clients, timeout_s)
+        self.broken = False
+        # A forked child has none of librdkafka's threads, and would hang if it freed this producer.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(queue.producer))
+        # Unlike atexit, this also runs in a multiprocessing child, and never in a process that inherited it.
+        Finalize(self, queue.close, exitpriority=0)
+        try:
+            # A missing topic would otherwise show only as a timeout.
+            error = queue.producer.list_topics(queue.topic, timeout_s).topics[queue.topic].error
+        except KafkaException as unanswered:
+            queue.producer.poll(0)
+            error = unanswered.args[0]
+        if error:
+            raise queue.explain(error)
+
+    def send(self, key: str, value: bytes, wait: bool) -> None:
+        """Raises only for this record."""
+        queue, reports = self._queue, list[KafkaError | None]()
+        on_delivery = (lambda error, _: reports.append(error)) if wait else queue.note
+        deadline, queued = time.monotonic() + queue.timeout_s + _GRACE_S, False
+        try:
+            while not (queued and (reports or not wait)):
+                if time.monotonic() > deadline:
+                    raise queue.explain(KafkaError(KafkaError._MSG_TIMED_OUT))
+                try:
+                    if not queued:
+                        queue.producer.produce(queue.topic, value, key, on_delivery=on_delivery)
+                        queued = True
+                except BufferError:
+                    pass  # Polling makes room.
+                queue.producer.poll(0 if queued and not wait else _POLL_S)
+        except KafkaException as error:
+            self.broken = True
+            raise queue.explain(error.args[0]) from None
+        finally:
+            queue.log_failures()
+        if reports and reports[0]:
+            raise queue.explain(reports[0])
+
+    def flush(self) -> None:
+        try:
+            error = self._queue.flush()
+        except KafkaException as fatal:
+            self.broken, error = True, self._queue.explain(fatal.args[0])
+        if error:
+            raise error

@@ -1,0 +1,82 @@
+"""Answers "which arm?" from what Redis holds, and from nothing else."""
+
+import struct
+from typing import Any, Self
+
+import numpy as np
+
+from stream_rita.core import draws
+from stream_rita.core.assignment import opening
+from stream_rita.core.checkpoint import Notice, unpack_records
+from stream_rita.core.errors import RitaError
+from stream_rita.core.fields import NAME_LIMIT, WANTED
+from stream_rita.core.journal import FORMAT_VERSION
+from stream_rita.core.outputs import chance_of
+from stream_rita.core.population import Reason, record_layout
+
+_REASONS = {reason.value: reason.name for reason in Reason}
+
+
+class Arm(str):
+    """The name of an individual's arm, so `arm == "B"` works, with the decision that put them on it."""
+
+    __slots__ = ("period", "probability", "reason")
+
+    period: int
+    """The first period that the decision holds for."""
+    probability: float
+    """The chance that this arm had."""
+    reason: str
+    """As on `.decisions`: enrolled, policy, holdout, override, and so on."""
+
+    def __new__(cls, name: str, period: int, probability: float, reason: str) -> Self:
+        arm = super().__new__(cls, name)
+        arm.period, arm.probability, arm.reason = period, probability, reason
+        return arm
+
+    def __getnewargs__(self) -> tuple[str, int, float, str]:  # type: ignore[override]
+        return str(self), self.period, self.probability, self.reason
+
+    def __repr__(self) -> str:
+        return "Arm({!r}, period={}, probability={}, reason={!r})".format(*self.__getnewargs__())
+
+
+def individual_of(given: Any) -> str:
+    """The same name that the worker would read from an outcome."""
+    if isinstance(given, str | int | np.integer) and not isinstance(given, bool):
+        name = str.__str__(given) if isinstance(given, str) else str(int(given))
+        # A lone surrogate has no UTF-8 form.
+        if 0 < len(name) <= NAME_LIMIT and (name.isascii() or name.encode(errors="ignore").decode() == name):
+            return name
+    raise RitaError(f"An individual is {WANTED['individual']}.")
+
+
+class ArmReader:
+    """Reads the records of one notice. Make it once: a call then costs no numpy for anyone known."""
+
+    def __init__(self, notice: Notice) -> None:
+        self._notice, self._layout = notice, record_layout(notice.experiment)
+        self._size = self._layout.itemsize
+        # `record_layout` begins with these: version, arm, reason, period and chances.
+        self._unpack = struct.Struct(f"<BBBI{len(notice.experiment.arms)}I").unpack_from
+
+    def arms(self, individuals: list[str], records: list[bytes | None]) -> list[Arm]:
+        unknown = [name for name, record in zip(individuals, records, strict=True) if record is None]
+        firsts = iter(self._first_arms(unknown) if unknown else ())
+        return [next(firsts) if record is None else self._stored_arm(record) for record in records]
+
+    def _stored_arm(self, record: bytes) -> Arm:
+        if len(record) < self._size or record[0] != FORMAT_VERSION:
+            unpack_records([record], self._layout)  # Raises, and says which it is.
+        _, arm, reason, period, *chances = self._unpack(record)
+        return Arm(self._notice.experiment.arms[arm], period, chances[arm] / draws.CERTAIN, _REASONS[reason])
+
+    def _first_arms(self, individuals: list[str]) -> list[Arm]:
+        experiment, period = self._notice.experiment, self._notice.period
+        seeds = draws.seeds_of(experiment.salt, individuals)
+        arms, chances, reasons = opening(experiment, self._notice.final_arm, seeds)
+        rows = zip(arms.tolist(), chance_of(chances, arms).tolist(), reasons.tolist(), strict=True)
+        return [
+            Arm(experiment.arms[arm], period, chance / draws.CERTAIN, _REASONS[reason])
+            for arm, chance, reason in rows
+        ]
