@@ -17,6 +17,7 @@ HELP = {
     # From every worker.
     "worker_info": "Always 1.",
     "shards": "Shards that the experiment has.",
+    "shard_info": "1 for each shard that the experiment has, owned or not.",
     "restarts_total": "Times this worker dropped its memory and recovered.",
     "retention_seconds": "Shortest retention among the topics that recovery reads. Absent if unlimited.",
     # From a shard's owner.
@@ -30,6 +31,7 @@ HELP = {
     "lag_seconds": "Age of the newest applied outcome while more are waiting, else 0.",
     "close_duration_seconds": "Time that the last close took.",
     "checkpoint_age_seconds": "Age of the oldest change that Redis does not hold yet, else 0.",
+    "recovery_point_timestamp_seconds": "About how far back in Kafka a recovery from Redis would read.",
     # From the owner of shard 0, for the whole experiment.
     "paused": "1 while the experiment is paused.",
     "ended": "1 once the experiment has ended.",
@@ -71,6 +73,8 @@ class WorkerCollector(Collector):
         worker = self._worker
         yield "worker_info", 1, {"version": self._version}
         yield "shards", worker.config.experiment.shards, {}
+        for number in range(worker.config.experiment.shards):
+            yield "shard_info", 1, {"shard": str(number)}
         yield "restarts_total", worker.restarts, {}
         if worker.retention_s is not None:
             yield "retention_seconds", worker.retention_s, {}
@@ -95,7 +99,7 @@ class WorkerCollector(Collector):
 
 
 def _of_shard(gauges: Gauges) -> Iterator[Sample]:
-    standing, unsaved_since_s = gauges.standing, gauges.unsaved_since_s
+    standing, now_s = gauges.standing, time.time()
     yield "period", standing.timeline.period, {}
     for arm, count in zip(standing.timeline.experiment.arms, standing.on_arm, strict=True):
         yield "enrolled", count, {"arm": arm}
@@ -109,7 +113,10 @@ def _of_shard(gauges: Gauges) -> Iterator[Sample]:
     yield "lag_seconds", gauges.lag_s, {}
     if gauges.close_duration_s is not None:
         yield "close_duration_seconds", gauges.close_duration_s, {}
-    yield "checkpoint_age_seconds", 0 if unsaved_since_s is None else time.time() - unsaved_since_s, {}
+    saved_s = min(gauges.unsaved_since_s or now_s, now_s)
+    yield "checkpoint_age_seconds", now_s - saved_s, {}
+    # A time and not an age, so that its last value still serves when no worker is left to report.
+    yield "recovery_point_timestamp_seconds", saved_s - gauges.lag_s, {}
 
 
 def _of_period(summary: Summary) -> Iterator[Sample]:

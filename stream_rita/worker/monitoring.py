@@ -1,5 +1,6 @@
 """Serves `/metrics`, `/healthz` and `/readyz`, and sets up the logs."""
 
+import socket
 import sys
 import threading
 from http import HTTPStatus
@@ -39,10 +40,18 @@ def serve_monitoring(host: str, port: int, collector: Collector, service: Servic
             self.wfile.write(f"{status.phrase}\n".encode())
             return None
 
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, *_: object) -> None:
+            """The default prints a bare traceback among the JSON, even for a scraper that hung up."""
+            if not isinstance(sys.exception(), ConnectionError):
+                structlog.get_logger().exception("A scrape or probe failed.")
+
     Handler.registry.register(collector)
     ProcessCollector(registry=Handler.registry)
     try:
-        server = ThreadingHTTPServer((host, port), Handler)
+        server = Server((host, port), Handler)
     except OSError as error:
         raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another --port.") from None
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -61,6 +70,7 @@ def set_up_logs(experiment: str) -> None:
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("iso"),
             name_experiment,
+            structlog.processors.format_exc_info,  # Without local variables, which hold users' data.
             structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
         ],
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: stream-rita
+description: One stream-rita experiment, on a Kafka and a Redis that you already run.
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,170 @@
+# For compose, the chart, and any other Prometheus. docs/monitoring.md has a runbook entry for each alert.
+#
+# Every selector has the matcher experiment!="", which the chart narrows to its own experiment.
+# `max by (..., shard)` comes before any sum, because two workers report a shard for a moment when it moves.
+groups:
+  - name: stream-rita
+    rules:
+      # Looks back a day, because the last worker to die takes the list of shards with it.
+      - alert: RitaShardUnowned
+        expr: |
+          max by (namespace, experiment, shard) (max_over_time(rita_shard_info{experiment!=""}[1d]))
+            unless on (namespace, experiment, shard) rita_shard_live{experiment!=""} == 1
+          or absent_over_time(rita_shard_info{experiment!=""}[1d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ or $labels.experiment "stream-rita" }}: no worker is running {{ with $labels.shard }}shard {{ . }}{{ else }}any shard{{ end }}.'
+          runbook: docs/monitoring.md#ritashardunowned
+
+      - alert: RitaWorkerRestarting
+        expr: |
+          sum by (namespace, experiment) (increase(rita_restarts_total{experiment!=""}[15m])) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: workers keep failing and recovering."
+          runbook: docs/monitoring.md#ritaworkerrestarting
+
+      - alert: RitaBoundaryOverdue
+        expr: |
+          (
+            time() - max by (namespace, experiment) (rita_next_boundary_timestamp_seconds{experiment!=""}) > 300
+            or
+            time() - max by (namespace, experiment) (rita_last_boundary_timestamp_seconds{experiment!=""}) > 8 * 86400
+              unless on (namespace, experiment) rita_next_boundary_timestamp_seconds{experiment!=""}
+          )
+          unless on (namespace, experiment) rita_ended{experiment!=""} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: the open period should have closed, so nobody gets a new decision."
+          runbook: docs/monitoring.md#ritaboundaryoverdue
+
+      - alert: RitaLagGrowing
+        expr: |
+          max by (namespace, experiment, shard) (rita_lag_records{experiment!=""})
+            > max by (namespace, experiment, shard) (rita_lag_records{experiment!=""} offset 10m)
+          and on (namespace, experiment, shard)
+            (rita_lag_records{experiment!=""} > 10000 or rita_lag_seconds{experiment!=""} > 60)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: shard {{ $labels.shard }} is falling behind its outcomes."
+          runbook: docs/monitoring.md#ritalaggrowing
+
+      # The workers cannot see this: to them, a relay that has stopped is an app that is quiet.
+      - alert: RitaRelayBehind
+        expr: |
+          max by (namespace, experiment) (max_over_time(rita_relay_partitions{experiment!=""}[1d]))
+            unless on (namespace, experiment) rita_relay_partitions{experiment!=""} > 0
+          or
+          (sum by (namespace, experiment) (rita_relay_lag_records{experiment!=""}) > 10000)
+            > sum by (namespace, experiment) (rita_relay_lag_records{experiment!=""} offset 10m)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: the relay has stopped, or is falling behind the app's topic."
+          runbook: docs/monitoring.md#ritarelaybehind
+
+      - alert: RitaCheckpointStale
+        expr: |
+          min by (namespace, experiment, shard) (rita_checkpoint_age_seconds{experiment!=""}) > 120
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: Redis is behind shard {{ $labels.shard }}, so lookups give old decisions."
+          runbook: docs/monitoring.md#ritacheckpointstale
+
+      # The second half carries on from the last report when a shard has no owner, which is when it matters most.
+      - alert: RitaRetentionNearCheckpoint
+        expr: |
+          time() - (
+            max by (namespace, experiment, shard) (rita_recovery_point_timestamp_seconds{experiment!=""})
+            or max by (namespace, experiment, shard) (last_over_time(rita_recovery_point_timestamp_seconds{experiment!=""}[14d]))
+          )
+          > on (namespace, experiment) group_left 0.5 * (
+            min by (namespace, experiment) (rita_retention_seconds{experiment!=""})
+            or min by (namespace, experiment) (last_over_time(rita_retention_seconds{experiment!=""}[14d]))
+              unless on (namespace, experiment) rita_shards{experiment!=""}
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.experiment }}: Kafka will delete records that shard {{ $labels.shard }} still needs."
+          runbook: docs/monitoring.md#ritaretentionnearcheckpoint
+
+      # The totals move with their shard. The newest less the oldest, from whichever worker, counts each record
+      # once, where increase() would count twice for a shard that left a worker and came back.
+      - alert: RitaRejectedShareHigh
+        expr: |
+          sum by (namespace, experiment) (
+            max by (namespace, experiment, shard, fate) (rita_events_total{experiment!="", fate="rejected"})
+            - min by (namespace, experiment, shard, fate) (min_over_time(rita_events_total{experiment!=""}[1h]))
+          )
+          / (sum by (namespace, experiment) (
+            max by (namespace, experiment, shard, fate) (rita_events_total{experiment!=""})
+            - min by (namespace, experiment, shard, fate) (min_over_time(rita_events_total{experiment!=""}[1h]))
+          ) >= 100) > 0.05
+          or
+          sum by (namespace, experiment) (increase(rita_relay_records_total{experiment!="", fate="rejected"}[1h]))
+          / (sum by (namespace, experiment) (increase(rita_relay_records_total{experiment!="", fate!="skipped"}[1h])) >= 100)
+          > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: over 5% of the last hour's records were rejected."
+          runbook: docs/monitoring.md#ritarejectedsharehigh
+
+      - alert: RitaUncreditedShareHigh
+        expr: |
+          sum by (namespace, experiment) (
+            max by (namespace, experiment, shard, fate) (rita_events_total{experiment!="", fate=~"wrong_arm|late"})
+            - min by (namespace, experiment, shard, fate) (min_over_time(rita_events_total{experiment!=""}[1h]))
+          )
+          / (sum by (namespace, experiment) (
+            max by (namespace, experiment, shard, fate) (rita_events_total{experiment!=""})
+            - min by (namespace, experiment, shard, fate) (min_over_time(rita_events_total{experiment!=""}[1h]))
+          ) >= 100) > 0.1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: over 10% of recent records were late or named the wrong arm."
+          runbook: docs/monitoring.md#ritauncreditedsharehigh
+
+      # People settle by the periods that they take part in, not by the calendar. The last clause estimates those.
+      - alert: RitaSwitchRateNotSettling
+        expr: |
+          max by (namespace, experiment) (rita_switch_rate{experiment!=""} and rita_ranked{experiment!=""} >= 500) > 0.35
+          and
+            max by (namespace, experiment) (rita_period{experiment!=""})
+            * max by (namespace, experiment) (rita_ranked{experiment!=""})
+            / sum by (namespace, experiment) (max by (namespace, experiment, shard, arm) (rita_enrolled{experiment!=""}))
+            > 10
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.experiment }}: over 35% still switch arm at each boundary."
+          runbook: docs/monitoring.md#ritaswitchratenotsettling
+
+      - alert: RitaResponsesTied
+        expr: |
+          max by (namespace, experiment) (rita_tied_share{experiment!=""} and rita_ranked{experiment!=""} >= 100) > 0.99
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.experiment }}: nearly every response ties with another."
+          runbook: docs/monitoring.md#ritaresponsestied
+
+      # Against the sum of each individual's own probability, so an honest drift toward one arm stays quiet.
+      # No `for`: the figures are final for their period, and the next period may hide the loss.
+      - alert: RitaSampleRatioMismatch
+        expr: |
+          max by (namespace, experiment) (
+            abs(rita_ranked_on_arm{experiment!=""} - rita_ranked_expected{experiment!=""})
+            / sqrt(rita_ranked_variance{experiment!=""} >= 25)
+          ) > 5
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.experiment }}: one arm has fewer responses than its probabilities allow."
+          runbook: docs/monitoring.md#ritasampleratiomismatch
