@@ -60,7 +60,7 @@ class Inbox:
         return all(self._held[p] or self.read_to[p] >= end for p, end in ends.items())
 
     def take_all(self, partitions: list[int] | None = None) -> Taken:
-        return self._take(lambda p, records: len(records) if partitions is None or p in partitions else 0)
+        return self.take(lambda p, records: len(records) if partitions is None or p in partitions else 0)
 
     def take_through(self, timestamp_ms: int) -> Taken:
         """Each partition's records, up to its first that is dated after this."""
@@ -69,17 +69,15 @@ class Inbox:
             later = records.timestamps_ms > timestamp_ms
             return int(later.argmax()) if later.any() else len(records)
 
-        return self._take(cut)
+        return self.take(cut)
 
     def take_below(self, ends: dict[int, int]) -> Taken:
-        return self._take(
+        return self.take(
             lambda p, records: int(np.searchsorted(records.offsets, ends[p])) if p in ends else 0
         )
 
-    def close(self) -> None:
-        self._reader.close()
-
-    def _take(self, cut: Callable[[int, Records], int]) -> Taken:
+    def take(self, cut: Callable[[int, Records], int]) -> Taken:
+        """`cut` gets each partition's batches in order, and says how many of their first records to take."""
         taken = {}
         for partition, held in self._held.items():
             parts = []
@@ -94,6 +92,9 @@ class Inbox:
                 taken[partition] = Records.join(parts)
         self._throttle()
         return taken
+
+    def close(self) -> None:
+        self._reader.close()
 
     def _throttle(self) -> None:
         for partition, held_bytes in self._held_bytes.items():

@@ -81,6 +81,10 @@ class RolledBack(Unavailable):
     """The store no longer holds what this writer last left there."""
 
 
+class Moved(Unavailable):
+    """The checkpoint changed, or was being folded in, while it was read."""
+
+
 class Store(Protocol):
     """One shard's checkpoint. Any call may raise Unavailable, and may have taken effect all the same."""
 
@@ -88,10 +92,10 @@ class Store(Protocol):
         """Finishes a write that was marked complete. Anyone may."""
 
     def head(self) -> Stored | None:
-        """The checkpoint that the records belong to; None if there is none, or one is being folded in."""
+        """The checkpoint that the records belong to; None if there is none. Raises Moved during a fold."""
 
-    def scan(self) -> Iterator[dict[bytes, bytes]]:
-        """The records, in chunks. They are one checkpoint's if `head` is the same before and after."""
+    def scan(self, stamp: Stamp) -> Iterator[dict[bytes, bytes]]:
+        """This checkpoint's records, in chunks. Raises Moved if the store no longer holds just that."""
 
     def write(
         self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes

@@ -14,7 +14,7 @@ from redis.exceptions import AuthenticationError, NoPermissionError, RedisCluste
 from redis.retry import Retry
 
 from stream_rita.backends.config import Config
-from stream_rita.backends.ports import RolledBack, Stamp, Stored, Superseded
+from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
 from stream_rita.core.checkpoint import Fields, Header
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.journal import unpack
@@ -26,6 +26,12 @@ _WRITE = files(__package__).joinpath("checkpoint.lua").read_text()
 _READ = """
 local head = redis.call('HGET', KEYS[1], ARGV[1])
 return {head, head and #ARGV > 1 and redis.call('HMGET', KEYS[2], unpack(ARGV, 2)) or {}}
+"""
+# Checked with every chunk: a write and then a rollback leave the stamp as it was before the scan.
+_SCAN = """
+local head = redis.call('HMGET', KEYS[1], 'stamp', 'sealed_header')
+if ARGV[1] ~= '' and (head[1] ~= ARGV[1] or head[2]) then return false end
+return redis.call('HSCAN', KEYS[2], ARGV[2], 'COUNT', ARGV[3])
 """
 MOST_READ_AT_ONCE = 2_000
 
@@ -41,7 +47,9 @@ def redis_errors() -> Iterator[None]:
     except redis.OutOfMemoryError:
         raise Unavailable("Redis is full. Raise its maxmemory, or free some of it.") from None
     except (RedisError, RedisClusterException) as error:
-        raise Unavailable(f"Redis failed ({error}). Check redis.url, and that the server is up.") from None
+        # Redis quotes the arguments of a command that it does not know, and those of HELLO hold the password.
+        why = str(error).partition(", with args")[0]
+        raise Unavailable(f"Redis failed ({why}). Check redis.url, and that the server is up.") from None
 
 
 def connect_redis(config: Config, timeout_s: float = TIMEOUT_S) -> Client:
@@ -89,7 +97,7 @@ class RedisStore:
     def __init__(self, client: Client, experiment_name: str, shard: int) -> None:
         self._client: Any = client
         self._keys = keys_of(experiment_name, shard)
-        self._write, self._read = map(self._client.register_script, (_WRITE, _READ))
+        self._write, self._read, self._scan = map(self._client.register_script, (_WRITE, _READ, _SCAN))
 
     def settle(self) -> None:
         while self._run("fold") == "more":
@@ -98,14 +106,19 @@ class RedisStore:
     def head(self) -> Stored | None:
         with redis_errors():
             stamp, header, sealed = self._client.hmget(self._keys[0], "stamp", "header", "sealed_header")
-        return None if sealed or not stamp else Stored(msgspec.json.decode(stamp, type=Stamp), header)
+        if sealed:
+            raise Moved("A checkpoint is being folded in.")
+        return Stored(msgspec.json.decode(stamp, type=Stamp), header) if stamp else None
 
-    def scan(self) -> Iterator[dict[bytes, bytes]]:
-        cursor = None
-        while cursor != 0:
+    def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
+        name, cursor = msgspec.json.encode(stamp) if stamp else b"", None
+        while cursor != b"0":
             with redis_errors():
-                cursor, chunk = self._client.hscan(self._keys[1], cursor or 0, count=_SCAN_COUNT)
-            yield chunk
+                page = self._scan(self._keys[:2], [name, cursor or 0, _SCAN_COUNT])
+            if not page:
+                raise Moved("The checkpoint changed while it was read.")
+            cursor, fields = page
+            yield dict(zip(fields[::2], fields[1::2], strict=True))
 
     def write(
         self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes

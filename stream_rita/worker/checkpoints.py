@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from typing import NamedTuple
 
 import structlog
 
-from stream_rita.backends.ports import RolledBack, Stamp, Store, Superseded
+from stream_rita.backends.ports import Moved, RolledBack, Stamp, Store, Superseded
 from stream_rita.core.checkpoint import Changes, Header, Notice, restore, take_changes
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.journal import pack, unpack
@@ -26,18 +27,18 @@ class Loaded(NamedTuple):
 
 def load(store: Store, number: int) -> Generator[None, None, Loaded | None]:
     """The stored shard, if it is there and whole. Starts again if its last owner writes meanwhile."""
-    store.settle()
-    while stored := store.head():
-        header: Header = unpack(stored.header, Header, "The checkpoint in Redis")
-        population = Population(header.standing.timeline.experiment)
-        for chunk in store.scan():
-            restore(population, chunk)
-            yield
-        if store.head() == stored:
+    while True:
+        store.settle()
+        with suppress(Moved):
+            if (stored := store.head()) is None:
+                return None
+            header: Header = unpack(stored.header, Header, "The checkpoint in Redis")
+            population = Population(header.standing.timeline.experiment)
+            for chunk in store.scan(stored.stamp):
+                restore(population, chunk)
+                yield
             whole = len(population) + len(population.tombstones) == header.keys
             return Loaded(stored.stamp, header, Shard(number, header.standing, population)) if whole else None
-        store.settle()
-    return None
 
 
 class _Write(NamedTuple):

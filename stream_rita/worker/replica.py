@@ -1,7 +1,7 @@
 """A shard tied to its inputs. A live worker, a recovering one and `verify` all advance it the same way."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
 import structlog
@@ -30,19 +30,19 @@ class Replica:
         self.log, self.shard, self.position = log, shard, position
         self.closing: Closing | None = None
         self.decided = 0  # The last period decided here, whose counts are in `tally`.
-        self._resources = ExitStack()
+        self._resources, self._opened = ExitStack(), False
 
     def close(self) -> None:
         self._resources.close()
 
-    def replay(self) -> Iterator[Outputs]:
-        """Repeats the journal's entries, as far as it reaches now."""
+    def replay(self, until: int | None = None) -> Iterator[Outputs]:
+        """Repeats the journal's entries up to this offset, or as far as it reaches now. It can be resumed."""
         log, number, experiment = self.log, self.shard.number, self.shard.experiment
         topics = continuity.current_topics(log, experiment, self.position.topic_ids)
         continuity.check_reach(log, experiment, "journal", {number: self.position.journal})
-        if self.position.topic_ids:
+        if self.position.topic_ids and not self._opened:
             self._open_inputs()
-        ends = log.ends("journal", [number])
+        ends = log.ends("journal", [number]) if until is None else {number: until}
         for records in read_batches(log, "journal", {number: self.position.journal}, ends):
             for record in records.rows():
                 entry = journal.unpack_entry(record.value)
@@ -63,10 +63,7 @@ class Replica:
         """Also starts reading any partitions that were added."""
         experiment = self.shard.experiment
         topics = continuity.current_topics(self.log, experiment, self.position.topic_ids)
-        for partition in range(self.shard.number, topics["outcomes"].partitions, experiment.shards):
-            if partition not in self.position.outcomes:
-                self.position.outcomes[partition] = 0
-                self.outcomes.follow(partition, 0)
+        self._follow(range(self.shard.number, topics["outcomes"].partitions, experiment.shards))
 
     def apply(self, step: journal.Step, outcomes: Taken) -> Outputs:
         """Applies a step whose outcomes are these, and whose command, if any, has been read."""
@@ -107,7 +104,14 @@ class Replica:
         self.control = keep(closing(Inbox(log.reader("control"), {0: position.control})))
         self.outcomes = keep(closing(Inbox(log.reader("outcomes"), position.outcomes)))
         self.peers = keep(closing(Peers(log, peers, keep_tallies=self.shard.number == 0)))
+        self._opened = True
         self.check_topics()
+
+    def _follow(self, partitions: Iterable[int]) -> None:
+        for partition in partitions:
+            if partition not in self.position.outcomes:
+                self.position.outcomes[partition] = 0
+                self.outcomes.follow(partition, 0)
 
     def _repeat(self, entry: journal.Entry) -> Iterator[Outputs]:
         if isinstance(entry, journal.Step):
@@ -124,6 +128,7 @@ class Replica:
 
     def _read_step(self, step: journal.Step) -> Waiting[Taken]:
         parts: dict[int, list[Records]] = defaultdict(list)
+        self._follow(step.outcomes)  # Its writer may have seen a new partition before we did.
         while True:
             for partition, records in self.outcomes.take_below(step.outcomes).items():
                 parts[partition].append(records)

@@ -72,6 +72,8 @@ class Runner:
             self._writer = resources.enter_context(closing(self._log.writer(self.number)))
             loaded = yield from load(self._store, self.number)
             loaded = self._if_ours(loaded)
+            if loaded is None:  # Whatever is there is in part, or of another journal, and unfit for lookups.
+                self._store.withdraw()
             shard = loaded.shard if loaded else Shard.at_start(self._first_settings, self.number)
             position = loaded.header.position if loaded else Position()
             self._replica = resources.enter_context(closing(Replica(self._log, shard, position)))
@@ -119,21 +121,21 @@ class Runner:
         self._checkpoints = Checkpoints(self._store, self._executor, self._clock, stamp, base)
         self._gauges = Gauges(_snapshot(shard.standing), loaded.header.close_duration_s if loaded else None)
         self.gauges = self._gauges
+        self._control_end = self._log.ends("control", [0])  # Replay may have read outcomes ahead.
         self._logger.info("Live.", period=shard.timeline.period, individuals=len(shard.population))
 
     def _step(self) -> Iterator[None]:
         replica = self._replica
         outcomes, control, position = replica.outcomes, replica.control, replica.position
 
-        # 1. Read outcomes, and then every command that the broker had by then.
-        arrived = outcomes.fill(0 if self._commanded else LINGER_S)
+        # 1. Read outcomes, and then the next command, if the broker had one by then.
+        if arrived := outcomes.fill(0 if self._commanded else LINGER_S):
+            self._control_end = self._log.ends("control", [0])
         control.fill(0)
-        if arrived:
-            control_end = self._log.ends("control", [0])
-            while not control.has_read(control_end):
-                self._commit_if_due(caught_up=False)
-                control.fill(WAIT_S)
-                yield
+        while not control.has_passed(self._control_end):
+            self._commit_if_due(caught_up=False)
+            control.fill(WAIT_S)
+            yield
 
         # 2. Apply the outcomes that precede the next command, and the command too if none can be missing.
         taken, control_offset = self._cut()
