@@ -10,13 +10,16 @@ from stream_rita.cli import (
     controls,
     demo,
     destroy,
+    export,
     init,
     relay,
     replay,
+    report,
     serve,
     show,
     simulate,
     status,
+    verify,
     worker,
 )
 from stream_rita.core.errors import RitaError
@@ -37,6 +40,7 @@ for command in (
     close.close,
     status.status,
     show.show,
+    verify.verify,
     controls.pause,
     controls.resume,
     controls.override,
@@ -45,6 +49,8 @@ for command in (
     destroy.destroy,
     replay.replay,
     simulate.simulate,
+    export.export,
+    report.report,
 ):
     app.command()(command)
 
