@@ -1,0 +1,186 @@
+"""Kafka in memory: transactions, markers, fencing, and reads of any size."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stream_rita.backends.ports import TopicInfo
+from stream_rita.core.draws import shard_of
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.records import Record, Records
+
+
+@dataclass(eq=False)
+class Transaction:
+    committed: bool | None = None  # None while it is open.
+    partitions: list = field(default_factory=list)  # Those that still lack its marker.
+
+
+class Entry(NamedTuple):
+    timestamp_ms: int
+    value: bytes | None  # None for a marker.
+    transaction: Transaction | None
+
+
+class Partition:
+    def __init__(self, number):
+        self.number, self.entries = number, []
+        self.unmarked = {}  # The first offset of each transaction that has no marker here yet.
+
+    @property
+    def stable_end(self):
+        return min(self.unmarked.values(), default=len(self.entries))
+
+    def committed(self, start=0, end=None):
+        return [
+            Record(self.number, offset, entry.timestamp_ms, entry.value)
+            for offset, entry in enumerate(self.entries[start:end], start)
+            if entry.value is not None and (entry.transaction is None or entry.transaction.committed)
+        ]
+
+
+class Broker:
+    def __init__(self, rng, partitions, shards):
+        self.rng, self.now_ms, self.appended = rng, 1_700_000_000_000, 0
+        counts = dict.fromkeys(("control", "periods", "rejected"), 1)
+        counts |= {"outcomes": partitions, "decisions": partitions, "journal": shards}
+        self.topics = {topic: list(map(Partition, range(count))) for topic, count in counts.items()}
+        self.writers = {}  # The one that may write, by shard.
+        self.ending = []  # Transactions whose outcome is decided, with markers still to write.
+
+    def add_partitions(self, topic, count):
+        partitions = self.topics[topic]
+        partitions += map(Partition, range(len(partitions), len(partitions) + count))
+
+    def append(self, topic, number, value, transaction=None):
+        partition = self.topics[topic][number]
+        if transaction and transaction not in partition.unmarked:
+            partition.unmarked[transaction] = len(partition.entries)
+            transaction.partitions.append(partition)
+        partition.entries.append(Entry(self.now_ms, value, transaction))
+        self.appended += 1
+        return len(partition.entries) - 1
+
+    def end(self, transaction, committed):
+        if transaction.committed is None:
+            transaction.committed = committed
+            self.ending += [transaction] * len(transaction.partitions)
+
+    def write_marker(self, transaction=None):
+        """Makes one ended transaction readable in one partition."""
+        transaction = transaction or self.rng.choice(self.ending)
+        self.ending.remove(transaction)
+        partition = transaction.partitions.pop(self.rng.randrange(len(transaction.partitions)))
+        partition.entries.append(Entry(self.now_ms, None, transaction))
+        del partition.unmarked[transaction]
+
+    def complete(self, transaction):
+        """Aborts it if it is open, and writes its markers."""
+        self.end(transaction, False)
+        while transaction.partitions:
+            self.write_marker(transaction)
+
+
+class MemoryLog:
+    """One process's `Log`. `effect` runs before each call that leaves the process, and may raise or pause."""
+
+    def __init__(self, broker, effect=lambda name: None):
+        self.broker, self.effect = broker, effect
+
+    def describe(self):
+        self.effect("log")
+        return {topic: TopicInfo(topic, len(partitions)) for topic, partitions in self.broker.topics.items()}
+
+    def starts(self, topic, partitions):
+        return dict.fromkeys(partitions, 0)
+
+    def ends(self, topic, partitions):
+        self.effect("log")
+        return {number: len(self.broker.topics[topic][number].entries) for number in partitions}
+
+    def reader(self, topic):
+        return MemoryReader(self, topic)
+
+    def writer(self, shard):
+        self.effect("log")
+        if last := self.broker.writers.get(shard):
+            self.broker.complete(last.transaction)
+        self.broker.writers[shard] = writer = MemoryWriter(self, shard)
+        return writer
+
+
+class MemoryReader:
+    def __init__(self, log, topic):
+        self._log, self._partitions, self._rng = log, log.broker.topics[topic], log.broker.rng
+        self._positions, self._paused = {}, set()
+        self._speeds = {}  # How often a read brings anything from each partition.
+
+    def follow(self, partition, offset):
+        self._positions[partition], self._speeds[partition] = offset, self._rng.choice([0.2, 0.7, 1, 1])
+
+    def read(self, timeout_s):
+        self._log.effect("log")
+        arrived = {}
+        for number, start in self._positions.items():
+            partition = self._partitions[number]
+            if start > len(partition.entries):
+                raise Unavailable("The offset is out of range.")
+            end = partition.stable_end
+            if end > start and number not in self._paused and self._rng.random() < self._speeds[number]:
+                self._positions[number] = end = min(end, start + self._rng.choice([1, 3, 10, 1000]))
+                if records := partition.committed(start, end):
+                    arrived[number] = Records.of(records)
+        return arrived
+
+    def positions(self):
+        return self._positions.copy()
+
+    def pause(self, partition, paused):
+        (self._paused.add if paused else self._paused.discard)(partition)
+
+    def close(self):
+        pass
+
+
+class MemoryWriter:
+    def __init__(self, log, shard):
+        self.log, self._broker, self._shard = log, log.broker, shard
+        self.transaction = Transaction()
+        self._queued = defaultdict(list)
+
+    def publish(self, topic, messages):
+        count = len(self._broker.topics[topic])
+        for key, value in zip(*messages, strict=True):
+            self._queued[topic, shard_of(key or "", count)].append(value)
+        self._send([place for place in self._queued if self._broker.rng.random() < 0.5])
+
+    def commit(self, journal):
+        self._queued["journal", self._shard] += journal
+        self._send(list(self._queued))
+        end = len(self._broker.topics["journal"][self._shard].entries) + 1
+        self._request("commit")
+        self._broker.end(self.transaction, True)
+        self.log.effect("committed")
+        return end
+
+    def note_progress(self, offsets):
+        pass
+
+    def close(self):
+        if self._broker.rng.random() < 0.5:  # The abort is only an attempt.
+            self._broker.end(self.transaction, False)
+
+    def _send(self, places):
+        self._broker.rng.shuffle(places)
+        for place in places:
+            self._request("log")
+            if self.transaction.committed:  # A transaction begins only when the last has all its markers.
+                self._broker.complete(self.transaction)
+                self.transaction = Transaction()
+            for value in self._queued.pop(place):
+                self._broker.append(*place, value, self.transaction)
+
+    def _request(self, name):
+        self.log.effect(name)
+        if self._broker.writers[self._shard] is not self or self.transaction.committed is False:
+            raise Unavailable("This producer is fenced.")

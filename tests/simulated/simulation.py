@@ -1,0 +1,245 @@
+"""Runs workers as coroutines, switching between them and injecting faults at their effects."""
+
+import random
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from unittest.mock import patch
+
+import structlog
+from greenlet import getcurrent, greenlet
+
+from stream_rita.backends import inbox
+from stream_rita.backends.store import RedisStore
+from stream_rita.core import checkpoint, journal, outputs
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.settings import Experiment
+from stream_rita.worker import checkpoints, runner, verify
+from tests.simulated import checkers
+from tests.simulated.inputs import Upstream
+from tests.simulated.log import Broker, MemoryLog
+from tests.simulated.store import Client, Server
+from tests.support.streams import random_settings
+
+FAULTS = ("crash", "error", "zombie", "handover", "outage", "flush", "rollback")
+# Most effects are idle reads, so the rare ones get faults more often.
+RISK = {"log": 1, "commit": 8, "committed": 8, "store": 3, "stored": 3}
+MOST_FAULTS = 12
+PATIENCE_TURNS = 20_000
+IDLE_MS = 7_000  # Longer than any of the runner's timers.
+
+
+class Process:
+    """Holds one runner, or `verify`. It is the runner's executor too."""
+
+    def __init__(self, simulation, faulty=True):
+        self._simulation, self.faulty = simulation, faulty
+        self.threads, self.runner, self.frozen_until = [], None, 0
+        self.log = MemoryLog(simulation.broker, self._effect)
+
+    def store(self, shard):
+        client = Client(self._simulation.server, self._effect)
+        return RedisStore(client, self._simulation.experiment.name, shard)
+
+    def drive(self, steps):
+        def run():
+            try:
+                with closing(steps):
+                    for _ in steps:
+                        pass
+            except Unavailable:  # Anything else would stop a real worker, and fails the seed.
+                pass
+
+        self.threads.append(greenlet(run, self._simulation.scheduler))
+        self.main = self.threads[-1]
+
+    def submit(self, call, *arguments):
+        future = Future()
+
+        def run():
+            try:
+                future.set_result(call(*arguments))
+            except Unavailable as error:
+                future.set_exception(error)
+
+        self.threads.append(greenlet(run, self._simulation.scheduler))
+        return future
+
+    def _effect(self, name):
+        self._simulation.effect(self, name)
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        shards = rng.choice([1, 1, 1, 2, 2, 3, 4])
+        self.experiment = Experiment(**random_settings(seed, shards=shards, min_ranked=2))
+        self.broker, self.server = Broker(rng, shards * rng.randint(1, 3), shards), Server()
+        self.upstream = Upstream(rng, self.broker, self.experiment)
+        self.scheduler, self.turn, self._effects_left = getcurrent(), 0, 0
+        self.injected = Counter()  # By fault and effect.
+        # Each seed has its own few faults, because a mix of all of them hides what one does repeatedly.
+        self._faults = rng.sample(FAULTS, rng.randint(1, len(FAULTS)))
+        self._fault_rate = rng.choice([0.001, 0.003, 0.01])
+        self._outage_until = 0
+        self._processes, self._abandoned, self._owners = [], [], {}
+
+    def run(self):
+        try:
+            self._storm()
+            self._calm()
+        finally:
+            self._effects_left = float("inf")
+            for thread in (thread for each in self._processes + self._abandoned for thread in each.threads):
+                thread.throw()
+        checkers.check(self.broker, self.server.history, self.experiment, self.upstream.ordered)
+
+    def effect(self, process, name):
+        rng = self.rng
+        self._effects_left -= 1
+        if self._effects_left < 0:
+            self.scheduler.switch()
+        if not process.faulty:
+            return
+        if rng.random() < self._fault_rate * RISK[name] and self.injected.total() < MOST_FAULTS:
+            fault = rng.choice(self._faults)
+            self.injected[fault, name] += 1
+            self._inject(fault, process)
+        if name == "store" and self.turn < self._outage_until:
+            raise Unavailable("Redis is away.")
+
+    def _inject(self, fault, process):
+        rng, shard = self.rng, process.runner.number
+        match fault:
+            case "crash":
+                self._kill(process)
+                self.scheduler.switch()
+            case "error":  # Around a commit, this is the doubt: it did not happen, or it did.
+                raise Unavailable("The request timed out.")
+            case "zombie":
+                if self._owners[shard] is process:
+                    self._take(shard)
+                process.frozen_until = self.turn + rng.choice([0, 5, 20, 100])
+                self.scheduler.switch()
+            case "handover":
+                process.runner.stopping = True
+            case "outage":
+                self._outage_until = self.turn + rng.choice([3, 20, 60])
+            case "flush":
+                self.server.restore({})
+            case "rollback":
+                self.server.restore(rng.choice(self.server.history[-rng.choice([4, 12, 10_000]) :]))
+
+    def _storm(self):
+        rng = self.rng
+        verify_at = rng.randrange(400)
+        turns_per_record = rng.choice([0, 1, 3, 6]) * self.experiment.shards
+        for _ in self.upstream.send():
+            for _ in range(rng.randint(0, 2 * turns_per_record)):
+                self._take_turn(rng.choice([1, 1, 5, 50, 300]))
+                if self.turn == verify_at:
+                    self._verify()
+        for _ in range(rng.choice([30, 100]) * self.experiment.shards):
+            self._take_turn(rng.choice([1, 1, 5, 50, 300]))
+
+    def _calm(self):
+        """Without faults, the workers must catch up, and then write nothing."""
+        self._fault_rate = self._outage_until = 0
+        for process in self._processes.copy():
+            if process.faulty and process not in self._owners.values():
+                self._kill(process)
+        quiet_since_ms, writes, deadline = self.broker.now_ms, None, self.turn + PATIENCE_TURNS
+        while self.broker.now_ms < quiet_since_ms + IDLE_MS:
+            assert self.turn < deadline, "The workers never caught up, or never stopped writing."
+            for writer in self.broker.writers.values():  # Transactions time out.
+                if all(writer.log is not process.log for process in self._processes):
+                    self.broker.end(writer.transaction, False)
+            caught_up = self._caught_up()
+            self._take_turn(1000 // self.experiment.shards if caught_up else 100)
+            if not caught_up or writes != (writes := (self.broker.appended, len(self.server.history))):
+                quiet_since_ms = self.broker.now_ms
+
+    def _caught_up(self):
+        if self.broker.ending or len(self._processes) > self.experiment.shards:
+            return False
+        topics, shards = self.broker.topics, self.experiment.shards
+        for shard in range(shards):
+            head, _ = checkers.stored(self.server.keys, self.experiment, shard)
+            if b"notice" not in head or b"writing" in head or not self._owners[shard].runner.gauges:
+                return False
+            position = checkers.header_of(head[b"header"]).position
+            read_to = [(topics["control"][0], position.control), (topics["journal"][shard], position.journal)]
+            read_to += [(p, position.outcomes.get(p.number, 0)) for p in topics["outcomes"][shard::shards]]
+            if any(partition.committed(offset) for partition, offset in read_to):
+                return False
+        return True
+
+    def _take_turn(self, elapsed_ms):
+        rng = self.rng
+        self.turn += 1
+        self.broker.now_ms += elapsed_ms
+        while self.broker.ending and rng.random() < 0.6:
+            self.broker.write_marker()
+        for shard in range(self.experiment.shards):
+            if self._owners.get(shard) not in self._processes or self._owners[shard].main.dead:
+                self._take(shard)
+        awake = [each for each in self._processes if each.frozen_until <= self.turn]
+        if awake:
+            process = rng.choice(awake)
+            thread, self._effects_left = rng.choice(process.threads), rng.choice([1, 2, 6, 20])
+            thread.switch()
+            if thread.dead:  # A write may outlive its runner.
+                process.threads.remove(thread)
+                if not process.threads:
+                    self._processes.remove(process)
+
+    def _clock(self):
+        return self.broker.now_ms / 1000
+
+    def _take(self, shard):
+        self._owners[shard] = process = Process(self)
+        store = process.store(shard)
+        process.runner = runner.Runner(process.log, store, self.experiment, shard, process, self._clock)
+        process.drive(process.runner.run())
+        self._processes.append(process)
+
+    def _kill(self, process):
+        self._processes.remove(process)
+        self._abandoned.append(process)
+
+    def _verify(self):
+        """Beside the workers and their faults, it must find no difference."""
+        process = Process(self, faulty=False)
+        stores = list(map(process.store, range(self.experiment.shards)))
+        process.drive(verify.Verifier(process.log, stores, self.experiment, sleep=lambda _: None).run())
+        self._processes.append(process)
+        self.injected["verify", "beside"] += 1
+
+
+def simulate(seed):
+    """Raises if a promise is broken. Returns how often each fault was injected at each kind of effect."""
+    rng, silent = random.Random(f"sizes {seed}"), structlog.wrap_logger(structlog.ReturnLogger(), [_drop])
+    replaced = [  # Sizes at which a few individuals fill several chunks, pieces and buffers.
+        (checkpoint, "_CHUNK", rng.choice([2, 5, 100])),
+        (outputs, "_CHUNK", rng.choice([2, 100])),
+        (journal, "PIECE_BYTES", rng.choice([16, 10_000])),
+        (inbox, "HOLD_BYTES", rng.choice([100, 1_000, 1_000_000])),
+        (runner, "_BACKLOG", rng.choice([1, 10_000])),
+        (verify, "READ_ATTEMPTS", 3),
+        (runner, "logger", silent),
+        (checkpoints, "logger", silent),
+    ]
+    with ExitStack() as stack:
+        for replacement in replaced:
+            stack.enter_context(patch.object(*replacement))
+        simulation = Simulation(seed)
+        try:
+            simulation.run()
+        except Exception as error:
+            error.add_note(f"To repeat it: python -m tests.simulated --first {seed} --seeds 1")
+            raise
+    return simulation.injected
+
+
+def _drop(*_):
+    raise structlog.DropEvent
