@@ -332,11 +332,7 @@ class Pooled(Policy):
                 cohort.memory[name].T[:] = table
         beliefs = Beliefs(model, memory, cohort.period + 1)
         sds = np.sqrt(beliefs.doubts + np.abs(model.covariance.diagonal()[model.at_means, None]))
-        hopes = beliefs.expected + OPTIMISM * sds
-        odds = 1 / (1 + (hopes.max(axis=0) - hopes) * (SHARPNESS / 16) / sds)
-        for _ in range(4):  # The 16th power, which is near to an exponential and never reaches 0.
-            odds *= odds
-        return self._within_bounds(odds).T
+        return self._probabilities(beliefs.expected + OPTIMISM * sds, sds).T
 
     def merits(self, common: Common, memory: Columns) -> Floats:
         model, tables = Model.of(common, self._arms), Memory.of(memory)
@@ -347,22 +343,27 @@ class Pooled(Policy):
         return shares.T
 
     def staying(self) -> Floats:
-        return self._within_bounds(np.maximum(np.eye(self._arms), 1e-30)).T
+        return self._probabilities(np.eye(self._arms), np.array(1e-9)).T
 
-    def _within_bounds(self, odds: Floats) -> Floats:
-        """Gives each arm the lower bound, and shares out the rest by the odds, up to the upper bound."""
+    def _probabilities(self, hopes: Floats, sds: Floats) -> Floats:
+        """Gives each arm the lower bound, and shares out the rest, up to the upper bound."""
         low, high = self.experiment.bounds
         spare, room = max(1 - self._arms * low, 0), high - low
-        extra = odds * (spare / _total(odds))
+        extra = spare * _shares(hopes, sds)
         if spare > room + 1e-12:
-            full = np.zeros(odds.shape, bool)
-            for _ in range(self._arms - 1):
-                full |= extra > room
-                open_odds = odds * ~full
+            full = np.zeros(hopes.shape, bool)
+            for _ in range(self._arms - 1):  # The arms with room compete afresh for what is left.
+                full |= extra > room + 1e-12
                 left = np.maximum(spare - room * full.sum(axis=0), 0)
-                extra = room * full + open_odds / np.maximum(_total(open_odds), 1e-300) * left
-        bounded: Floats = low + extra
-        return bounded
+                extra = np.where(full, room, left * _shares(np.where(full, -np.inf, hopes), sds))
+        return low + extra
+
+
+def _shares(hopes: Floats, sds: Floats) -> Floats:
+    odds: Floats = 1 / (1 + (hopes.max(axis=0) - hopes) * (SHARPNESS / 16) / sds)
+    for _ in range(4):  # The 16th power stands in for an exponential.
+        odds *= odds
+    return odds / _total(odds)
 
 
 def _remember(model: Model, memory: Memory, cohort: Cohort) -> None:
