@@ -22,7 +22,7 @@ _OPTIONS_OF = {
     "paper": {"out"},
     "log": {"individual", "time", "value", "period", "time_format", "advantage", "config", *_SETTINGS},
 }
-_USUAL_SEEDS = {"world": 10, "paper": 100, "log": 20}
+_USUAL_SEEDS = {"world": 10, "paper": 100, "log": 10}
 
 
 def simulate(
@@ -32,7 +32,7 @@ def simulate(
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Forecast on a real log.")] = None,
     seeds: Annotated[
         int | None,
-        typer.Option(min=1, max=100_000, help="How many runs: 10, 100 for the paper, 20 for a log."),
+        typer.Option(min=1, max=100_000, help="How many runs: 10, or 100 for the paper."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="The first run's seed.")] = 0,
     individuals: Annotated[int | None, typer.Option(help="World: how many.")] = None,
@@ -71,6 +71,7 @@ def simulate(
         chosen = load_world(world, individuals=individuals, periods=periods, noise_sd=noise)
         experiment = _experiment(config, flags | {"arms": tuple(chosen.arms)}, {"measure": "mean"})
         result = _compare(chosen, experiment, runs, against, diagnose)
+        lines = simulate_text.comparison(result)
     elif log is not None:
         from stream_rita.study.logfile import read_log
 
@@ -87,12 +88,14 @@ def simulate(
             log, individual=individual, time=time, value=value, period=period, time_format=time_format
         )
         result = _forecast(outcomes, experiment, runs, advantage)
+        lines = simulate_text.forecast(result)
     else:
         result = _reproduce(runs, out)
+        lines = simulate_text.reproduction(result)
     if as_json:
         print_json(result)
     else:
-        typer.echo(simulate_text.describe(result))
+        typer.echo("\n".join(lines))
 
 
 def _mode(context: typer.Context) -> str:
@@ -151,7 +154,8 @@ def _compare(
 
 
 def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
-    from stream_rita.study.forecast import SPREADS, forecast
+    with _study_extra("--log"):
+        from stream_rita.study.forecast import SPREADS, forecast
     from stream_rita.study.planting import Recording
 
     recording = Recording(log, experiment)

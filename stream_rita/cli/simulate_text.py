@@ -1,19 +1,13 @@
 """The results of `simulate`, for a terminal."""
 
+from typing import TYPE_CHECKING
+
 from stream_rita.cli.common import printable
 from stream_rita.study.comparison import Comparison, Mean
-from stream_rita.study.forecast import POWER, Forecast, Prospect
 from stream_rita.study.paper import ENOUGH_SEEDS, Reproduction
 
-
-def describe(result: Comparison | Forecast | Reproduction) -> str:
-    match result:
-        case Comparison():
-            return "\n".join(_comparison(result))
-        case Forecast():
-            return "\n".join(_forecast(result))
-        case Reproduction():
-            return "\n".join(_reproduction(result))
+if TYPE_CHECKING:
+    from stream_rita.study.forecast import Forecast, Prospect
 
 
 def _table(*rows: list[str]) -> list[str]:
@@ -36,7 +30,7 @@ def _mean(mean: Mean, decimals: int, sign: str = "") -> str:
     )
 
 
-def _comparison(result: Comparison) -> list[str]:
+def comparison(result: Comparison) -> list[str]:
     decimals = _decimals(max(system.regret.mean for system in result.systems.values())) + 1
     rows = [
         [
@@ -52,7 +46,7 @@ def _comparison(result: Comparison) -> list[str]:
     lines = [
         result.verdict,
         *_table(["System", "Gain", "Regret", "Switch rate", *on_arms], *rows),
-        f"{result.individuals:,} individuals, {result.periods:,} periods. Seeds: {result.seeds:,}.",
+        f"Individuals: {result.individuals:,}. Periods: {result.periods:,}. Seeds: {result.seeds:,}.",
         "Gain is over rct and regret is behind the oracle, per individual, with standard errors over seeds.",
         f"Keeping every arm at the lower bound costs a regret of {result.regret_floor:.{decimals}f}.",
     ]
@@ -62,21 +56,18 @@ def _comparison(result: Comparison) -> list[str]:
         )
         lines.append(f"Longitudinal RCT, first seed: average response a period is {effects}.")
     if result.diagnosis == []:
-        lines.append(
-            "Diagnosis, first seed: nothing to test, as the attribute or the last arm does not vary."
-        )
+        lines.append("Diagnosis, first seed: the attribute or the last arm does not vary.")
     for found in result.diagnosis or ():
         link = "goes with" if found.significant else "shows no link to"
-        lines.append(
-            f"Diagnosis, first seed: {found.attribute} {link} the last arm (p = {found.adjusted_p_value:.2g})."
-        )
+        evidence = f"p = {found.adjusted_p_value:.2g}"
+        lines.append(f"Diagnosis, first seed: {found.attribute} {link} the last arm ({evidence}).")
         for level in found.levels:
             on_each = ", ".join(f"{printable(arm)} {share:.0%}" for arm, share in level.shares.items())
             lines.append(f"  {found.attribute} = {level.value}: {on_each}")
     return lines
 
 
-def _reproduction(result: Reproduction) -> list[str]:
+def reproduction(result: Reproduction) -> list[str]:
     rows = [
         [
             row.figure,
@@ -98,7 +89,7 @@ def _reproduction(result: Reproduction) -> list[str]:
     ]
 
 
-def _forecast(result: Forecast) -> list[str]:
+def forecast(result: "Forecast") -> list[str]:
     decimals, rows = _decimals(result.scenarios[-1].gap) + 1, []
     for name in result.break_even:
         for scenario in result.scenarios:
@@ -126,12 +117,12 @@ def _forecast(result: Forecast) -> list[str]:
         "Spread       The SD over individuals of the difference between two arms, in SDs of the values.",
         "Gap          What that puts between someone's best and worst arm, per response, in the log's units.",
         "Gain         Over the best single arm, per response, with its standard error over seeds.",
-        f"Holdout      The share of these individuals that gives an {POWER:.0%} chance to see the gain.",
-        f"Individuals  How many like them give that chance with a holdout of {result.holdout:.0%}.",
+        f"Holdout      The share that gives `report` an {result.power:.0%} chance to show that gain.",
+        f"Individuals  How many like these give that chance with a holdout of {result.holdout:.0%}.",
     ]
 
 
-def _needs(prospect: Prospect) -> list[str]:
+def _needs(prospect: "Prospect") -> list[str]:
     if prospect.individuals_needed is None:
         return ["-", "-"]
     holdout = "too few" if prospect.holdout_needed is None else f"{prospect.holdout_needed:.0%}"

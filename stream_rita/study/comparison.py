@@ -69,7 +69,8 @@ def compare(
             measured[name].append(_measure(track, tracks[BASELINE]))
             if seed == seeds[0] and isinstance(track.system, LongitudinalRct):
                 estimates = map(Mean, *(column.tolist() for column in track.system.estimate()))
-                average_effects = dict(zip(experiment.arms, estimates, strict=True))
+                by_arm = zip(experiment.arms, estimates, strict=True)
+                average_effects = {arm: effect for arm, effect in by_arm if np.isfinite(effect.mean)}
         if diagnose and seed == seeds[0]:
             diagnosis = _diagnosis(tracks[experiment.policy])
         del tracks  # Or two seeds' populations would be in memory at once.
@@ -114,7 +115,9 @@ def _result(experiment: Experiment, rows: list[list[float]]) -> Result:
 def _verdict(policy: str, result: Result, seeds: int) -> str:
     gain, tally = result.gain, f"It is ahead in {result.ahead} of {seeds} seeds."
     if gain.error is None:
-        return f"In this one seed, {policy} ends {gain.mean:+.3g} per individual from a plain trial."
+        return (
+            f"In this one seed, the gain of {policy} over a plain trial is {gain.mean:+.3g} per individual."
+        )
     if abs(gain.mean) <= 2 * gain.error:
         return f"These seeds cannot tell {policy} from a plain trial in this world. {tally}"
     outcome = "beats" if gain.mean > 0 else "loses to"

@@ -11,20 +11,21 @@ import msgspec
 import numpy as np
 from pydantic import ValidationError
 
-from stream_rita.core.arrays import Ints
+from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
-from stream_rita.study.baselines import Oracle, System, highest
+from stream_rita.study.baselines import System, highest
 from stream_rita.study.comparison import Mean
+from stream_rita.study.estimates import FEWEST, alpha_at
 from stream_rita.study.planting import PlantedLog, Recording
-from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
+from stream_rita.study.simulation import CorePolicy, MakeSystem, run
 from stream_rita.study.worlds import Period, Realisation
 
 SPREADS = (0, 0.1, 0.2, 0.4, 0.8, 1.6)
 USUAL_CALIPER = 0.05
 USUAL_HOLDOUT = 0.2
 POWER = 0.8
-_HOLDOUTS = np.arange(1, 51) / 100
+_HOLDOUTS = [percent / 100 for percent in range(1, 51)]
 
 
 class Prospect(msgspec.Struct):
@@ -52,6 +53,7 @@ class Forecast(msgspec.Struct):
     left_out: int  # Outcomes outside `range`.
     advantage: float
     holdout: float
+    power: float
     seeds: int
     break_even: dict[str, float | None]  # The spread from which each policy is ahead, if there is one.
     scenarios: list[Scenario]
@@ -69,6 +71,29 @@ class _OneArm(System):
 class _WorstArm(System):
     def choose(self, period: Period) -> Ints:
         return highest(period.shortfalls(self.experiment.sign))
+
+
+class _Totalled(System):
+    """Another system, and what the report would compare: each individual's total over single outcomes."""
+
+    def __init__(self, make: MakeSystem, realisation: Realisation, experiment: Experiment) -> None:
+        super().__init__(realisation, experiment)
+        assert isinstance(realisation, PlantedLog)
+        self._system, self._outcomes = make(realisation, experiment), realisation.recording.outcomes
+        self.scores = np.zeros(realisation.size)
+
+    def choose(self, period: Period) -> Ints:
+        return self._system.choose(period)
+
+    def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
+        self._system.learn(period, arms, responses)
+        self.scores[period.present] += responses * self._outcomes[period.number - 1] * self.experiment.sign
+
+
+def _contrast(policy: System, single: System) -> list[float]:
+    """What a holdout comparison would meet: the difference in totals, and their variance in both groups."""
+    assert isinstance(policy, _Totalled) and isinstance(single, _Totalled)
+    return [float(np.mean(policy.scores - single.scores)), policy.scores.var(), single.scores.var()]
 
 
 def variants(experiment: Experiment) -> dict[str, Experiment]:
@@ -104,6 +129,7 @@ def forecast(
         left_out=recording.left_out,
         advantage=advantage,
         holdout=holdout,
+        power=POWER,
         seeds=len(seeds),
         break_even=break_even,
         scenarios=scenarios,
@@ -131,8 +157,9 @@ def _scenario(
 ) -> Scenario:
     experiment, policies = recording.experiment, variants(recording.experiment)
     one_arm = {f"arm {arm}": partial(_OneArm, arm) for arm in range(len(experiment.arms))}
-    systems: dict[str, MakeSystem] = {"best": Oracle, "worst": _WorstArm, **one_arm}
-    systems |= {name: partial(_policy_under, settings) for name, settings in policies.items()}
+    compared = one_arm | {name: partial(_policy_under, settings) for name, settings in policies.items()}
+    systems: dict[str, MakeSystem] = {name: partial(_Totalled, make) for name, make in compared.items()}
+    systems["worst"] = _WorstArm
     per_response = len(recording.attendance.original) / recording.responses
 
     gaps, oracle_gains, measured = [], [], defaultdict(list)
@@ -145,7 +172,7 @@ def _scenario(
         for name in policies:
             track = tracks[name]
             gain = track.gains(single).mean() * per_response
-            measured[name].append([gain, track.switch_rate, *_contrast(recording, track, single)])
+            measured[name].append([gain, track.switch_rate, *_contrast(track.system, single.system)])
     prospects = {name: _prospect(recording, holdout, rows) for name, rows in measured.items()}
     return Scenario(spread, float(np.mean(gaps)), float(np.mean(oracle_gains)), prospects)
 
@@ -154,31 +181,28 @@ def _policy_under(settings: Experiment, realisation: Realisation, _: Experiment)
     return CorePolicy(realisation, settings)
 
 
-def _contrast(recording: Recording, policy: Track, single: Track) -> list[float]:
-    """What a holdout comparison would meet: the difference in totals, and their variance in both groups."""
-    return [policy.gains(single).mean(), policy.totals.var(), single.totals.var()]
-
-
 def _prospect(recording: Recording, holdout: float, rows: list[list[float]]) -> Prospect:
     gains, switch_rates, *contrast = np.transpose(rows).tolist()
-    difference, policy_variance, single_variance = np.mean(contrast, axis=1).tolist()
     gain = Mean.of(gains)
     prospect = Prospect(gain, sum(each > 0 for each in gains), float(np.mean(switch_rates)), None, None)
+    difference, policy_variance, single_variance = np.mean(contrast, axis=1).tolist()
     if min(difference, gain.mean - 2 * (gain.error or 0)) > 0:
-        errors = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(POWER)
-
-        def needed(share: float) -> int:
-            # The holdout is split evenly over the arms, and only its part on the best one counts here.
-            variance = (
-                policy_variance / (1 - share) + single_variance * len(recording.experiment.arms) / share
-            )
-            return math.ceil(float(variance * (errors / difference) ** 2))
-
-        enough = (
-            share for share in _HOLDOUTS.tolist() if needed(share) <= len(recording.attendance.original)
-        )
+        needed = partial(_individuals_needed, recording, difference, policy_variance, single_variance)
+        enough = (share for share in _HOLDOUTS if needed(share) <= len(recording.attendance.original))
         prospect.holdout_needed, prospect.individuals_needed = next(enough, None), needed(holdout)
     return prospect
+
+
+def _individuals_needed(
+    recording: Recording, difference: float, policy_variance: float, single_variance: float, holdout: float
+) -> int:
+    """For the report's interval, after as many periods as the log has, to exclude zero with `POWER`."""
+    arm_count = len(recording.experiment.arms)
+    errors = sum(map(NormalDist().inv_cdf, (1 - alpha_at(recording.last_period) / arm_count / 2, POWER)))
+    # The holdout is split evenly over the arms, and only its part on the best one counts here.
+    on_policy, on_single = 1 - holdout, holdout / arm_count
+    variance = policy_variance / on_policy + single_variance / on_single
+    return math.ceil(max(variance * (errors / difference) ** 2, FEWEST / min(on_policy, on_single)))
 
 
 def _verdict(name: str, break_even: float | None, scenarios: list[Scenario]) -> str:

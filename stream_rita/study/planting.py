@@ -72,6 +72,7 @@ class Recording:
                 f'With measure "{experiment.measure}" this log has no responses that differ, so there is '
                 "nothing to forecast from. Check --value, --measure, --period and any `range` in the config."
             )
+        self.last_period = int(periods[-1])
         # A period in which nobody responds changes nothing, and would only take time.
         _, self.starts, periods = np.unique(periods, return_index=True, return_inverse=True)
         self.attendance = Attendance.of(who, periods + 1)
@@ -79,6 +80,10 @@ class Recording:
         renumbered = np.zeros(len(log.individuals), np.int64)
         renumbered[self.attendance.original] = np.arange(len(self.attendance.original))
         self.who = renumbered[who]
+        # How many values make each response, in the order of `attendance.present`.
+        self.outcomes = [
+            np.unique(part, return_counts=True)[1] for part in np.split(self.who, self.starts[1:])
+        ]
         self.below, self.through = (np.searchsorted(self.ordered, values, side) for side in ("left", "right"))
         # What is left to do with the values is to average them: a lone response is its own mean.
         self.experiment = experiment.model_copy(update={"measure": "mean", "range": None})
@@ -93,10 +98,10 @@ class PlantedLog(Realisation):
         lead = recording.experiment.sign * advantage * _LOG_ODDS_SD / 2
         arms = {name: Effect(mean=lead if name == names[0] else -lead, sd=sd) for name in names}
         super().__init__(World(arms=arms, noise_sd=0).attending(recording.attendance), seed)
-        self._recording = recording
+        self.recording = recording
 
     def periods(self) -> Iterator[Period]:
-        recording, count = self._recording, len(self._recording.ordered)
+        recording, count = self.recording, len(self.recording.ordered)
         # Tied values are spread at random over the places that they share.
         places = self.random("ties").uniform(recording.below, recording.through) / count
         with np.errstate(divide="ignore"):  # The lowest place may be 0, and then stays the lowest.

@@ -30,7 +30,7 @@ def without_the_extra(*arguments):
 
 @pytest.fixture
 def log(tmp_path):
-    right = np.random.default_rng(0).integers(2, size=(8, 40, 5))
+    right = np.random.default_rng(0).integers(2, size=(4, 40, 10))
     rows = [f"u{who};2026-03-{day + 1:02d}T10:00:00Z;{each}" for (day, who, _), each in np.ndenumerate(right)]
     path = tmp_path / "log.csv"
     path.write_text("\n".join(["learner;time;value", *rows]))
@@ -95,7 +95,7 @@ def test_the_paper_draws_four_figures_and_judges_nothing_on_few_seeds(tmp_path):
 def test_a_forecast_reads_the_log_and_covers_every_spread(log):
     arguments = ("--log", log, "--individual", "learner", "--measure", "mean", "--seeds", 2, "--caliper", 0.1)
     result, text = json.loads(simulate(*arguments, "--json")), simulate(*arguments)
-    assert [result[key] for key in ("individuals", "periods", "responses")] == [40, 8, 320]
+    assert [result[key] for key in ("individuals", "periods", "responses")] == [40, 4, 160]
     assert {"rita", "rita with caliper 0.1"} <= set(result["break_even"])
     gaps = [scenario["gap"] for scenario in result["scenarios"]]
     assert gaps[-1] > 5 * gaps[0] > 0

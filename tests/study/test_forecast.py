@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 
+from stream_rita.core.draws import held_out
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment
+from stream_rita.study.estimates import POLICY, against_holdout
 from stream_rita.study.forecast import crossing, forecast
 from stream_rita.study.logfile import OutcomeLog, read_log
 from stream_rita.study.planting import PlantedLog, Recording
+from stream_rita.study.simulation import steps
 
 
 def record(who, periods, values, measure="mean", **settings):
@@ -79,6 +82,22 @@ def test_rita_wins_once_individuals_differ_enough_and_the_caliper_calms_it():
     assert alike["rita"].gain.mean < 0 < different["rita"].gain.mean < result.scenarios[1].oracle_gain
     assert 0 < result.break_even["rita"] < 1.6
     assert different["rita with caliper 0.05"].switch_rate < different["rita"].switch_rate * 0.7
+
+
+def test_the_individuals_needed_give_the_report_its_power():
+    def noise(individuals):
+        return regular(np.random.default_rng(0).normal(size=(10, individuals)), holdout=0.4)
+
+    prospect = forecast(noise(3000), 0.4, range(3), [3]).scenarios[0].policies["rita"]
+    assert prospect.individuals_needed < 3000 and prospect.holdout_needed < 0.4
+    recording, seen = noise(prospect.individuals_needed), []
+    for seed in range(50):
+        planted = PlantedLog(recording, 0.4, 3, seed)
+        *_, last = steps(planted, recording.experiment)
+        final = last.shard.population.gather(("seed", "arm", "lifetime_total"), np.arange(planted.size))
+        groups = np.where(held_out(final["seed"], 0.4), final["arm"].astype(int), POLICY)
+        seen.append(against_holdout(final["lifetime_total"], groups, 2, period=10)[0].side() == 1)
+    assert np.mean(seen) == pytest.approx(0.8, abs=0.15)
 
 
 def test_the_tutor_log_keeps_its_attendance(shared_data):
