@@ -178,11 +178,12 @@ class Relay(Collector):
                 while group.generation is generation and not self.stopping.is_set():
                     self._beat_s = time.monotonic()
                     messages = reader.read(_BATCH_WAIT_S)
-                    if self._beat_s > audited_s + _AUDIT_EVERY_S:
+                    moved = not reader.positions.items() <= committed.items()
+                    if moved or self._beat_s > audited_s + _AUDIT_EVERY_S:
                         audited_s = self._beat_s
                         if source.describe().id != topic.id:
                             raise Unavailable(f"{source.topic} was deleted and made again.")
-                    if not reader.positions.items() <= committed.items():
+                    if moved:
                         committed |= reader.positions
                         bookmark = Bookmark(source.topic, topic.id, committed)
                         mapped = self._translator.map(messages)

@@ -10,7 +10,7 @@ from confluent_kafka.admin import OffsetSpec
 from stream_rita.backends.kafka.clients import Clients, failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, TOPICS, KafkaLog, error_code
 from stream_rita.backends.ports import TopicInfo
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 
 BATCH = 30_000
 Offsets = dict[int, int]  # By partition.
@@ -57,18 +57,21 @@ class Source:
     def __init__(self, log: KafkaLog, topic: str) -> None:
         if topic in map(log.clients.topic, TOPICS):
             raise RitaError(f"source.topic is {topic}, one of the experiment's own. Name the app's topic.")
-        self.log, self.topic = log, topic
+        self.log, self.topic, self._seen = log, topic, False
 
     def describe(self) -> TopicInfo:
         def ask() -> TopicInfo:
             topics = TopicCollection([self.topic])
             answer = self.log.admin.describe_topics(topics, request_timeout=REQUEST_TIMEOUT_S)[self.topic]
             if error_code(answer) == KafkaError.UNKNOWN_TOPIC_OR_PART:
-                servers = self.log.clients.servers
-                raise RitaError(f"Kafka at {servers} has no topic {self.topic}. Check source.topic.")
+                # One that was there may be back: a broker's view can trail, or the app may remake it.
+                kind, servers = Unavailable if self._seen else RitaError, self.log.clients.servers
+                raise kind(f"Kafka at {servers} has no topic {self.topic}. Check source.topic.")
             return TopicInfo(str(answer.result().topic_id), len(answer.result().partitions))
 
-        return self.log.request(ask, f"looking for {self.topic}")
+        found = self.log.request(ask, f"looking for {self.topic}")
+        self._seen = True
+        return found
 
     def starts(self, partitions: int) -> Offsets:
         return self._offsets(partitions, OffsetSpec.earliest())  # type: ignore[no-untyped-call]

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from stream_rita.backends.config import config_from
+from stream_rita.core.errors import RitaError
+from stream_rita.core.mapping import Mapper
+
+STAMP_MS = 1_800_000_000_000
+FIELDS = {"individual": "userId", "value": "result.correct"}
+GOOD = {"type": "done", "userId": "u1", "result": {"correct": True}, "email": "private@example.org"}
+
+
+def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False):
+    experiment = {"name": "x", "arms": ["A", "B"], "measure": "mean", "range": [0, 1]}
+    source = {"topic": "events", "fields": fields, "where": {"type": "done"} if where is None else where}
+    config = config_from({"experiment": experiment, "source": source})
+    payloads = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
+    mapper = Mapper(config.experiment, config.source.fields.paths, config.source.where)
+    return mapper.map(payloads, [stamp_ms] * len(events), as_worker)
+
+
+def outcomes(*arguments, **options):
+    return [json.loads(outcome) for outcome in mapped(*arguments, **options).outcomes]
+
+
+def test_only_the_mapped_fields_are_copied():
+    fields = FIELDS | {"time": "at", "arm": "hint.style", "id": "uuid"}
+    event = GOOD | {"at": "2027-01-01T10:00:00Z", "hint": {"style": "B", "text": "x"}, "uuid": "e1"}
+    assert outcomes([event], fields) == [
+        {"individual": "u1", "value": True, "arm": "B", "time": "2027-01-01T10:00:00Z", "id": "e1"}
+    ]
+
+
+def test_the_records_timestamp_stands_in_for_a_time():
+    assert outcomes([GOOD])[0]["time"] == STAMP_MS
+    assert outcomes([GOOD], FIELDS | {"time": "absent"})[0]["time"] == STAMP_MS
+    assert "time" not in outcomes([GOOD], stamp_ms=-1)[0]
+
+
+@pytest.mark.parametrize("individual", [42, "042", 2**63 + 1, "ü"])
+def test_the_key_is_the_individual_as_the_worker_reads_it(individual):
+    result = mapped([GOOD | {"userId": individual}])
+    assert result.individuals == [str(individual)]
+    assert json.loads(result.outcomes[0])["individual"] == individual
+
+
+def test_other_events_are_skipped_whatever_their_shape():
+    others = [{"type": "login", "result": odd} for odd in ("ok", 3, [1, {}], None, {"correct": {"a": 1}})]
+    result = mapped([*others, {"type": ["done"]}, {}, [1], "done", 7, b"", GOOD])
+    assert (result.positions, result.problems) == ([11], {})
+
+
+@pytest.mark.parametrize(
+    ("where", "positions"),
+    [
+        ({}, [0, 1, 2]),
+        ({"type": ["done", "quiz"]}, [0, 1]),
+        ({"app": {"version": 2}}, [1, 2]),
+        ({"app.version": 2, "type": "other"}, [2]),
+        ({"app\\.name": "maths"}, [0]),
+    ],
+)
+def test_where(where, positions):
+    newer = GOOD | {"app": {"version": 2}}
+    events = [GOOD | {"app.name": "maths"}, newer | {"type": "quiz"}, newer | {"type": "other"}]
+    assert mapped(events, where=where).positions == positions
+
+
+@pytest.mark.parametrize(
+    ("event", "reason", "words"),
+    [
+        (GOOD | {"userId": None}, "missing_field", "`individual`, from `userId`, is missing"),
+        (GOOD | {"userId": {"private": 1}}, "invalid_field", "from `userId`"),
+        (GOOD | {"userId": "private" * 99}, "invalid_field", "from `userId`"),
+        (GOOD | {"result": "private"}, "missing_field", "`value`, from `result.correct`, is missing"),
+        (GOOD | {"result": {"correct": "private"}}, "invalid_field", "not a number"),
+        (GOOD | {"result": {"correct": {"private": 1}}}, "invalid_field", "got `object`"),
+        (GOOD | {"at": "2027-01-01T10:00:00"}, "invalid_field", "`time`, from `at`, has no zone"),
+        (b'{"private": ', "invalid_json", "not JSON"),
+        (b"\x00\x00\x00\x00\x01private", "invalid_json", "schema_registry"),
+        (b'{"type": "done", "userId": "\xffprivate"}', "invalid_json", "UTF-8"),
+        pytest.param(b'{"private": ' + b"[" * 200_000, "invalid_json", "not JSON", id="deep"),
+    ],
+)
+def test_a_bad_event_is_rejected_alone_and_never_quoted(event, reason, words):
+    result = mapped([GOOD, {}, event, GOOD], FIELDS | {"time": "at"})
+    assert (result.positions, list(result.problems)) == ([0, 3], [2])
+    assert result.problems[2].reason == reason
+    assert words in result.problems[2].detail
+    assert "private" not in result.problems[2].detail
+
+
+def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
+    events, fields = [GOOD | {"result": {"correct": 7}}, GOOD | {"arm": "C"}], FIELDS | {"arm": "arm"}
+    assert mapped(events, fields).positions == [0, 1]
+    problems = mapped(events, fields, as_worker=True).problems
+    assert [problems[0].reason, problems[1].reason] == ["out_of_range", "unknown_arm"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "where", "words"),
+    [
+        (FIELDS | {"value": "result..correct"}, {}, "is not a path"),
+        (FIELDS | {"value": ""}, {}, "is not a path"),
+        (FIELDS, {"result": "ok"}, "not a single value"),
+        (FIELDS, {"type": []}, "a list of those"),
+        (FIELDS, {"type": [["done"]]}, "a list of those"),
+    ],
+)
+def test_a_mapping_that_cannot_work_is_refused(fields, where, words):
+    with pytest.raises(RitaError, match=words):
+        mapped([], fields, where)

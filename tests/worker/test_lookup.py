@@ -1,0 +1,203 @@
+"""`serve` and the client's lookups, over a real worker and Redis."""
+
+import http.client
+import json
+import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+from openfeature import api
+from openfeature.contrib.provider.ofrep import OFREPProvider
+from openfeature.evaluation_context import EvaluationContext
+from openfeature.exception import ErrorCode
+
+from stream_rita import Client, RitaError, Unavailable
+from stream_rita.backends.local import RedisServer, Servers
+from tests.support.live import Live
+from tests.support.servers import redis_cluster
+
+TOKEN = "a-token-for-tests"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+KNOWN = [f"u{n}" for n in range(300)]
+
+
+def post(server, path, body, headers=BEARER):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+        connection.request("POST", f"/ofrep/v1/evaluate/flags{path}", body, headers)
+        answer = connection.getresponse()
+        return answer.status, json.loads(answer.read() or b"null"), answer.headers
+
+
+def asking(individual):
+    return json.dumps({"context": {"targetingKey": individual}})
+
+
+def facts(decision):
+    return decision["arm"], decision["period"], decision["probability"], decision["reason"]
+
+
+def told(arm):
+    return str(arm), arm.period, arm.probability, arm.reason
+
+
+@pytest.fixture(scope="module")
+def running(servers, tmp_path_factory):
+    """An experiment of two shards, in its second period, and a `serve` that wants a token."""
+    with closing(Live(servers, tmp_path_factory.mktemp("lookup"), shards=2, holdout=0.2)) as experiment:
+        experiment.send([{"individual": name, "value": n} for n, name in enumerate(KNOWN)])
+        experiment.command("override", individual="u0", arm="B")
+        experiment.boundary()
+        server = experiment.start("serve", env={"STREAM_RITA_SERVE__TOKEN": TOKEN + "\n"})
+        experiment.worker()
+        experiment.checkpointed(period=1)
+        yield experiment, server.ready()
+
+
+def test_openfeatures_own_client_gets_each_published_decision(running):
+    experiment, server = running
+    provider = OFREPProvider(f"http://127.0.0.1:{server.port}", headers_factory=lambda: BEARER, timeout=30)
+    provider.session.trust_env = False  # No proxy.
+    api.set_provider_and_wait(provider, experiment.name)
+    flags, decisions, reasons = api.get_client(experiment.name), experiment.decisions(), set()
+    for name in KNOWN[:60]:
+        details = flags.get_string_details(experiment.name, "default", EvaluationContext(name))
+        assert facts({"arm": details.value, **details.flag_metadata}) == facts(decisions[name][-1])
+        assert details.variant == details.value
+        reasons.add((details.flag_metadata["reason"], details.reason))
+    assert reasons == {("policy", "SPLIT"), ("holdout", "SPLIT"), ("override", "TARGETING_MATCH")}
+
+    for key, context, code in [
+        ("another", EvaluationContext("u1"), ErrorCode.FLAG_NOT_FOUND),
+        (experiment.name, EvaluationContext(), ErrorCode.TARGETING_KEY_MISSING),
+        (experiment.name, EvaluationContext("u" * 257), ErrorCode.INVALID_CONTEXT),
+    ]:
+        details = flags.get_string_details(key, "default", context)
+        assert (details.value, details.error_code) == ("default", code)
+
+
+def test_requests_that_share_a_read_each_get_their_own_answer(running):
+    experiment, server = running
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda name: post(server, f"/{experiment.name}", asking(name))[1], KNOWN))
+    decisions = experiment.decisions()
+    assert [facts({"arm": each["value"], **each["metadata"]}) for each in answers] == [
+        facts(decisions[name][-1]) for name in KNOWN
+    ]
+
+
+def test_the_bulk_endpoint_and_its_etag(running):
+    experiment, server = running
+    status, body, headers = post(server, "", asking("u1"))
+    assert (status, body) == (200, {"flags": [post(server, f"/{experiment.name}", asking("u1"))[1]]})
+    cached = BEARER | {"If-None-Match": headers["ETag"]}
+    assert post(server, "", asking("u1"), cached)[:2] == (304, None)
+    assert post(server, "", asking("u0"), cached)[0] == 200
+    assert set(post(server, "", "{}")[1]) == {"errorCode", "errorDetails"}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "code"),
+    [
+        ("", 400, "TARGETING_KEY_MISSING"),
+        ("{", 400, "PARSE_ERROR"),
+        pytest.param('{"a": ' + "[" * 50_000, 400, "PARSE_ERROR", id="deep"),
+        (b'{"context": {"targetingKey": "\xff"}}', 400, "PARSE_ERROR"),
+        ('{"context": []}', 400, "INVALID_CONTEXT"),
+        (asking(True), 400, "INVALID_CONTEXT"),
+        (asking(1.5), 400, "INVALID_CONTEXT"),
+        pytest.param(asking("u" * 70_000), 413, "INVALID_CONTEXT", id="large"),
+    ],
+)
+def test_a_bad_request_gets_the_protocols_error(running, body, status, code):
+    experiment, server = running
+    got, answer, _ = post(server, f"/{experiment.name}", body)
+    assert (got, answer["key"], answer["errorCode"]) == (status, experiment.name, code)
+
+
+def test_a_huge_head_is_cut_off(running):
+    connection = http.client.HTTPConnection("127.0.0.1", running[1].port, timeout=30)
+    with closing(connection), suppress(ConnectionError):  # It may hang up before we have sent it all.
+        connection.request("GET", "/healthz", headers={"Cookie": "x" * 2_000_000})
+        assert connection.getresponse().status == 400
+
+
+@pytest.mark.parametrize("header", [None, "Bearer", "Bearer wrong", "Bearer é", f"Basic {TOKEN}", TOKEN])
+def test_the_token_is_required_before_anything_is_revealed(running, header):
+    experiment, server = running
+    for path in ("", f"/{experiment.name}", "/another"):
+        status, _, headers = post(server, path, asking("u1"), {"Authorization": header} if header else {})
+        assert (status, headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert TOKEN not in server.log
+
+
+def test_the_client_tells_strangers_the_arm_that_they_are_then_enrolled_on(running):
+    experiment, _ = running
+    client, strangers = Client.from_config(experiment.path, lookup_timeout_s=30), list(range(5000))
+    arms = client.arms([*KNOWN, *strangers])
+    experiment.send([{"type": "enroll", "individual": name} for name in strangers])
+    experiment.wait_until(lambda: len(experiment.decisions()) == len(arms))
+    decisions = experiment.decisions()
+    assert {str(name): told(arm) for name, arm in arms.items()} == {
+        name: facts(published[-1]) for name, published in decisions.items()
+    }
+    assert {arms[name].reason for name in strangers} == {"enrolled", "holdout"}
+    assert told(client.arm(np.int64(42))) == told(client.arm("42")) == told(arms[42])
+    assert client.arm("u0") == "B"
+    assert told(pickle.loads(pickle.dumps(arms["u1"]))) == told(arms["u1"])
+    assert client.arms([]) == {}
+
+
+@pytest.mark.parametrize("change", [{"salt": "other"}, {"arms": ["B", "A"]}, {"shards": 1}, {"shards": 4}])
+def test_a_config_with_other_fixed_settings_gets_no_arm(running, change):
+    client = Client.from_config(running[0].config_file(**change), lookup_timeout_s=30)
+    for name in KNOWN[:12]:
+        with pytest.raises(RitaError, match="fixed setting has changed"):
+            client.arm(name)
+
+
+def test_it_answers_503_and_recovers_while_redis_is_away_empty_or_hung(servers, live):
+    with closing(RedisServer()) as redis:
+        experiment = live(Servers(servers.bootstrap, redis.url))
+        server, client = experiment.start("serve"), Client.from_config(experiment.path)
+        other = experiment.start("serve", config=experiment.config_file(salt="other"))
+
+        def status(of=server):
+            return post(of, f"/{experiment.name}", asking("u"))[0]
+
+        def refuses(words):
+            assert (status(), server.get("/readyz")[0], server.get("/healthz")[0]) == (503, 503, 200)
+            with pytest.raises(Unavailable, match=words):
+                client.arm("u")
+
+        experiment.wait_until(lambda: server.get("/healthz")[0] and other.get("/healthz")[0])
+        refuses("server is up")
+        redis.start()
+        refuses("Start `stream-rita worker`")
+        experiment.worker()
+        experiment.wait_until(lambda: status() == 200 and status(other) == 500)
+        assert other.get("/readyz")[0] == 503
+
+        redis.process.send_signal(signal.SIGSTOP)
+        refuses("Timeout")
+        redis.kill()
+        redis.start()
+        experiment.wait_until(lambda: status() == 200)
+        assert Client.from_config(experiment.path, lookup_timeout_s=30).arm("u") in ("A", "B")
+        assert server.stop() == 0
+        assert "Traceback" not in server.log
+
+
+def test_lookups_follow_shards_across_a_redis_cluster(servers, live):
+    with redis_cluster() as cluster:
+        experiment = live(Servers(servers.bootstrap, cluster.url), shards=2)
+        experiment.send([{"individual": name, "value": n} for n, name in enumerate(KNOWN)])
+        experiment.boundary()
+        experiment.worker()
+        experiment.checkpointed(period=1)
+        arms = Client.from_config(experiment.path, lookup_timeout_s=30).arms(KNOWN)
+    assert {name: told(arm) for name, arm in arms.items()} == {
+        name: facts(published[-1]) for name, published in experiment.decisions().items()
+    }
