@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,9 +16,12 @@ import typer
 from stream_rita.cli.common import connect
 from stream_rita.cli.init import config_text, write_new
 from stream_rita.cli.replay import describe_result, play_world
+from stream_rita.cli.report import DEFAULT_OUT, describe_report, make_report
+from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
     from stream_rita.backends.config import Config
+    from stream_rita.backends.experiment import Connection
 
 
 def demo(
@@ -27,7 +31,7 @@ def demo(
     individuals: Annotated[int, typer.Option(min=2, max=10_000_000)] = 10_000,
     periods: Annotated[int, typer.Option(min=1, max=100_000)] = 60,
 ) -> None:
-    """Start Kafka, Redis and a worker on this machine, and run the paper's World 4 through them."""
+    """Start Kafka, Redis and a worker on this machine, run the paper's World 4 through them, and report."""
     from stream_rita.backends.config import ENV_PREFIX
     from stream_rita.backends.local import local_servers
     from stream_rita.study.replay import Feed
@@ -47,9 +51,21 @@ def demo(
             realisation = Realisation(PAPER_WORLDS[4].but(individuals=individuals, periods=periods), seed=0)
             with closing(Feed(connection, rate=None, append=False)) as feed:
                 typer.echo(describe_result(play_world(feed, realisation, outcomes_each=1)))
+            typer.echo(write_report(connection))
             if keep:
                 typer.echo(_invitation(path, servers.bootstrap, port, overrides))
                 threading.Event().wait()
+
+
+def write_report(source: "Connection | Path") -> str:
+    """Takes a name that no file has. The demo has run by now, so a failure here is only news."""
+    names = chain([DEFAULT_OUT], (DEFAULT_OUT.with_stem(f"{DEFAULT_OUT.stem}-{n}") for n in count(2)))
+    out = next(name for name in names if not os.path.lexists(name))
+    typer.echo("Writing the report.", err=True)
+    try:
+        return f"{describe_report(make_report(source, out))}\nWrote {out}. Open it in a browser."
+    except RitaError as error:
+        return f"No report was written. {error}"
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def _quarters(counts: Counter[str]) -> dict[str, str] | None:
         texts = sorted(counts.keys() - {NOT_GIVEN}, key=float)
         sizes = np.array([counts[text] for text in texts])
         quarters = (4 * (sizes.cumsum() - sizes / 2) / sizes.sum()).astype(int)
-        label_of = {}
+        label_of: dict[str, str] = {}
         for part in np.split(np.array(texts, object), np.flatnonzero(np.diff(quarters)) + 1):
             ends = dict.fromkeys(f"{float(text):.6g}" for text in (part[0], part[-1]))
             label_of |= dict.fromkeys(part.tolist(), " to ".join(ends))

@@ -1,0 +1,58 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_rita.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    connect,
+    print_json,
+    progress_bars,
+)
+
+if TYPE_CHECKING:
+    from stream_rita.study.snapshot import OnProgress
+
+
+def export(
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="A .parquet or .csv file. Two more go beside it.")
+    ],
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a row for each individual and period, and a table of individuals."""
+    import msgspec
+
+    from stream_rita.study import export as exporting
+    from stream_rita.study.export_files import Files
+
+    with stages() as on_progress:
+        manifest = exporting.export(connect(config), out, on_progress)
+    files = Files.of(out)
+    if as_json:
+        print_json({"files": list(map(str, files))} | msgspec.structs.asdict(manifest))
+        return
+    typer.echo(
+        f"Wrote {manifest.rows:,} rows of {manifest.periods:,} closed periods to {files.rows}, "
+        f"{manifest.individuals:,} individuals to {files.individuals}, and the settings to {files.manifest}."
+    )
+    for note in manifest.notes:
+        typer.echo(note)
+
+
+@contextmanager
+def stages() -> Iterator["OnProgress"]:
+    """One bar, which follows the stage that was last reported."""
+    with progress_bars() as bars:
+        task = bars.add_task("Reading", total=None)
+
+        def show(stage: str, done: int, total: int) -> None:
+            # rich stops the clock of a bar that fills, so this one never quite does.
+            bars.update(task, description=stage, completed=min(done, max(total - 1, 0)), total=total or None)
+
+        yield show

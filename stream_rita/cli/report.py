@@ -1,0 +1,74 @@
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json, printable
+from stream_rita.cli.export import stages
+from stream_rita.cli.simulate import _study_extra
+from stream_rita.core.errors import RitaError
+
+if TYPE_CHECKING:
+    from stream_rita.backends.experiment import Connection
+    from stream_rita.study.report.findings import Findings
+
+DEFAULT_OUT = Path("report.html")
+
+
+def report(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            help="An export, or a trial with the columns individual, period, arm, probability and response. "
+            "Without it, the live experiment."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page. Unless --json is given, report.html.")
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="ARM", help="The arm to compare the others with; by default the first."),
+    ] = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether the policy helped, in one self-contained page."""
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):  # So that it never replaces data.
+        raise RitaError(f"The report is a web page, and {out} is not named like one. End its name in .html.")
+    out = out or (None if as_json else DEFAULT_OUT)
+    findings = make_report(file or connect(config), out, reference)
+    from stream_rita.study.report.wording import verdict_of
+
+    if as_json:
+        print_json({"verdict": verdict_of(findings)} | vars(findings))
+    else:
+        typer.echo(f"{describe_report(findings)}\nWrote {out}.")
+
+
+def make_report(source: "Path | Connection", out: Path | None, reference: str | None = None) -> "Findings":
+    """A live experiment goes by way of an export, so that a report on either says the same."""
+    with _study_extra("A report"):
+        from stream_rita.study.export import export
+        from stream_rita.study.report.evidence import open_evidence
+        from stream_rita.study.report.findings import find
+        from stream_rita.study.report.page import write_page
+
+    with stages() as on_progress, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
+        path = source if isinstance(source, Path) else Path(scratch, "live.parquet")
+        if not isinstance(source, Path):
+            export(source, path, on_progress)
+        on_progress("Estimating", 0, 0)
+        with open_evidence(path) as evidence:
+            findings = find(evidence, reference)
+        if out is not None:
+            write_page(findings, out)
+    return findings
+
+
+def describe_report(findings: "Findings") -> str:
+    from stream_rita.study.report.wording import verdict_of
+
+    verdict = verdict_of(findings)
+    return "\n".join(map(printable, [verdict.sentence, verdict.arms, *verdict.caveats, *findings.notes]))

@@ -1,0 +1,148 @@
+"""The estimators: the policy against its holdout, and the arms against each other. See docs/analysis.md."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+from statsmodels.regression.linear_model import WLS
+from statsmodels.stats.proportion import confint_proportions_2indep
+
+from stream_rita.core.arrays import Array, Floats, Ints
+
+ALPHA = 0.05
+FEWEST = 30  # Individuals in a group, below which a mean is too far from normal for an interval.
+POLICY = -1  # As a group. A holdout member's group is the number of their arm.
+_HALF_SPENT_AT = 30  # The period by which half of ALPHA is spent.
+_BALANCE_ALPHA = 0.001
+_ROUNDING = 1e-12  # A spread below this share of the largest value is floating-point error.
+
+
+@dataclass(frozen=True)
+class Interval:
+    estimate: float
+    low: float
+    high: float
+
+    def side(self, sign: int = 1) -> int:
+        """1 if all of it is in the direction of `sign`, -1 if all of it is against, and otherwise 0."""
+        return sign * ((self.low > 0) - (self.high < 0))
+
+
+def alpha_at(period: int) -> float:
+    """The chance of error allowed to the look after this period. Over all periods it adds up to ALPHA.
+
+    Each look measures the same individuals again, over a longer time, so its estimand is new and no
+    martingale links it to the last. A union bound needs no such link.
+    """
+    return ALPHA * _HALF_SPENT_AT / ((_HALF_SPENT_AT + period - 1) * (_HALF_SPENT_AT + period))
+
+
+def against_holdout(values: Array, groups: Ints, arm_count: int, period: int) -> list[Interval | None]:
+    """The policy's mean less each holdout arm's. The intervals hold for all arms and periods together.
+
+    Takes a number or a boolean an individual. None where a group is too small, or its numbers do not vary.
+    """
+    compare: Callable[[Array, Array, float], Interval | None] = _shares if values.dtype == bool else _means
+    policy, alpha = values[groups == POLICY], alpha_at(period) / arm_count
+    holdouts = (values[groups == arm] for arm in range(arm_count))
+    return [
+        compare(policy, held, alpha) if min(len(policy), len(held)) >= FEWEST else None for held in holdouts
+    ]
+
+
+def _shares(first: Array, second: Array, alpha: float) -> Interval:
+    counts = (first.sum(), len(first), second.sum(), len(second))
+    low, high = confint_proportions_2indep(*counts, method="newcomb", alpha=alpha)
+    return Interval(float(first.mean() - second.mean()), float(low), float(high))
+
+
+def _means(first: Array, second: Array, alpha: float) -> Interval | None:
+    """Welch's interval, stretched on the side of the skew by the first Cornish-Fisher term."""
+    unit = float(max(np.abs(first).max(), np.abs(second).max()))  # Keeps fourth powers finite.
+    if min(np.ptp(first), np.ptp(second)) <= _ROUNDING * unit:
+        return None
+    first, second = first / unit, second / unit
+    variances = np.array([first.var(ddof=1) / len(first), second.var(ddof=1) / len(second)])
+    freedom = variances.sum() ** 2 / (variances**2 / (len(first) - 1, len(second) - 1)).sum()
+    error, quantile = np.sqrt(variances.sum()), -special.stdtrit(freedom, alpha / 2)
+    skew = (_third_cumulant_of_mean(first) - _third_cumulant_of_mean(second)) / error**3
+    stretch = skew * (2 * quantile**2 + 1) / 6
+    reach = np.array([0, min(stretch, 0) - quantile, max(stretch, 0) + quantile])
+    return Interval(*((first.mean() - second.mean() + reach * error) * unit).tolist())
+
+
+def _third_cumulant_of_mean(values: Floats) -> float:
+    centred = values - values.mean()
+    return float(centred @ (centred * centred)) / len(values) ** 3
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One arm against the reference arm."""
+
+    difference: Interval  # Horvitz and Thompson's: the weighted sums, over the number of responses.
+    standard_error: float
+    normalised_difference: Interval  # Hájek's: of the weighted means. Adding a constant leaves it as it is.
+    ratio: Interval | None  # Of the weighted means, where both are clearly above zero.
+
+
+@dataclass(frozen=True)
+class ArmEffects:
+    means: list[float]
+    contrasts: list[Contrast]  # For each arm after the first, which is the reference.
+
+
+def arm_effects(counts: Array, weights: Floats, sums: Floats) -> ArmEffects | None:
+    """Least squares weighted by 1 / probability, with errors clustered by individual.
+
+    Takes each individual's number of responses and, a column an arm, their sums of weight and of weight
+    times response, which give the same fit as the responses. None for too few individuals or no variation.
+    """
+    arm_count = weights.shape[1]
+    if arm_count < 2 or np.count_nonzero(weights, axis=0).min() < FEWEST:
+        return None
+    counts, weights, sums = (column[counts > 0] for column in (counts, weights, sums))
+    unit = float(np.abs(sums).max()) or 1.0
+    sums, (who, arms) = sums / unit, np.nonzero(weights)
+    model = WLS(sums[who, arms] / weights[who, arms], np.eye(arm_count)[arms], weights[who, arms])
+    fit = model.fit(cov_type="cluster", cov_kwds={"groups": who})
+    means, covariance = fit.params, fit.cov_params()
+    quantile = stats.t.isf(ALPHA / 2 / (arm_count - 1), len(counts) - 1)
+    reach = np.array([0, -quantile, quantile])
+    positive = means > quantile * np.sqrt(covariance.diagonal().clip(0))
+
+    def error_of(arm: int, slopes: Floats) -> float:
+        gradient = slopes[[0, arm]] * (-1, 1)
+        return float(np.sqrt(max(gradient @ covariance[np.ix_([0, arm], [0, arm])] @ gradient, 0)))
+
+    contrasts = []
+    for arm in range(1, arm_count):
+        normalised_error, ratio = error_of(arm, np.ones(arm_count)), None
+        if normalised_error <= _ROUNDING * np.abs(means).max():
+            return None
+        if positive[0] and positive[arm]:  # The delta method, on the log of the ratio.
+            log_error = error_of(arm, 1 / np.where(positive, means, 1))
+            ratio = Interval(*(means[arm] / means[0] * np.exp(reach * log_error)).tolist())
+        plain = WLS((sums[:, arm] - sums[:, 0]) / counts, np.ones(len(counts)), counts).fit(cov_type="HC1")
+        contrasts.append(
+            Contrast(
+                difference=Interval(*((plain.params[0] + reach * plain.bse[0]) * unit).tolist()),
+                standard_error=float(plain.bse[0] * unit),
+                normalised_difference=Interval(
+                    *((means[arm] - means[0] + reach * normalised_error) * unit).tolist()
+                ),
+                ratio=ratio,
+            )
+        )
+    return ArmEffects((means * unit).tolist(), contrasts)
+
+
+def is_balanced(weights: Floats) -> bool:
+    """Whether the arms' weights add up alike, as they do when each stands for the same responses.
+
+    They do not if the probabilities are wrong, or if the arm decides whether there is a response.
+    """
+    gaps = weights[:, 1:] - weights[:, :1]
+    limit = stats.norm.isf(_BALANCE_ALPHA / 2 / gaps.shape[1])
+    return bool((np.abs(gaps.sum(axis=0)) <= limit * np.sqrt((gaps * gaps).sum(axis=0))).all())
