@@ -15,9 +15,6 @@ _START_AFRESH = "give the experiment a new name, or run `stream-rita destroy` to
 
 def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
     topics, name, shards = log.describe(), experiment.name, experiment.shards
-    for topic in INPUTS:
-        if topic not in topics:
-            raise lost_topic(experiment, topic)
     check_ids(experiment, topics, known_ids)
     if (count := topics["outcomes"].partitions) % shards:
         raise RitaError(
@@ -36,7 +33,7 @@ def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) 
 
 def check_ids(experiment: Experiment, topics: dict[Topic, TopicInfo], known_ids: dict[str, str]) -> None:
     for topic in INPUTS:
-        if known_ids.get(topic, topics[topic].id) != topics[topic].id:
+        if topic not in topics or known_ids.get(topic, topics[topic].id) != topics[topic].id:
             raise lost_topic(experiment, topic)
 
 

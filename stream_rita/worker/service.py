@@ -72,7 +72,7 @@ class Worker:
         self._owned: dict[int, _Owned] = {}
         self._membership: Membership | None = None
         self._beat_s = time.monotonic()
-        self._settings_recorded = False
+        self._topic_ids: dict[str, str] = {}  # Empty until this process has once been ready to join.
 
     @property
     def runners(self) -> list[Runner]:
@@ -103,7 +103,11 @@ class Worker:
     def _serve(self) -> None:
         """One membership. Any failure ends it, so a fenced worker never fences the rightful owner back."""
         connection = Connection(self.config)
-        first = self._prepare(connection)
+        preparing = _Background().submit(self._prepare, connection)
+        while not wait([preparing], 0.1).done:  # A server that hangs must not hold up a SIGTERM.
+            if self.stopping.is_set():
+                return
+        first = preparing.result()
         connection.log.patience_s = _KAFKA_PATIENCE_S
         scheduler = Scheduler(connection, self.config.schedule) if self.config.schedule else None
 
@@ -133,25 +137,29 @@ class Worker:
     def _prepare(self, connection: Connection) -> Experiment:
         """Readies both servers, and returns the settings that the experiment began with."""
         experiment, log = self.config.experiment, connection.log
-        refuse_eviction(connect_redis(self.config))
-        connection.headers()
+        starting = not self._topic_ids
+        if starting:  # Later on, checkpoints notice an eviction and write everything again.
+            refuse_eviction(connect_redis(self.config))
+        # With a history in Redis or in this process, missing topics are lost ones, and are not made anew.
+        if any(connection.headers()) or not starting:
+            continuity.current_topics(log, experiment, self._topic_ids)
         self.retention_s = prepare_topics(log, self.config)
         control = read_control(log)
         timeline = timeline_of(control, experiment)
         refuse_fixed_changes(experiment, timeline.experiment)
-        continuity.current_topics(log, experiment, {})
+        topics = continuity.current_topics(log, experiment, {})
         # Only once a process: after that, a record that differs is a newer worker's.
-        changed = not self._settings_recorded and experiment != (timeline.coming or timeline.experiment)
+        changed = starting and experiment != (timeline.coming or timeline.experiment)
         if changed or first_settings(control) is None:
             logger.info("Recording the settings.", from_next_boundary=changed)
             connection.command(Settings(experiment))
             control = read_control(log)
-        self._settings_recorded = True
         first = first_settings(control)
         if first is None:
             raise Unavailable("The settings just written to the control topic cannot be read yet.")
         refuse_fixed_changes(experiment, first)  # Another worker may have been first.
         self.began_s = control[0].timestamp_ms / 1000
+        self._topic_ids = {topic: topics[topic].id for topic in continuity.INPUTS}
         return first
 
     def _release(self, shards: list[int]) -> None:

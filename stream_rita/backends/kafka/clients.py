@@ -102,6 +102,9 @@ class Clients:
 
         settings = {**_QUIET, **defaults, **self._settings, "error_cb": note}
         settings.pop("transactional.id", None)
+        if not self._settings.keys() & {"debug", "log_level"}:
+            # Even level 0 prints being fenced as FATAL, in plain text among our JSON. The queue is unread.
+            settings["log.queue"] = True
         settings |= {key if callable(value) else key.replace("_", "."): value for key, value in needs.items()}
         try:
             return kind(settings)

@@ -20,6 +20,7 @@ from stream_rita.core.records import Topic
 
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 REQUEST_TIMEOUT_S = 5.0
+_METADATA_LAG_S = 2.0  # How far one broker's view of the topics may trail another's.
 T = TypeVar("T")
 
 
@@ -28,9 +29,10 @@ class KafkaLog:
         """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
         self.clients, self.patience_s = Clients(config), patience_s
         self.admin = self.clients.admin()
+        self._seen: set[Topic] = set()
 
     def describe(self, topics: Iterable[Topic] = TOPICS) -> dict[Topic, TopicInfo]:
-        """The topics that exist."""
+        """The topics that exist. One seen before counts as gone only if it stays away."""
         names = {self.clients.topic(topic): topic for topic in topics}
 
         def ask() -> dict[Topic, TopicInfo]:
@@ -43,7 +45,13 @@ class KafkaLog:
                 if error_code(answer) != KafkaError.UNKNOWN_TOPIC_OR_PART
             }
 
-        return self.request(ask, "looking for the topics")
+        deadline, expected = time.monotonic() + _METADATA_LAG_S, self._seen & set(names.values())
+        while expected - (found := self.request(ask, "looking for the topics")).keys():
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        self._seen = self._seen - expected | found.keys()
+        return found
 
     def starts(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
         return self._offsets(topic, list(partitions), OffsetSpec.earliest())  # type: ignore[no-untyped-call]
@@ -101,6 +109,9 @@ class KafkaLog:
                 isolation_level=IsolationLevel.READ_UNCOMMITTED,
                 request_timeout=REQUEST_TIMEOUT_S,
             )
+            if any(answer.exception() for answer in answers.values()):
+                # librdkafka answers from its cache that a new partition does not exist, until told to look.
+                self.admin.list_topics(name, REQUEST_TIMEOUT_S)
             return {at.partition: answer.result().offset for at, answer in answers.items()}
 
         return self.request(ask, f"asking for the offsets of {name}") if partitions else {}

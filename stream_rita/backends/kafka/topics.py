@@ -7,7 +7,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from confluent_kafka.cimpl import NewTopic
 
 from stream_rita.backends.config import Config
-from stream_rita.backends.kafka.clients import kafka_errors
+from stream_rita.backends.kafka.clients import Denied, kafka_errors
 from stream_rita.backends.kafka.log import TOPICS, KafkaLog, error_code
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.records import Topic
@@ -56,8 +56,14 @@ def _create_missing(log: KafkaLog, config: Config) -> None:
     missing = [topic for topic in TOPICS if topic not in existing]
     if not missing:
         return
-    answers = log.admin.create_topics([_new_topic(log, config, topic) for topic in missing])
+    new_topics = [_new_topic(log, config, topic) for topic in missing]
+    answers = log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
     for name, answer in answers.items():
+        if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise Denied(
+                f"{name} does not exist, and Kafka does not let this user create it. Have the topics made:\n"
+                + "\n".join(_create_command(log, topic) for topic in new_topics)
+            )
         if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
             with kafka_errors(f"creating {name}"):
                 answer.result()
@@ -102,6 +108,15 @@ def _stamp_by_broker(log: KafkaLog, topic: Topic) -> None:
             + _alter_command(log, topic, f"{_TIMESTAMPS}={_BY_BROKER}")
         ) from None
     time.sleep(0.5)  # Brokers apply the change shortly after the controller confirms it.
+
+
+def _create_command(log: KafkaLog, topic: NewTopic) -> str:
+    replicas = f" --replication-factor {topic.replication_factor}" * (topic.replication_factor > 0)
+    return (
+        f"  kafka-topics.sh --bootstrap-server {log.clients.servers} --create --topic {topic.topic} "
+        f"--partitions {topic.num_partitions}{replicas}"
+        + "".join(f" --config {key}={value}" for key, value in (topic.config or {}).items())
+    )
 
 
 def _alter_command(log: KafkaLog, topic: Topic, setting: str) -> str:
