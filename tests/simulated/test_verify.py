@@ -11,7 +11,7 @@ from stream_rita.backends.store import RedisStore, keys_of
 from stream_rita.core.draws import shard_of
 from stream_rita.core.settings import Experiment
 from stream_rita.worker import verify
-from stream_rita.worker.matching import Difference
+from stream_rita.worker.matching import Difference, Matcher
 from stream_rita.worker.runner import Runner
 from tests.simulated.log import MemoryLog
 from tests.simulated.simulation import Simulation
@@ -30,6 +30,8 @@ class Steady:
 
     def send(self):
         for period in range(PERIODS):
+            if period == PERIODS - 2:
+                self._broker.add_partitions("outcomes", 10)
             for number in range(INDIVIDUALS):
                 partition = shard_of(f"u{number}", len(self._broker.topics["outcomes"]))
                 event = {"individual": f"u{number}", "value": (period + number) % 3 / 2}
@@ -129,6 +131,13 @@ def test_it_says_when_redis_could_not_be_compared(finished, monkeypatch):
     )
 
 
+def test_replay_follows_a_partition_that_it_first_hears_of_from_the_journal(finished, monkeypatch):
+    topics = MemoryLog(finished.broker).describe()
+    stale = topics | {"outcomes": topics["outcomes"]._replace(partitions=2)}
+    monkeypatch.setattr(MemoryLog, "describe", lambda _: stale)
+    assert verified(finished).records == PERIODS * INDIVIDUALS
+
+
 def test_a_runner_stops_lookups_before_it_rebuilds_a_checkpoint_that_lost_records(finished):
     del finished.server.keys[keys_of("steady", 0)[1].encode()]
     store = RedisStore(Client(finished.server), "steady", 0)
@@ -137,3 +146,19 @@ def test_a_runner_stops_lookups_before_it_rebuilds_a_checkpoint_that_lost_record
     for _ in islice(steps, 2):  # The scan, and the first read of the journal.
         pass
     assert store.look_up([])[0] is None
+
+
+def test_it_holds_only_a_window_of_decisions_even_behind_a_difference(finished, monkeypatch):
+    monkeypatch.setattr(verify, "WINDOW", 5)
+    expect, held = Matcher.expect, []
+
+    def watched(matcher, shard, values, individuals):
+        expect(matcher, shard, values, individuals)
+        held.append(matcher.owed_by[shard] if any(individuals) else 0)
+
+    monkeypatch.setattr(Matcher, "expect", watched)
+    entries, offset = find(finished, "decisions", period=1, individual="u1")
+    entries[offset] = entries[offset]._replace(value=b"not a decision")
+    with pytest.raises(Difference, match="not ours"):
+        verified(finished)
+    assert 5 <= max(held) < 5 + INDIVIDUALS
