@@ -1,0 +1,276 @@
+"""Each alert fires when it should and only then, by promtool. Period figures come from the real core."""
+
+import re
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+
+from stream_rita.backends.config import Config
+from stream_rita.study.simulation import Simulator, experiment_for
+from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
+from stream_rita.worker import relay
+from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector
+from stream_rita.worker.runner import Gauges
+from tests.deploy.tools import ALERTS, ROOT, RULES, promtool
+
+METRICS = {name.removesuffix("_total") for name in HELP | relay.HELP}
+HOUR_S, DAY_S = 3600, 86_400
+NO_DIFFERENCE = PAPER_WORLDS[1].but(arms={"A": Effect(mean=0.7), "B": Effect(mean=0.7)})
+
+
+def series(name, values, on="w1", experiment="hints", **labels):
+    """`values` are in promtool's notation, one a minute: `5+2x3` is 5 7 9 11, and `_x3` is three gaps."""
+    pairs = ", ".join(f'{k}="{v}"' for k, v in {"experiment": experiment, "instance": on, **labels}.items())
+    assert name.removesuffix("_total") in METRICS
+    return {"series": f"{PREFIX}{name}{{{pairs}}}", "values": values}
+
+
+def events(on="w1", shard=0, **values):
+    return [series("events_total", each, on, shard=shard, fate=fate) for fate, each in values.items()]
+
+
+def shards(on, values, count=2, **labels):
+    return [series("shard_info", values, on, shard=shard, **labels) for shard in range(count)]
+
+
+def exported(world, silenced=0.0, **settings):
+    """What a worker exports after this world. In its last period, a share of the first arm sends nothing."""
+    experiment, realisation = experiment_for(world, name="hints", **settings), Realisation(world, seed=0)
+    simulator, by_period = Simulator(experiment), defaultdict(list)
+    runner = SimpleNamespace(number=0, gauges=Gauges(simulator.shard.standing, None))
+    config = Config(experiment=experiment)
+    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, began_s=0, runners=[runner])
+    simulator.shard.enroll(realisation.names)
+    for period in realisation.periods():
+        arms = simulator.arms(period.present)
+        silent = (arms == 0) & (np.random.default_rng(0).random(len(arms)) < silenced)
+        heard = ~silent if period.number == world.periods else slice(None)
+        simulator.send(period.present[heard], period.under(arms)[heard])
+        summary = simulator.close().summary
+        for family in WorkerCollector(worker).collect():
+            for sample in family.samples:
+                by_period[sample.name.removeprefix(PREFIX), *sample.labels.items()].append(sample.value)
+    # A period a minute, and then the last one stands for an hour.
+    return summary, [
+        series(name, " ".join(f"{value:f}" for value in [*values, *values[-1:] * 60]), **dict(labels))
+        for (name, *labels), values in by_period.items()
+    ]
+
+
+def check(tmp_path, alert, inputs, minute, firing):
+    """`firing` are the alerts at that minute, by their labels. None means that none fired before either."""
+    alerts = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
+    shown = alerts if firing else f"max_over_time({alerts}[{minute}m])"
+    expected = [{"labels": labels, "value": 1} for labels in firing]
+    query = {"expr": f"count by (namespace, experiment, shard) ({shown})", "exp_samples": expected}
+    test = {
+        "interval": "1m",
+        "input_series": inputs,
+        "promql_expr_test": [query | {"eval_time": f"{minute}m"}],
+    }
+    path = tmp_path / "test.yml"
+    path.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    promtool("test", "rules", path)
+
+
+HINTS, SHARD_0, SHARD_1 = (f'{{experiment="hints"{more}}}' for more in ("", ', shard="0"', ', shard="1"'))
+BOTH_LIVE = [series("shard_live", "1x30", shard=0), series("shard_live", "1x30", shard=1)]
+OTHER = [*shards("o", "1x30", 1, experiment="b"), series("shard_live", "1x30", "o", "b", shard=0)]
+TWO_DAYS = series("retention_seconds", f"{2 * DAY_S}x60")
+ONE_HOUR = series("retention_seconds", f"{HOUR_S}x60")
+STUCK_POINT = series("recovery_point_timestamp_seconds", "0x60", shard=0)
+DIES = [
+    series("shards", "1x5 stale"),
+    series("retention_seconds", f"{HOUR_S}x5 stale"),
+    series("recovery_point_timestamp_seconds", "0+60x5 stale", shard=0),
+]
+
+# For each alert and situation: the series, the minute to look at, and what fires.
+CASES = {
+    "RitaShardUnowned": {
+        "owners and a standby": ([*shards("w1", "1x30"), *shards("w2", "1x30"), *BOTH_LIVE], 30, []),
+        "a standby takes over": (
+            [
+                *shards("w2", "1x30", 1),
+                series("shard_live", "1x9 stale", shard=0),
+                series("shard_live", "_x10 0 1x20", "w2", shard=0),
+            ],
+            30,
+            [],
+        ),
+        "one shard is not taken, and another is reported twice": (
+            [*shards("w1", "1x30"), BOTH_LIVE[0], series("shard_live", "1x30", "w2", shard=0)],
+            5,
+            [SHARD_1],
+        ),
+        "a recovery never ends": (
+            [*shards("w1", "1x30", 1), series("shard_live", "0x30", shard=0)],
+            5,
+            [SHARD_0],
+        ),
+        "every worker dies, and another experiment lives": (
+            [*shards("w1", "1x5 stale", 1), series("shard_live", "1x5 stale", shard=0), *OTHER],
+            30,
+            [SHARD_0],
+        ),
+        "the same name lives in another namespace": (
+            [
+                *shards("w1", "1x30", 1, namespace="real"),
+                series("shard_live", "1x30", "w2", shard=0, namespace="staging"),
+            ],
+            5,
+            ['{experiment="hints", namespace="real", shard="0"}'],
+        ),
+        "no worker ever started": ([], 5, ["{}"]),
+    },
+    "RitaWorkerRestarting": {
+        "a broker restarts": ([series("restarts_total", "0x5 20x55")], 60, []),
+        "all the time": ([series("restarts_total", "0+2x60")], 30, [HINTS]),
+    },
+    "RitaBoundaryOverdue": {
+        "on time": ([series("next_boundary_timestamp_seconds", "600x10 9000x30")], 40, []),
+        "a tick is missed": ([series("next_boundary_timestamp_seconds", "600x40")], 25, [HINTS]),
+        "ended": ([series("next_boundary_timestamp_seconds", "600x40"), series("ended", "1x40")], 40, []),
+        "no schedule, a week": ([series("last_boundary_timestamp_seconds", f"{-7 * DAY_S}x20")], 20, []),
+        "no schedule, 9 days": ([series("last_boundary_timestamp_seconds", f"{-9 * DAY_S}x20")], 20, [HINTS]),
+        "a monthly schedule": (
+            [
+                series("last_boundary_timestamp_seconds", f"{-9 * DAY_S}x20"),
+                series("next_boundary_timestamp_seconds", f"{21 * DAY_S}x20"),
+            ],
+            20,
+            [],
+        ),
+    },
+    "RitaLagGrowing": {
+        "catching up": ([series("lag_records", "9000000-100000x40", shard=0)], 40, []),
+        "a burst": ([series("lag_records", "0x15 500000-100000x5 0x20", shard=0)], 40, []),
+        "growing, across a move": (
+            [
+                series("lag_records", "20000+5000x14 stale", shard=1),
+                series("lag_records", "_x15 95000+5000x20", "w2", shard=1),
+            ],
+            22,
+            [SHARD_1],
+        ),
+        "a trickle that is stuck": (
+            [series("lag_records", "0+3x40", shard=0), series("lag_seconds", "0+60x40", shard=0)],
+            25,
+            [SHARD_0],
+        ),
+    },
+    "RitaRelayBehind": {
+        "one relays and one stands by": (
+            [series("relay_partitions", "6x30"), series("relay_partitions", "0x30", "w2")],
+            30,
+            [],
+        ),
+        "it died": ([series("relay_partitions", "6x5 stale")], 20, [HINTS]),
+        "it cannot join": ([series("relay_partitions", "0x30")], 20, [HINTS]),
+        "growing": ([series("relay_lag_records", "0+5000x30")], 25, [HINTS]),
+    },
+    "RitaCheckpointStale": {
+        "busy, then idle": ([series("checkpoint_age_seconds", "5x10 0x20", shard=0)], 30, []),
+        "Redis is down": ([series("checkpoint_age_seconds", "0+60x20", shard=0)], 10, [SHARD_0]),
+    },
+    "RitaRetentionNearCheckpoint": {
+        "keeping up": ([ONE_HOUR, series("recovery_point_timestamp_seconds", "0+60x60", shard=0)], 60, []),
+        "far from the limit": ([TWO_DAYS, STUCK_POINT], 60, []),
+        "past half of it": ([ONE_HOUR, STUCK_POINT], 40, [SHARD_0]),
+        "no worker is left": (DIES, 50, [SHARD_0]),
+        "the limit was lifted": ([DIES[1], series("shards", "1x60"), STUCK_POINT], 60, []),
+    },
+    "RitaRejectedShareHigh": {
+        "1%": (events(applied="0+990x60", rejected="0+10x60"), 60, []),
+        "a handful": (events(applied="0+1x30", rejected="0+1x30"), 30, []),
+        "10% over two shards": (
+            events(applied="0+800x60", rejected="0+200x60")
+            + events("w2", 1, applied="0+1000x60", rejected="0x60"),
+            20,
+            [HINTS],
+        ),
+        "10% of what the relay does not skip": (
+            [
+                series("relay_records_total", f"0+{count}x30", fate=fate)
+                for fate, count in {"copied": 90, "rejected": 10, "skipped": 9000}.items()
+            ],
+            20,
+            [HINTS],
+        ),
+        "old rejections arrive with a shard": (
+            events("w2", applied="_x10 1000+1000x50", rejected="_x10 900000x50"),
+            60,
+            [],
+        ),
+        "4%, all while the shard was away": (
+            events(applied="0+200x4 stale _x4 1920x50", rejected="0x4 stale _x4 80x50")
+            + events("w2", applied="_x5 1000+80x4 stale", rejected="_x5 0+20x4 stale"),
+            60,
+            [],
+        ),
+    },
+    "RitaUncreditedShareHigh": {
+        "for minutes after a boundary": (
+            events(applied="0+1000x120", wrong_arm="0+300x10 3000x110", late="0x120"),
+            120,
+            [],
+        ),
+        "all the time": (events(applied="0+860x90", wrong_arm="0+70x90", late="0+70x90"), 70, [HINTS]),
+    },
+}
+
+
+@pytest.mark.parametrize(("alert", "case"), [(alert, case) for alert in CASES for case in CASES[alert]])
+def test_an_operational_alert(tmp_path, alert, case):
+    check(tmp_path, alert, *CASES[alert][case])
+
+
+@pytest.mark.parametrize(
+    ("world", "settings", "firing"),
+    [
+        (PAPER_WORLDS[4].but(periods=30), {}, []),
+        (PAPER_WORLDS[4].but(periods=30, individuals=10_000, presence=0.1), {}, []),
+        (NO_DIFFERENCE.but(periods=30), {}, [HINTS]),
+        (NO_DIFFERENCE.but(periods=30), {"caliper": 0.05}, []),
+    ],
+    ids=["settling", "settling slowly, as most are absent", "nothing to learn", "the runbook's remedy"],
+)
+def test_the_switch_rate_alert(tmp_path, world, settings, firing):
+    check(tmp_path, "RitaSwitchRateNotSettling", exported(world, **settings)[1], 80, firing)
+
+
+@pytest.mark.parametrize(("answers", "firing"), [(None, []), (1, [HINTS])])
+def test_the_ties_alert(tmp_path, answers, firing):
+    inputs = exported(PAPER_WORLDS[4].but(periods=2, answers=answers))[1]
+    check(tmp_path, "RitaResponsesTied", inputs, 40, firing)
+
+
+@pytest.mark.parametrize("settings", [{}, {"caliper": 0.05, "holdout": 0.1}])
+def test_an_honest_drift_to_80_20_is_no_mismatch(tmp_path, settings):
+    summary, inputs = exported(PAPER_WORLDS[1].but(individuals=100_000, periods=8), **settings)
+    assert summary.arms["A"].count > 0.8 * summary.ranked
+    check(tmp_path, "RitaSampleRatioMismatch", inputs, 20, [])
+
+
+@pytest.mark.parametrize("periods", [1, 8])
+def test_a_tenth_of_one_arm_going_silent_is_a_mismatch(tmp_path, periods):
+    inputs = exported(PAPER_WORLDS[1].but(individuals=100_000, periods=periods), silenced=0.1)[1]
+    check(tmp_path, "RitaSampleRatioMismatch", inputs, periods - 1, [HINTS])
+
+
+def test_every_alert_is_tested_and_has_a_runbook_entry():
+    promtool("check", "rules", ALERTS)
+    from_the_core = {"RitaSwitchRateNotSettling", "RitaResponsesTied", "RitaSampleRatioMismatch"}
+    assert {rule["alert"] for rule in RULES} == set(CASES) | from_the_core
+    for rule in RULES:
+        page, anchor = rule["annotations"]["runbook"].split("#")
+        assert anchor == rule["alert"].lower()
+        assert f"\n### {rule['alert']}\n" in (ROOT / page).read_text()
+
+
+def test_the_manual_lists_every_metric():
+    listed = re.findall(r"^\| `rita_(\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    assert {name.removesuffix("_total") for name in listed} == METRICS

@@ -1,0 +1,179 @@
+"""The Helm chart: linted, rendered, held against Kubernetes' schemas, and its containers run as processes."""
+
+import json
+import re
+import urllib.request
+from contextlib import ExitStack, closing, suppress
+from importlib.metadata import version
+
+import pytest
+import yaml
+from kubernetes_validate.utils import latest_version, validate
+
+from stream_rita.backends.local import free_port
+from stream_rita.backends.local.server import HOST
+from stream_rita.backends.local.workspace import Workspace
+from stream_rita.cli.init import config_text
+from tests.deploy.tools import CHART, DASHBOARD, RULES, helm, promtool
+from tests.support.live import COMMAND
+
+CONFIG = '[experiment]\nname = "hints"\narms = ["A", "B"]\nmeasure = "mean"\n'
+SOURCE = '[source]\ntopic = "events"\nfields = { individual = "user", value = "score" }\n'
+EVERYTHING = {
+    "config": CONFIG + "shards = 3\n" + SOURCE,
+    "image": {"tag": "1", "pullSecrets": ["pull"]},
+    "secrets": {"env": "passwords", "files": "certificates"},
+    "relay": {"enabled": True},
+    "monitoring": {
+        part: {"enabled": True, "labels": {"release": "watch"}}
+        for part in ("podMonitor", "alerts", "dashboard")
+    },
+    "pods": {
+        "labels": {"team": "learning"},
+        "annotations": {"note": "yes"},
+        "serviceAccountName": "rita",
+        "nodeSelector": {"pool": "small"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+    },
+}
+
+
+def template(values, **options):
+    arguments = ["template", "hints", CHART, "--namespace", "real", "--values", "-"]
+    return helm(*arguments, input=json.dumps(values), **options)
+
+
+def render(values):
+    """Resources by kind and name."""
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(template(values).stdout)
+    }
+
+
+def pod(resources, component):
+    return resources["Deployment", f"hints-{component}"]["spec"]["template"]
+
+
+@pytest.mark.parametrize("values", [{"config": CONFIG}, EVERYTHING], ids=["defaults", "everything"])
+def test_it_lints_and_fits_the_oldest_and_newest_kubernetes(values):
+    helm("lint", "--strict", CHART, "--values", "-", input=json.dumps(values))
+    for (kind, _), resource in render(values).items():
+        if kind not in ("PodMonitor", "PrometheusRule"):  # Those are the operator's.
+            assert validate(resource, "1.30", strict=True) and validate(
+                resource, latest_version(), strict=True
+            )
+
+
+def test_it_deploys_this_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("stream-rita")
+
+
+def test_each_selector_picks_its_own_pods_and_secrets_are_references():
+    resources = render(EVERYTHING)
+    pods = {component: pod(resources, component) for component in ("worker", "lookup", "relay")}
+
+    def picked(labels):
+        return [name for name, each in pods.items() if labels.items() <= each["metadata"]["labels"].items()]
+
+    for name, each in pods.items():
+        for kind in ("Deployment", "PodDisruptionBudget"):
+            assert picked(resources[kind, f"hints-{name}"]["spec"]["selector"]["matchLabels"]) == [name]
+        assert each["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "passwords"}}]
+    assert picked(resources["Service", "hints-lookup"]["spec"]["selector"]) == ["lookup"]
+    assert picked(resources["PodMonitor", "hints"]["spec"]["selector"]["matchLabels"]) == list(pods)
+    assert "Secret" not in {kind for kind, _ in resources}
+
+
+@pytest.mark.parametrize(
+    ("values", "replicas"),
+    [({"config": CONFIG}, 2), (EVERYTHING, 4), ({"config": CONFIG, "worker": {"replicas": 0}}, 0)],
+)
+def test_there_is_a_worker_for_each_shard_and_a_standby_unless_told_otherwise(values, replicas):
+    assert render(values)["Deployment", "hints-worker"]["spec"]["replicas"] == replicas
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        config_text("hints", "mean", ["A", "B"], "kafka:9092", "redis://app@redis:6379/0"),
+        "\ufeff" + CONFIG.replace("\n", "\r\n") + "# password = {{ .Values }} \\ é",
+        CONFIG + '[kafka]\nssl.key.location = "/a"\nsasl.oauthbearer.token.endpoint.url = "https://b:1/c"',
+    ],
+    ids=["from init", "from Notepad", "no secret"],
+)
+def test_the_config_arrives_unchanged_and_a_change_restarts_the_pods(text):
+    resources = render({"config": text})
+    assert resources["ConfigMap", "hints-config"]["data"] == {"rita.toml": text}
+    assert pod(resources, "worker") != pod(render({"config": CONFIG}), "worker")
+
+
+@pytest.mark.parametrize(
+    ("values", "remedy"),
+    [
+        ({}, "--set-file config="),
+        ({"config": "name = hints"}, "not valid TOML"),
+        ({"config": CONFIG, "relay": {"enabled": True}}, "[source]"),
+        ({"config": CONFIG, "worker": {"replica": 3}}, "replica"),
+        *(
+            ({"config": CONFIG + secret}, "secrets.env")
+            for secret in (
+                '[redis]\nurl = "rediss://:hunter2@redis:6379/0"',
+                '[redis]\nurl = "redis://redis/0?password=hunter2"',
+                '[kafka]\n"sasl.password" = "hunter2"',
+                '[kafka]\nssl.key.pem = "hunter2"',
+                '[serve]\ntoken = "hunter2"',
+                SOURCE + 'schema_registry = { url = "https://a", "basic.auth.user.info" = "me:hunter2" }',
+            )
+        ),
+    ],
+)
+def test_bad_values_are_refused_with_the_remedy(values, remedy):
+    done = template(values, check=False)
+    assert done.returncode and remedy in done.stderr
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+def test_it_ships_the_one_dashboard_and_the_alerts_narrowed_to_its_experiment(tmp_path):
+    resources = render(EVERYTHING)
+    board = resources["ConfigMap", "hints-dashboard"]["data"]["stream-rita.json"]
+    assert json.loads(board) == json.loads(DASHBOARD.read_text())
+    rules = resources["PrometheusRule", "hints"]["spec"]
+    for shipped, rule in zip(rules["groups"][0]["rules"], RULES, strict=True):
+        assert shipped | {"expr": ""} == rule | {"expr": ""}
+        matchers = re.findall(r"rita_\w+(\{[^}]*)?", shipped["expr"])
+        assert matchers and all(each.startswith('{namespace="real", experiment="hints"') for each in matchers)
+    (tmp_path / "rules.yml").write_text(yaml.safe_dump(rules))
+    promtool("check", "rules", tmp_path / "rules.yml")
+
+
+def test_its_containers_pass_their_probes_as_plain_processes(live):
+    app, experiment = live(), live()
+    app.connection.prepare()  # Any topic will do as the app's.
+    config = CONFIG.replace("hints", experiment.name) + SOURCE.replace("events", f"{app.name}.outcomes")
+    resources = render({"config": config, "relay": {"enabled": True}})
+    secret = {
+        "STREAM_RITA_KAFKA__BOOTSTRAP_SERVERS": experiment.servers.bootstrap,
+        "STREAM_RITA_REDIS__URL": experiment.servers.redis_url,
+    }
+
+    def passes(url):
+        with suppress(OSError), urllib.request.urlopen(url, timeout=10):
+            return True
+
+    with ExitStack() as stack:
+        processes, probes = [], []
+        for component in ("worker", "lookup", "relay"):
+            [container] = pod(resources, component)["spec"]["containers"]
+            workspace, port = stack.enter_context(closing(Workspace())), str(free_port())
+            for name, text in resources["ConfigMap", "hints-config"]["data"].items():
+                (workspace.directory / name).write_text(text)
+            local = {"0.0.0.0": HOST, str(container["ports"][0]["containerPort"]): port}
+            processes.append(
+                workspace.spawn([*COMMAND, *(local.get(a, a) for a in container["args"])], secret)
+            )
+            for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+                probes.append(f"http://{HOST}:{port}{container[probe]['httpGet']['path']}")
+        experiment.wait_until(lambda: all(map(passes, probes)))
+        for process in processes:
+            process.terminate()
+        assert [process.wait(30) for process in processes] == [0, 0, 0]
