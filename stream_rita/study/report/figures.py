@@ -1,6 +1,7 @@
 """The report's figures, as SVG."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import cycle
@@ -58,7 +59,7 @@ def _svg(draw: Callable[[Axes], None], height_in: float) -> bytes:
 def _label(arm: str) -> str:
     """Short, and without the control characters that XML forbids."""
     text = "".join(character if character.isprintable() else " " for character in arm)
-    return text if len(text) <= _LABEL_LIMIT else text[: _LABEL_LIMIT - 1] + "…"
+    return text if len(text) <= _LABEL_LIMIT else f"{text[: _LABEL_LIMIT - 9]}…{text[-8:]}"
 
 
 def _holdout(axes: Axes, holdout: Holdout, better: str) -> None:
@@ -120,7 +121,7 @@ def _probabilities(axes: Axes, course: Course) -> None:
         extent=(first - 0.5, first - 0.5 + width * len(counts), 0, 1),
     )
     arm = "the arm received" if course.probability_of is None else _label(course.probability_of)
-    _over_periods(axes, course, f"Probability of\n{arm}")
+    _over_periods(axes, course, textwrap.fill(f"Probability of {arm}", _LABEL_LIMIT))
     axes.figure.colorbar(
         image, label="Share of responses", format=PercentFormatter(1), ticks=[0, 0.05, 0.25, 0.5, 1], pad=0.02
     )

@@ -40,6 +40,11 @@ def verdict_of(findings: Findings) -> Verdict:
             for versus in holdout.versus
             if versus.retention and (side := versus.retention.side())
         ]
+        if findings.arms.contrasts and len(settings.arms) > 2 and settings.bounds[0] == 0:
+            caveats.append(
+                "The lower bound is 0, so some draws gave an arm no chance, and the average effect of the "
+                "arms may be biased."
+            )
     if not findings.arms.balanced:
         caveats.append(
             "Do not trust the average effect of the arms: their weights do not add up alike. Either the "
@@ -121,11 +126,12 @@ def _listed(items: list[str]) -> str:
 
 def _arms(arms: Arms) -> str:
     if arms.contrasts:
-        parts = [
-            f"by {number(interval.estimate, '+')} on {arm} (95% interval {span(interval)})"
-            for arm, interval in ((arm, contrast.difference) for arm, contrast in arms.contrasts.items())
-        ]
-        return f"Compared with {arms.reference}, a period's response differs on average {_listed(parts)}."
+        arm, contrast = max(arms.contrasts.items(), key=lambda item: abs(item[1].difference.estimate))
+        which = f", the furthest of {len(arms.contrasts)} other arms," if len(arms.contrasts) > 1 else ""
+        return (
+            f"Compared with {arms.reference}, a period's response on {arm}{which} differs on average by "
+            f"{number(contrast.difference.estimate, '+')} (95% interval {span(contrast.difference)})."
+        )
     arm, count = min(arms.individuals.items(), key=lambda item: item[1])
     if len(arms.individuals) < 2:
         because = "there is only one"
