@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from xxhash import xxh3_64_hexdigest
 
 from stream_rita.backends.config import Config
@@ -24,6 +25,7 @@ from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.lookup import Arm, individual_of
 
 BODY_LIMIT_BYTES = 64 * 1024
+REQUEST_LIMIT_BYTES = 4 * BODY_LIMIT_BYTES  # With its head.
 BODY_TIMEOUT_S = 10.0
 REDIS_TIMEOUT_S = 1.0
 ANSWER_TIMEOUT_S = 2.0  # Also covers what no socket timeout does, such as a hung name lookup.
@@ -48,6 +50,22 @@ _decode = msgspec.json.Decoder(_Evaluation).decode
 class _Refusal(Exception):
     def __init__(self, status: HTTPStatus, code: str, details: str) -> None:
         self.status, self.code, self.details = status, code, details
+
+
+class _BoundedHttp(HttpToolsProtocol):
+    """httptools halves the cost of a lookup beside h11, but would buffer a head of any size."""
+
+    _request_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._request_bytes += len(data)
+        super().data_received(data)
+        if self._request_bytes > REQUEST_LIMIT_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request is too large.")
+
+    def on_message_complete(self) -> None:
+        self._request_bytes = 0
+        super().on_message_complete()
 
 
 class _ShardQueue:
@@ -211,7 +229,7 @@ def serve_lookups(config: Config, host: str, port: int) -> None:
         logger.warning("Anyone who reaches this port can look up arms. Set STREAM_RITA_SERVE__TOKEN.")
     settings = uvicorn.Config(
         LookupService(config).app,
-        http="h11",  # It bounds the size of a request's head.
+        http=_BoundedHttp,
         ws="none",
         lifespan="off",
         access_log=False,
