@@ -19,6 +19,8 @@ def test_the_demo_runs_takes_an_event_and_leaves_nothing_after_ctrl_c(tmp_path, 
                 if line.startswith("Metrics are at"):
                     break
             assert any(line.startswith("Gain over the RCT baseline: +") for line in lines), lines
+            assert "Wrote report.html. Open it in a browser." in lines
+            assert "Holdout on" in (tmp_path / "report.html").read_text()
             children = psutil.Process(demo.pid).children(recursive=True)
             assert {"java", "redis-server"} <= {child.name() for child in children}
 

@@ -159,6 +159,10 @@ class Live:
         assert not any(failures), failures
         time.sleep(0.002)
 
+    def reconnect(self):
+        """The next `send` uses a new producer, which sees partitions that were added."""
+        self._producer = None
+
     def command(self, type, **fields):
         self.send([{"type": type, **fields}], keyed=False, topic="control")
 

@@ -58,7 +58,10 @@ def kafka_cluster(settings=None):
 
 
 class SecureKafka(KafkaServer):
-    """A Kafka whose `bootstrap` takes only SASL_SSL with SCRAM, and denies whatever no ACL allows."""
+    """A Kafka whose `bootstrap` takes only SASL_SSL with SCRAM, and denies whatever no ACL allows.
+
+    Its log says which ACL allowed each request.
+    """
 
     def __init__(self, settings=None):
         self.passwords = {"admin": secrets.token_hex()}
@@ -79,6 +82,10 @@ class SecureKafka(KafkaServer):
             "super.users": "User:admin;User:ANONYMOUS",
             **(settings or {}),
         }
+
+    def prepare(self):
+        java, *arguments = super().prepare()
+        return [java, "-Dorg.slf4j.simpleLogger.log.kafka.authorizer.logger=debug", *arguments]
 
     def client_settings(self, user="admin"):
         """The librdkafka settings that log in as `user`."""

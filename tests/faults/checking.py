@@ -1,0 +1,87 @@
+"""Compares all that an experiment has published and stored with a run that had no faults."""
+
+import json
+
+from stream_rita.core.records import Record, Records
+from tests.support.driver import Driver
+
+
+class FaultFreeRun(Driver):
+    """The core on one shard, in this process, over an experiment's input topics as the brokers dated them."""
+
+    def __init__(self, live):
+        super().__init__(**live.settings | {"shards": 1})
+        outcomes = sorted(records_of(live, "outcomes"), key=lambda r: (r.timestamp_ms, r.partition, r.offset))
+        outcomes, taken = Records.of(outcomes), 0
+        for command in records_of(live, "control"):
+            cut = int(outcomes.timestamps_ms.searchsorted(command.timestamp_ms, "right"))
+            self._publish(self.shards[0].take_outcomes(outcomes[taken:cut]))
+            self._take_command(on_one_shard(command.value), command.timestamp_ms)
+            taken = cut
+        self._publish(self.shards[0].take_outcomes(outcomes[taken:]))
+        self.checkpoint()
+
+
+def records_of(live, topic):
+    return [
+        Record(m.partition(), m.offset(), m.timestamp()[1], m.value() or b"") for m in live.messages(topic)
+    ]
+
+
+def on_one_shard(value):
+    command = json.loads(value)
+    if command["type"] != "settings":
+        return value
+    command["experiment"]["shards"] = 1
+    return json.dumps(command).encode()
+
+
+def stored_records(live):
+    stores = [
+        {key: value for chunk in s.scan() for key, value in chunk.items()} for s in live.connection.stores
+    ]
+    merged = {key: value for store in stores for key, value in store.items()}
+    assert len(merged) == sum(map(len, stores)), "an individual has state on two shards"
+    return merged
+
+
+def assert_fault_free(live):
+    """Call it with no input on its way. Returns the run that it was compared with."""
+    expected = FaultFreeRun(live)
+    headers = live.checkpointed(len(expected.summaries), expected.fates.total())
+
+    assert_same("decisions", live.decisions(), expected.histories)
+
+    summaries = live.read("periods")
+    for summary in summaries:
+        summary["settings"]["shards"] = 1
+    assert_same("periods", dict(enumerate(summaries)), dict(enumerate(expected.summaries)))
+
+    assert_same("rejected", by_source(live.read("rejected")), by_source(expected.rejected))
+
+    assert_same("Redis", stored_records(live), expected.stores[0])
+    for fate, count in expected.fates.items():
+        assert sum(header.standing.events.get(fate, 0) for header in headers) == count, fate
+    assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"
+    return expected
+
+
+def by_source(rejections):
+    grouped = {}
+    for rejection in rejections:
+        grouped.setdefault((rejection["topic"], rejection["partition"], rejection["offset"]), []).append(
+            rejection
+        )
+    return grouped
+
+
+def assert_same(what, found, expected):
+    """Names one difference, as a diff of everything would take minutes."""
+    assert expected, f"the input caused nothing in {what}"
+    differing = [key for key in found.keys() | expected.keys() if found.get(key) != expected.get(key)]
+    if differing:
+        key = min(differing)
+        raise AssertionError(
+            f"{what} differs at {len(differing)} of {len(expected)} keys. At {key!r} it has\n"
+            f"{found.get(key)}\nand a run without faults has\n{expected.get(key)}"
+        )

@@ -1,0 +1,320 @@
+"""One experiment under steady load, with the means to catch a worker in the middle of a phase."""
+
+import itertools
+import json
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+
+from confluent_kafka import Consumer, IsolationLevel, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from stream_rita.backends.local import KafkaServer, RedisServer, Servers
+from stream_rita.backends.store import keys_of
+from stream_rita.core.errors import Unavailable
+from tests.faults.checking import assert_fault_free
+from tests.support.live import Live
+from tests.support.servers import kafka_cluster, redis_cluster, wait_until
+from tests.support.streams import BAD_RECORDS, random_record, random_settings
+
+PATIENCE_S = 150
+REGULARS = 300
+CROWD_PER_SHARD = 2_500  # More than one chunk of a checkpoint.
+ATTEMPTS = 20
+KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500}
+
+
+class Setup(NamedTuple):
+    brokers: int = 0  # Of its own. With none, it uses a Kafka that it must not disturb.
+    redis_nodes: int = 1
+    shards: int = 1
+    workers: int = 2
+
+
+@contextmanager
+def trial_on(setup, shared_bootstrap, directory, seed):
+    with ExitStack() as stack:
+        bootstrap, brokers = shared_bootstrap, []
+        if setup.brokers == 1:
+            brokers = [stack.enter_context(KafkaServer())]
+            bootstrap = brokers[0].bootstrap
+        elif setup.brokers:
+            bootstrap, brokers = stack.enter_context(kafka_cluster({"broker.session.timeout.ms": 4000}))
+        if setup.redis_nodes == 1:
+            nodes = [stack.enter_context(RedisServer())]
+        else:
+            nodes = stack.enter_context(redis_cluster()).nodes
+        settings = random_settings(seed, name=None, salt=f"seed {seed}", shards=setup.shards)
+        live = Live(Servers(bootstrap, nodes[0].url), directory, {"kafka": KAFKA}, **settings)
+        stack.enter_context(closing(live))
+        trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed)))
+        try:
+            trial.begin()
+            yield trial
+        except Exception as error:
+            error.add_note("\n".join(f"{w.log_path}:\n{w.log[-1000:]}" for w in live.processes[-4:]))
+            raise
+
+
+class Trial:
+    def __init__(self, live, setup, brokers, redis_nodes, seed):
+        self.live, self.setup, self.brokers, self.redis_nodes = live, setup, brokers, redis_nodes
+        self.rng, self._load_rng = random.Random(f"faults {seed}"), random.Random(f"load {seed}")
+        self.workers = []  # Those that must be running.
+        self.sent = self.boundaries = self.compared = 0
+        # Held while anything is sent, since a write in flight may fall on either side of a boundary.
+        self.sending = threading.RLock()
+        self._newcomers = (f"new{number}" for number in itertools.count())
+        self._summarised, self._periods = 0, None
+        self._load_ends, self._load, self._pool = threading.Event(), None, ThreadPoolExecutor(1)
+
+    def begin(self):
+        self.staff()  # They race to create the topics.
+        self.wait_until_ready()
+        self._periods = Consumer(self.live.client_settings() | {"group.id": self.live.name, "log_level": 0})
+        self._periods.assign([TopicPartition(f"{self.live.name}.periods", 0, 0)])
+        self.send(BAD_RECORDS, keyed=False)
+        self._load = self._pool.submit(self._keep_sending)
+        self.recover()
+
+    def check(self):
+        """Ends the load, and compares everything with a run without faults."""
+        self._load_ends.set()
+        self._load.result()
+        self.recover()
+        expected = assert_fault_free(self.live)
+        assert expected.fates.total() == self.sent
+        self.compared = len(expected.decisions)
+        self.assert_clean_logs()
+
+    def assert_clean_logs(self):
+        """Nothing but JSON below the level of an error, up to the message with which a worker stops."""
+        for worker in self.live.processes:
+            for line in worker.log.partition("\nError: ")[0].split("\n")[:-1]:
+                assert line.startswith("{") and json.loads(line)["level"] != "error", worker.log
+
+    def close(self):
+        self._load_ends.set()
+        self._pool.shutdown()
+        if self._periods:
+            self._periods.close()
+
+    # Input
+
+    def send(self, events, **options):
+        with self.sending:
+            self.live.send(events, **options)
+            self.sent += len(events)
+
+    def events(self, count):
+        """Every spelling of an event, some bad, by regulars and a few newcomers. Each has its key."""
+        rng, now_ms = self._load_rng, int(time.time()) * 1000
+        names = [f"u{rng.randrange(REGULARS)}" if n % 10 else next(self._newcomers) for n in range(count)]
+        return [json.loads(random_record(rng, name, now_ms, ("A", "B"), forget=True)) for name in names]
+
+    def send_crowd(self):
+        """Makes the next close and its checkpoint long enough to be caught."""
+        crowd = range(CROWD_PER_SHARD * self.setup.shards)
+        with self.sending:
+            self.send([{"individual": f"c{n}", "value": self._load_rng.random()} for n in crowd])
+
+    def boundary(self):
+        with self.sending:
+            self.live.boundary()
+            self.boundaries += 1
+
+    def _keep_sending(self):
+        while not self._load_ends.wait(0.1):
+            with self.sending:
+                self.send(self.events(40))
+
+    # Waiting
+
+    def wait_until(self, condition, what):
+        def holds():
+            for worker in self.workers:
+                assert worker.process.poll() is None, f"a worker stopped:\n{worker.log[-3000:]}"
+            if self._load and self._load.done():
+                self._load.result()
+            with suppress(Unavailable):
+                return condition()
+
+        wait_until(holds, what, PATIENCE_S)
+
+    def wait_until_ready(self):
+        self.wait_until(lambda: all(w.get("/readyz")[0] == 200 for w in self.workers), "all are ready")
+
+    def wait_for_summaries(self):
+        def published():
+            self._summarised += sum(not message.error() for message in self._periods.consume(100, 0))
+            return self._summarised >= self.boundaries
+
+        self.wait_until(published, f"period {self.boundaries} is summarised")
+
+    def wait_for_checkpoints(self, records=0):
+        def stored():
+            headers = self.live.connection.headers()
+            return (
+                all(header and header.standing.timeline.period > self.boundaries for header in headers)
+                and sum(sum(header.standing.events.values()) for header in headers) >= records
+            )
+
+        self.wait_until(stored, f"Redis holds period {self.boundaries} and {records} records")
+
+    def close_period(self):
+        self.boundary()
+        self.wait_for_summaries()
+
+    def recover(self):
+        """What must work after any fault: a period closes, and Redis comes to hold it."""
+        self.staff()
+        self.close_period()
+        self.wait_for_checkpoints()
+
+    # Workers
+
+    def start_worker(self, **options):
+        self.workers.append(self.live.worker(**options))
+        return self.workers[-1]
+
+    def staff(self):
+        while len(self.workers) < self.setup.workers:
+            self.start_worker()
+        while len(self.workers) > self.setup.workers:
+            self.stop(self.rng.choice(self.workers))
+
+    def kill(self, worker):
+        self.workers.remove(worker)
+        worker.kill()
+
+    def stop(self, worker):
+        self.wait_until(lambda: "Serving metrics." in worker.log, "it handles signals")
+        self.workers.remove(worker)
+        worker.process.terminate()
+        thaw(worker)
+        assert worker.process.wait(PATIENCE_S) == 0, worker.log
+
+    def any_shard(self):
+        return self.rng.randrange(self.setup.shards)
+
+    def worker_that(self, state, shard, besides=None):
+        found = []
+
+        def exists():
+            found[:] = [w for w in self.workers if w is not besides and state_of(w, shard) == state]
+            return found
+
+        self.wait_until(exists, f"a worker says {state!r} of shard {shard}")
+        return found[0]
+
+    # Catching a phase
+
+    def catch(self, shard, provoke):
+        """Returns the shard's owner, frozen at a moment when it is provably in a phase.
+
+        `provoke(owner)` sets the phase off, and returns a function that looks from outside and says True in
+        the phase, False before it and None after. The owner runs in slow motion, and is judged while frozen.
+        """
+        for _ in range(ATTEMPTS):
+            self.wait_until_ready()
+            self.wait_for_summaries()
+            owner = self.worker_that(LIVE, shard)
+            in_phase, deadline = provoke(owner), time.monotonic() + 20
+            while time.monotonic() < deadline:
+                freeze(owner)
+                if (verdict := in_phase()) is None or state_of(owner, shard) != LIVE:
+                    break
+                if verdict:
+                    time.sleep(0.1)  # A request that it had already sent may yet end the phase.
+                    if in_phase():
+                        return owner
+                thaw(owner)
+                time.sleep(self.rng.uniform(0.001, 0.004))
+            thaw(owner)
+        raise AssertionError(f"the phase was missed {ATTEMPTS} times")
+
+    def catch_ingesting(self, shard):
+        """With no boundary pending, an open transaction holds enrolments."""
+
+        def in_phase():
+            committed, end = self.decision_offsets(shard)
+            return committed < end
+
+        return self.catch(shard, lambda _: in_phase)
+
+    def catch_closing(self, shard):
+        """With all else applied, the first transaction after a boundary holds that close's decisions."""
+
+        def settled():
+            committed, end = self.decision_offsets(shard)
+            return committed == end
+
+        def provoke(owner):
+            with self.sending:
+                self.send_crowd()
+                self.wait_for_checkpoints(self.sent)
+                self.wait_until(settled, "no transaction is open")
+                before, _ = self.decision_offsets(shard)
+                freeze(owner)
+                self.boundary()
+
+            def in_phase():
+                committed, end = self.decision_offsets(shard)
+                return end > before if committed == before else None
+
+            return in_phase
+
+        return self.catch(shard, provoke)
+
+    def catch_checkpointing(self, shard, sealed):
+        """Chunks are staged. Once `sealed`, they are being folded into the records."""
+        store, (head, _, staged) = self.live.connection.stores[shard], keys_of(self.live.name, shard)
+        redis = store._client
+
+        def in_phase():
+            if redis.llen(staged):
+                return redis.hexists(head, "sealed_header") == sealed
+            return False if store.inspect([])[0].standing.timeline.period <= self.boundaries else None
+
+        def provoke(owner):
+            self.wait_for_checkpoints()
+            with self.sending:
+                self.send_crowd()
+                freeze(owner)
+                self.boundary()
+            return in_phase
+
+        return self.catch(shard, provoke)
+
+    def decision_offsets(self, shard):
+        """The last stable offset and the end of a `.decisions` partition that only this shard writes."""
+        log, at = self.live.connection.log, TopicPartition(f"{self.live.name}.decisions", shard)
+        end = log.ends("decisions", [shard])[shard]
+
+        def stable():
+            asked = {at: OffsetSpec.latest()}
+            return log.admin.list_offsets(asked, isolation_level=IsolationLevel.READ_COMMITTED)[at].result()
+
+        return log.request(stable, "asking for the stable offset").offset, end
+
+
+RECOVERING, LIVE, LEFT = "Taking a shard.", "Live.", "Leaving a shard."
+
+
+def state_of(worker, shard):
+    """From its log, which can be read while it is frozen or dead."""
+    lines = [json.loads(line) for line in worker.log.split("\n")[:-1] if line.startswith("{")]
+    states = [line["event"] for line in lines if line.get("shard") == shard]
+    return next((state for state in reversed(states) if state in (RECOVERING, LIVE, LEFT)), None)
+
+
+def freeze(worker):
+    worker.process.send_signal(signal.SIGSTOP)
+
+
+def thaw(worker):
+    worker.process.send_signal(signal.SIGCONT)
