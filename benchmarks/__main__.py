@@ -1,0 +1,31 @@
+"""Measures the real worker and commands on servers of its own. Run it on an otherwise idle machine."""
+
+import argparse
+import os
+import platform
+from functools import partial
+
+from benchmarks import commands, ingest, latency, population
+from stream_rita.backends.local import local_servers
+
+PARTS = {
+    "ingest": partial(ingest.measure, peers=False),
+    "peers": ingest.measure,
+    "million": population.measure,
+    "ten-million": partial(population.measure, count=10_000_000),
+    "latency": latency.measure,
+    "commands": commands.measure,
+}
+USUAL = ["ingest", "million", "latency", "commands"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; by default {', '.join(USUAL)}")
+parser.add_argument("--repeats", type=int, default=3)
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"no part is called {unknown.pop()}")
+
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; median (range)")
+with local_servers() as servers:
+    for part in arguments.parts or USUAL:
+        PARTS[part](servers, arguments.repeats)

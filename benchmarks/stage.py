@@ -1,0 +1,99 @@
+"""What the worker's benchmarks share: experiments with default settings, input, and a way to print."""
+
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from stream_rita.backends.watching import Summaries
+from stream_rita.core.timeline import Boundary
+from tests.support.live import Live
+
+SHIPPED_SESSIONS = {"session.timeout.ms": 8000, "heartbeat.interval.ms": 500}
+CHUNK = 100_000
+
+
+@contextmanager
+def experiment_on(servers, partitions=12, **settings):
+    tables = {"kafka": SHIPPED_SESSIONS, "topics": {"partitions": partitions}}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Live(servers, Path(folder), tables, **settings)) as made,
+    ):
+        made.connection.prepare()
+        yield made
+
+
+def names_of(count, uuids=False):
+    """Ten characters each, or UUIDs."""
+    random = np.random.default_rng(1)
+    return [str(uuid.UUID(bytes=random.bytes(16))) if uuids else f"u{number:09d}" for number in range(count)]
+
+
+def minimal(name, value, number):
+    return b'{"individual":"%b","value":%.3f}' % (name.encode(), value)
+
+
+def send(experiment, names, who, shape=minimal, keyed=True):
+    """An outcome for each entry of `who`, which indexes `names`."""
+    random, sender = np.random.default_rng(2), experiment.connection.sender
+    for start in range(0, len(who), CHUNK):
+        chosen = [names[number] for number in who[start : start + CHUNK].tolist()]
+        values = map(shape, chosen, random.random(len(chosen)).tolist(), range(start, start + CHUNK))
+        sender.send("outcomes", chosen if keyed else [None] * len(chosen), values)
+    sender.flush()
+
+
+def wait_for(condition, every_s=0.01, timeout_s=900):
+    """Returns how long it took."""
+    began = time.perf_counter()
+    while not condition():
+        if time.perf_counter() - began > timeout_s:
+            raise TimeoutError("The worker did not get there.")
+        time.sleep(every_s)
+    return time.perf_counter() - began
+
+
+def wait_for_records(worker, count):
+    wait_for(lambda: sum(worker.metric("rita_events_total")) >= count, every_s=0.5)
+
+
+def wait_for_redis(worker):
+    wait_for(lambda: worker.metric("rita_checkpoint_age_seconds") == [0], every_s=0.25)
+
+
+def timed_close(experiment):
+    """Seconds from sending a boundary to reading its summary."""
+    connection = experiment.connection
+    with closing(Summaries(connection)) as summaries:
+        period = connection.timeline().period
+        time.sleep(0.5)  # Lets the reader connect.
+        began = time.perf_counter()
+        connection.command(Boundary(period))
+        summaries.wait_for(period)
+        return time.perf_counter() - began
+
+
+def process_of(worker):
+    return psutil.Process(worker.process.pid)
+
+
+def report(label, values, unit, digits=0, beside=None):
+    """Prints the median and the range of some runs, and the median's ratio to the figures in `beside`."""
+    values = [values] if isinstance(values, float | int) else values
+    median = statistics.median(values)
+    spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+    ratios = "".join(
+        f", {median / statistics.median(of):.2f} x {name}" for name, of in (beside or {}).items()
+    )
+    print(f"{label:52} {median:>11,.{digits}f} {unit}{spread}{ratios}", flush=True)
+
+
+def note(text):
+    print(f"... {text}", file=sys.stderr, flush=True)
