@@ -1,0 +1,69 @@
+"""If one of these fails, users' stored experiments would break. Migrate them; never freeze a format again."""
+
+import json
+
+import pytest
+
+from stream_rita.core.checkpoint import Notice
+from stream_rita.core.draws import shard_of
+from stream_rita.core.journal import FORMAT_VERSION, unpack
+from stream_rita.core.lookup import ArmReader
+from stream_rita.core.population import Reason
+from stream_rita.worker.verify import Verifier
+from tests.frozen.archive import FOLDER, OUTPUTS, Archive, Stack
+from tests.simulated.checkers import streams
+
+PATHS = sorted(FOLDER.glob("format-*/*.msgpack.gz"))
+
+
+@pytest.fixture(params=PATHS, ids=lambda path: f"{path.parent.name}/{path.name.split('.')[0]}")
+def archive(request):
+    return Archive.read(request.param)
+
+
+def test_the_current_format_is_frozen_with_every_reason():
+    current = [Archive.read(path) for path in PATHS if path.parent.name == f"format-{FORMAT_VERSION}"]
+    reasons = {json.loads(value)["reason"] for each in current for value in each.published["decisions"]}
+    assert reasons == {reason.name for reason in Reason}
+
+
+@pytest.mark.parametrize("redis", ["redis", "older_redis", "lost"])
+def test_it_continues_with_the_same_decisions(archive, redis):
+    stack = Stack.of(archive, getattr(archive, redis, {}))
+    stack.send(archive.sequel)
+    stack.work()
+    for topic in OUTPUTS:
+        assert streams(topic, stack.published()[topic]) == streams(topic, archive.published[topic])
+
+
+def test_its_checkpoint_is_enough_once_the_outcomes_have_aged_out(archive):
+    stack = Stack.of(archive, archive.redis)
+    for partition in stack.broker.topics["outcomes"]:
+        partition.entries = [entry._replace(value=b"gone") for entry in partition.entries]
+    stack.send(archive.sequel)
+    stack.work()
+    assert stack.published()["decisions"] == archive.published["decisions"]
+
+
+def test_it_verifies(archive):
+    stack = Stack.of(archive, archive.redis)
+    verifier = Verifier(stack.log, stack.stores, stack.experiment, sleep=lambda _: None)
+    for _ in verifier.run():
+        pass
+    assert verifier.report.decisions == len(stack.published()["decisions"]) > 100
+    assert set(verifier.report.redis) == {"equal"}
+
+
+def test_lookups_read_it_before_any_worker_has(archive):
+    stack = Stack.of(archive, archive.redis)
+    standing = {each["individual"]: each for each in map(json.loads, stack.published()["decisions"])}
+    found = {}
+    for name in standing:
+        notice, records = stack.stores[shard_of(name, len(stack.stores))].look_up([name])
+        if records[0]:  # Else forgotten.
+            (found[name],) = ArmReader(unpack(notice, Notice, "The notice")).arms([name], records)
+    assert len(found) > 15
+    for name, arm in found.items():
+        assert (arm, arm.probability, arm.period) == tuple(
+            map(standing[name].get, ("arm", "probability", "period"))
+        )
