@@ -13,10 +13,9 @@ import msgspec
 
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment, from_plain, to_plain
-from stream_rita.study.tables import _connect
+from stream_rita.study.database import database
 
 SUFFIXES = (".parquet", ".csv")
-_MEMORY_LIMIT = "512MB"  # Beyond it, DuckDB works from disk.
 _PART_ROWS = 100_000
 
 ROW_COLUMNS = {
@@ -80,12 +79,6 @@ class Files(NamedTuple):
 
 
 @contextmanager
-def database() -> Iterator[duckdb.DuckDBPyConnection]:
-    with tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch, _connect(scratch) as db:
-        yield db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'; SET threads = 2")
-
-
-@contextmanager
 def staging(*targets: Path) -> Iterator[Path]:
     """A directory to write these files in. They take their places only if the block succeeds."""
     try:
@@ -104,7 +97,7 @@ def staging(*targets: Path) -> Iterator[Path]:
 def write_table(path: Path, columns: dict[str, str], batches: Iterable[Sequence[object]]) -> int:
     """Writes rows that encode as JSON objects, a part at a time, and returns how many there were."""
     encode, count = msgspec.json.Encoder().encode_lines, 0
-    with database() as db, tempfile.TemporaryDirectory(dir=path.parent.absolute()) as parts:
+    with database(frugal=True) as db, tempfile.TemporaryDirectory(dir=path.parent.absolute()) as parts:
         spool = Path(parts, "spool.json")
         for number, rows in enumerate(_regrouped(batches)):
             spool.write_bytes(encode(rows))

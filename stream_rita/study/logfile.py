@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stream_rita.core.errors import RitaError
 from stream_rita.study.tables import open_columns
+from stream_rita.study.times import read_times_ms
 
 MAX_PERIODS = 100_000
 
@@ -59,7 +60,7 @@ def read_log(
     period_ms = parse_duration(period)
     names = [individual, time, value] if arm is None else [individual, time, value, arm]
     with open_columns(path, names) as columns:
-        times_ms = columns[time].times_ms(time_format)
+        times_ms = read_times_ms(columns[time], time_format)
         boundary_times_ms = _boundaries(int(times_ms.min()), int(times_ms.max()), period_ms)
         order = np.argsort(times_ms, kind="stable")
         times_ms = times_ms[order]

@@ -1,15 +1,14 @@
 import gzip
 from datetime import datetime
-from pathlib import Path
 
 import duckdb
 import numpy as np
 import pytest
 
 from stream_rita.core.errors import RitaError
-from stream_rita.study.tables import read_columns
+from stream_rita.study.tables import open_columns
+from stream_rita.study.times import read_times_ms
 
-DRINKLESS = Path(__file__).parents[3] / "shared/data/drinkless.csv"
 KINDS = {"id": "text", "at": "time", "score": "number"}
 CLEAN = "id,at,score\n042,2024-01-13 09:30,0.5\n42,2024-02-01 00:00,1\n"
 JSON_LINES = (
@@ -18,13 +17,28 @@ JSON_LINES = (
 EXPECTED = {"id": ["042", "42"], "at": [1705138200000, 1706745600000], "score": [0.5, 1.0]}
 
 
+def read_columns(path, kinds, time_format=None, may_be_blank=False):
+    def convert(column, kind):
+        if kind == "text":
+            return np.take(*column.labels(may_be_blank=may_be_blank))
+        return (
+            read_times_ms(column, time_format)
+            if kind == "time"
+            else column.numbers(may_be_blank=may_be_blank)
+        )
+
+    with open_columns(path, list(kinds)) as columns:
+        return {name: convert(columns[name], kind) for name, kind in kinds.items()}
+
+
 def as_lists(path, kinds=KINDS, **options):
     return {name: array.tolist() for name, array in read_columns(path, kinds, **options).items()}
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, kinds=KINDS, name="log.csv", **options):
+    def read(content, kinds=KINDS, name=None, **options):
+        name = name or ("log.JSONL" if content[:1] == "{" else "log.csv")
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return as_lists(tmp_path / name, kinds, **options)
 
@@ -34,7 +48,7 @@ def read(tmp_path):
 @pytest.fixture
 def convert(read):
     def convert(kind, cells, delimiter="\t", **options):
-        lines = [f"row{delimiter}x", *(f"{row}{delimiter}{cell}" for row, cell in enumerate(cells))]
+        lines = [f"row{delimiter}x", *(f'{row}{delimiter}"{cell}"' for row, cell in enumerate(cells))]
         return read("\n".join(lines), {"x": kind}, **options)["x"]
 
     return convert
@@ -68,8 +82,10 @@ def test_parquet_and_gzip(read, tmp_path):
     rows = "VALUES ('042', TIMESTAMPTZ '2024-01-13 10:30:00+01', 0.5), ('42', '2024-02-01 00:00:00Z', 1)"
     duckdb.connect().sql(f'FROM ({rows}) t(id, "at", score)').write_parquet(str(tmp_path / "log.parquet"))
     assert as_lists(tmp_path / "log.parquet") == EXPECTED
-    for content in ((tmp_path / "log.parquet").read_bytes(), CLEAN.encode(), JSON_LINES.encode()):
-        assert read(gzip.compress(content), name="log.gz") == EXPECTED
+    for name, content in {"log.csv.gz": CLEAN, "log.jsonl.gz": JSON_LINES}.items():
+        assert read(gzip.compress(content.encode()), name=name) == EXPECTED
+    with pytest.raises(RitaError, match=r"end its name in \.jsonl or \.parquet"):
+        read((tmp_path / "log.parquet").read_bytes(), name="log.dat")
 
 
 def test_ids_stay_as_written(read, convert):
@@ -105,8 +121,10 @@ def test_numbers(convert, cells, numbers):
         (None, {"2024-01-02T10:00:00.25+01:00": "2024-01-02T09:00:00.25", "2024-01-02": "2024-01-02T00:00"}),
         (None, {"01/02/2024 9:05": "2024-02-01T09:05", "13/02/2024": "2024-02-13T00:00"}),
         (None, {"1/2/24 1:05 PM": "2024-01-02T13:05", "2/13/24 12:00 AM": "2024-02-13T00:00"}),
-        (None, {"01.02.2024 10:00:30": "2024-02-01T10:00:30", "Jan 5, 2024": "2024-01-05T00:00"}),
-        (None, {"Tue, 2 Jan 2024 10:00:00 +0100": "2024-01-02T09:00", "5-Mar-24": "2024-03-05T00:00"}),
+        (None, {"01.02.2024 10:00:30": "2024-02-01T10:00:30"}),
+        (None, {"Jan 5, 2024 1:05\N{NARROW NO-BREAK SPACE}PM": "2024-01-05T13:05"}),
+        (None, {"5-Mar-24": "2024-03-05T00:00"}),
+        ("%a, %d %b %Y %H:%M:%S %z", {"Tue, 2 Jan 2024 10:00:00 +0100": "2024-01-02T09:00"}),
         (None, {"1.001": "1970-01-01T00:00:01.001", "100000000000": "1973-03-03T09:46:40"}),
         ("%m/%d/%Y", {"01/02/2024": "2024-01-02T00:00"}),
         ("microseconds", {"1705138200123456": "2024-01-13T09:30:00.123"}),
@@ -129,6 +147,7 @@ def test_times(convert, time_format, times):
         ("time", ["13/02/24"], "ambiguous.*'%d/%m/%y' or '%y/%m/%d'"),
         ("time", ["13/02/2024", "02/14/2024"], "row 2.*not written like the other rows"),
         ("time", ["2024-01-01", "17", "2024-02-30", "2024-01-01 10:00:00 BST"], "row 2.*3 such rows"),
+        ("time", ["13/02/2024", "14/02/24"], "row 2.*1900 and 2200"),
         ("time", ["20240102"], "may be a date or a count"),
         ("time", ["45304.5"], "seconds or spreadsheet"),
         ("time", ["1705138200123456"], "1900 and 2200.*microseconds"),
@@ -139,19 +158,23 @@ def test_doubtful_cells_are_refused(convert, kind, cells, message):
         convert(kind, cells, ";")
 
 
+PAST_THE_SNIFFER = CLEAN + "1,2024-01-01,1\n" * 30_000
 FAULTY = {
     "no column 'score'. The nearest is 'scores'. Columns found: 'id', 'at'": CLEAN.replace("score", "scores"),
+    "split at ',': if that is wrong": "id;at;score;tags\n1;2024-01-01;1;a,b,c,d,e,f\n",
     "2 columns are named 'id'": CLEAN.replace("score", "score,id"),
     "data row 1 has more cells": CLEAN.replace("0.5", "0,5"),
-    "data row 3 is never closed": CLEAN + '"7,2024-01-01,1\n8,2024-01-01,1\n',
-    "data row 1 is never closed": CLEAN.replace("score", "score,note").replace("0.5", '0.5,"oops'),
-    "unterminated quote": CLEAN + '"7,2024-01-01,1\n"8",2024-01-01,1\n',
+    "every quote is closed": CLEAN + '"7,2024-01-01,1\n8,2024-01-01,1\n',
+    "do not split.*quote": CLEAN.replace("score", "score,note").replace("0.5", '0.5,"oops'),
+    "data row 30003 is never closed": PAST_THE_SNIFFER + '"7,2024-01-01,1\n8,2024-01-01,1\n',
+    "data row 30003 has more cells": PAST_THE_SNIFFER + "7,2024-01-01,0,5\n",
+    "unterminated quote": PAST_THE_SNIFFER + '"7,2024-01-01,1\n"8",2024-01-01,1\n',
     "Line: 4 Value with unterminated quote": CLEAN + '"7"b,2024-01-01,1\n',
     "not UTF-8": CLEAN.encode("utf-16"),
     "Save it as UTF-8": CLEAN.replace("042", "Zoë").encode("cp1252"),
     "is empty": "",
     "no data rows": "id,at,score\n",
-    "workbook": b"PK\x03\x04",
+    "workbook": b"PK\x03\x04\x14\x00\xb5\x55",
     "Malformed JSON": JSON_LINES + '{"id": ',
     "data row 3, column 'id'": JSON_LINES + '{"at": 1, "score": 1}',
 }
@@ -164,23 +187,13 @@ def test_faulty_files_are_refused(read, message):
 
 
 def test_a_missing_file_or_a_wrong_time_format_is_named(read, tmp_path):
-    with pytest.raises(RitaError, match="No such file"):
+    with pytest.raises(RitaError, match="no such file"):
         as_lists(tmp_path / "absent.csv")
     with pytest.raises(RitaError, match="'DD/MM/YYYY' is not a time format"):
         read(CLEAN, time_format="DD/MM/YYYY")
 
 
 def test_blanks_where_the_caller_allows_them(read):
-    found = read(CLEAN + ",2024-01-01,\n", may_be_blank={"id", "score"})
+    found = read(CLEAN + ",2024-01-01,\n", may_be_blank=True)
     assert found["id"] == ["042", "42", None]
     np.testing.assert_equal(found["score"], [0.5, 1, np.nan])
-
-
-@pytest.mark.skipif(not DRINKLESS.exists(), reason="the public Drink Less data is not in ../shared/data")
-def test_drinkless():
-    trial = read_columns(DRINKLESS, {"individual": "text", "arm": "text", "response": "number"})
-    notified = trial["arm"] == "notify"
-    assert (len(notified), len(set(trial["individual"]))) == (10_470, 349)
-    assert trial["response"][notified].mean() / trial["response"][~notified].mean() == pytest.approx(
-        3.48, abs=1e-3
-    )

@@ -8,12 +8,13 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
-from stream_rita.core.arrays import Columns, Floats, Mask
+from stream_rita.core.arrays import Columns, Floats
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import VALUE_LIMIT
 from stream_rita.core.summary import PROBABILITY_BINS
+from stream_rita.study.database import database
 from stream_rita.study.estimates import POLICY
-from stream_rita.study.export_files import Files, Manifest, database, open_export
+from stream_rita.study.export_files import Files, Manifest, open_export
 from stream_rita.study.tables import open_columns
 from stream_rita.study.worlds import MOST_ARMS
 
@@ -84,7 +85,7 @@ class Evidence:
 def open_evidence(path: Path) -> Iterator[Evidence]:
     """A file with a manifest beside it is an export."""
     files = Files.of(path)
-    with database() as db:
+    with database(frugal=True) as db:
         try:
             yield _exported(db, files) if files.manifest.exists() else _trial(db, path)
         except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
@@ -112,25 +113,21 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         (individuals, who), (arm_names, arms) = columns["individual"].labels(), columns["arm"].labels()
         periods, probabilities = columns["period"].numbers(), columns["probability"].numbers()
         responses = columns["response"].numbers(may_be_blank=True)
-
-        def refuse(name: str, faulty: Mask, complaint: str) -> None:
-            columns[name]._refuse(faulty, complaint)
-
-        refuse(
-            "period",
+        columns["period"].refuse(
             (periods != np.floor(periods)) | (periods < 0) | (periods > _LAST_PERIOD),
             f"is not a period. Number the periods with whole numbers from 0 to {_LAST_PERIOD:,}.",
         )
-        refuse(
-            "probability",
+        columns["probability"].refuse(
             (probabilities < _LEAST_PROBABILITY) | (probabilities > 1),
             "is not usable. Give the chance of the arm received, above 0 and up to 1, such as 0.6.",
         )
-        refuse("response", np.abs(responses) > VALUE_LIMIT, f"is beyond {VALUE_LIMIT:g}. Use a larger unit.")
+        columns["response"].refuse(
+            np.abs(responses) > VALUE_LIMIT, f"is beyond {VALUE_LIMIT:g}. Use a larger unit."
+        )
         repeated = np.ones(len(who), bool)
         repeated[np.unique(who * (_LAST_PERIOD + 1) + periods.astype(np.int64), return_index=True)[1]] = False
-        refuse(
-            "individual", repeated, "has an earlier row for the same period. Keep one row for each period."
+        columns["individual"].refuse(
+            repeated, "has an earlier row for the same period. Keep one row for each period."
         )
     if len(arm_names) > MOST_ARMS:
         first = ", ".join(repr(arm[:30]) for arm in arm_names[:12])

@@ -1,0 +1,127 @@
+"""Turns a loaded column of text into ids or numbers, or names the row that prevents it."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import duckdb
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_rita.core.arrays import Floats
+from stream_rita.core.errors import RitaError
+
+# 1,234 or 1.234: a thousands separator to some, a decimal mark to others.
+_EITHER_MARK = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+# How a spreadsheet saves a long number, dropping its last digits.
+_ROUNDED = r"\d([.,]\d{1,5})?E\+\d\d"
+
+
+def _number_pattern(decimal: str, thousands: str) -> str:
+    whole = rf"(\d*|[1-9]\d{{0,2}}([{thousands}'\x{{2019}}\pZ]\d{{3}})+)"
+    return rf"[+\-\x{{2212}}]?{whole}([{decimal}]\d*)?([eE][+-]?\d+)?"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of the table `cells`. Each conversion gives a value for every row, in the file's order."""
+
+    db: duckdb.DuckDBPyConnection
+    file: str
+    name: str
+    cell: str  # our own name for it in the table `cells`
+    delimiter: str | None
+
+    def labels(self, *, may_be_blank: bool = False) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
+        """The distinct texts in sorted order, and each row's index into them."""
+        if not may_be_blank:
+            self.refuse_blanks()
+        self.refuse_rounded()
+        text = f"coalesce({self.cell}, '')"
+        self.db.execute("DROP TYPE IF EXISTS label")
+        self.db.execute(f"CREATE TYPE label AS ENUM (SELECT DISTINCT {text} FROM cells ORDER BY 1)")
+        labels = self.db.execute("SELECT unnest(enum_range(NULL::label)) AS x").fetchnumpy()["x"]
+        codes = self._select(f"enum_code({text}::label)::BIGINT")
+        return np.where(labels == "", np.array(None), labels), codes
+
+    def numbers(self, *, may_be_blank: bool = False) -> Floats:
+        """Finite numbers, with true and false as 1 and 0."""
+        if not may_be_blank:
+            self.refuse_blanks()
+        numbers = self.parse_numbers()
+        truths = self.floats(f"CASE lower({self.cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END")
+        numbers = np.where(np.isnan(truths), numbers, truths)
+        self.refuse(
+            ~np.isfinite(numbers) & ~self._blanks(),
+            "is not a finite number. Write it like 0.8, true or false, or remove the row.",
+        )
+        return numbers
+
+    def parse_numbers(self) -> Floats:
+        """NaN where a cell is no number. The column's other cells settle what 1,234 means."""
+        cell = f"trim({self.cell})"
+        plain = self.floats(
+            f"CASE WHEN NOT contains({self.cell}, '_') THEN try_cast({self.cell} AS DOUBLE) END"
+        )
+        # Semicolons come from places that write a thousand as 1.000.
+        if self.delimiter != ";" and not (np.isnan(plain) & ~self._blanks()).any():
+            return plain
+        by_point, by_comma = (
+            self.floats(
+                f"CASE WHEN regexp_full_match({cell}, ?) THEN try_cast("
+                f"translate(regexp_replace({cell}, ?, '', 'g'), ',\N{MINUS SIGN}', '.-') AS DOUBLE) END",
+                _number_pattern(decimal, thousands),
+                rf"[{thousands}'\x{{2019}}\pZ]",
+            )
+            for decimal, thousands in (".,", ",.")
+        )
+        uses_point = (np.isnan(by_comma) & ~np.isnan(by_point)).any()
+        uses_comma = (np.isnan(by_point) & ~np.isnan(by_comma)).any()
+        if uses_point == uses_comma:
+            doubtful = self.matches(_EITHER_MARK)
+            if self.delimiter != ";" and not uses_comma:
+                doubtful &= np.isnan(plain)
+            self.refuse(
+                doubtful,
+                "is ambiguous: its mark may set off decimals or thousands, and the other rows do not settle "
+                "it. Save the file with commas between cells, decimal points and no thousands separators.",
+            )
+        first, second = (by_comma, by_point) if uses_comma else (by_point, by_comma)
+        return np.where(np.isnan(first), second, first)
+
+    def _select(self, expression: str, *parameters: object, rows: int | None = None) -> NDArray[Any]:
+        query = f"SELECT {expression} AS x FROM cells" + (f" WHERE rowid < {rows}" if rows else "")
+        return np.asarray(self.db.execute(query, parameters).fetchnumpy()["x"])
+
+    def floats(self, expression: str, *parameters: object, rows: int | None = None) -> Floats:
+        return self._select(f"coalesce(({expression})::DOUBLE, 'NaN')", *parameters, rows=rows)
+
+    def matches(self, pattern: str) -> NDArray[np.bool_]:
+        return self._select(f"regexp_full_match(coalesce({self.cell}, ''), ?)", rf"\s*(?:{pattern})\s*")
+
+    def _blanks(self) -> NDArray[np.bool_]:
+        return self._select(f"coalesce({self.cell}, '') = ''")
+
+    def _text(self, row: int) -> str:
+        return self.db.execute(f"SELECT {self.cell} FROM cells WHERE rowid = ?", [row]).fetchall()[0][0] or ""
+
+    def refuse_blanks(self) -> None:
+        self.refuse(self._blanks(), "is blank or missing. Fill it in or remove the row.")
+
+    def refuse_rounded(self) -> None:
+        if self.delimiter:
+            self.refuse(
+                self.matches(_ROUNDED),
+                "is a long number whose last digits a spreadsheet dropped. Export the file again from its "
+                "source, with this column as text.",
+            )
+
+    def refuse(self, faulty: NDArray[np.bool_], complaint: str) -> None:
+        if count := int(faulty.sum()):
+            self.refuse_row(
+                int(faulty.argmax()), complaint + (f" ({count:,} such rows)" if count > 1 else "")
+            )
+
+    def refuse_row(self, row: int, complaint: str) -> NoReturn:
+        text = self._text(row)
+        shown = repr(text[:60]) if text else "the cell"
+        raise RitaError(f"{self.file}, data row {row + 1}, column {self.name!r}: {shown} {complaint}")
