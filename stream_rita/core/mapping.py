@@ -1,5 +1,6 @@
 """Maps an app's own events to outcomes. Only the fields that the mapping names are ever decoded."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,15 @@ def _column(events: list[Any], path: str) -> list[Any]:
     return events
 
 
+def _strict(payload: bytes) -> bytes:
+    """Rewrites what apps' libraries emit and msgspec refuses: NaN, half an emoji, a byte-order mark.
+
+    NaN becomes null. Half an emoji stays invalid UTF-8, which is noticed only in a field that is decoded.
+    """
+    event = json.loads(payload, parse_constant=lambda _: None)
+    return json.dumps(event, ensure_ascii=False).encode(errors="surrogatepass")
+
+
 @dataclass(frozen=True)
 class Mapped:
     """What a batch becomes. Records that are in neither `positions` nor `problems` are skipped."""
@@ -114,9 +124,12 @@ class Mapper:
             try:
                 events.extend(decoded)  # Keeps what came before a bad record, and resumes after it.
             except (ValueError, RecursionError):
-                if payloads[len(events)]:
+                payload, event = payloads[len(events)], None
+                try:
+                    event = self._decode(_strict(payload)) if payload else None
+                except (ValueError, RecursionError):
                     problems[len(events)] = _NOT_JSON
-                events.append(None)
+                events.append(event)
         return events
 
     def _outcomes(self, events: list[Any], stamps_ms: list[int]) -> list[bytes]:

@@ -77,6 +77,8 @@ def test_where(where, positions):
         (GOOD | {"result": {"correct": "private"}}, "invalid_field", "not a number"),
         (GOOD | {"result": {"correct": {"private": 1}}}, "invalid_field", "got `object`"),
         (GOOD | {"at": "2027-01-01T10:00:00"}, "invalid_field", "`time`, from `at`, has no zone"),
+        (GOOD | {"result": {"correct": float("nan")}}, "missing_field", "from `result.correct`"),
+        (GOOD | {"userId": "private\ud83d"}, "invalid_json", "UTF-8"),
         (b'{"private": ', "invalid_json", "not JSON"),
         (b"\x00\x00\x00\x00\x01private", "invalid_json", "schema_registry"),
         (b'{"type": "done", "userId": "\xffprivate"}', "invalid_json", "UTF-8"),
@@ -89,6 +91,13 @@ def test_a_bad_event_is_rejected_alone_and_never_quoted(event, reason, words):
     assert result.problems[2].reason == reason
     assert words in result.problems[2].detail
     assert "private" not in result.problems[2].detail
+
+
+def test_what_json_libraries_emit_in_other_fields_costs_no_outcome():
+    sloppy = [GOOD | {"answer": "cut short \ud83d"}, GOOD | {"speed": float("inf")}]
+    events = [*sloppy, json.dumps(GOOD).encode("utf-8-sig"), {"type": "login", "speed": float("nan")}]
+    result = mapped(events)
+    assert (result.outcomes, result.problems) == (mapped([GOOD]).outcomes * 3, {})
 
 
 def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
