@@ -30,6 +30,7 @@ from stream_rita.core.settings import Experiment
 ENV_PREFIX = "STREAM_RITA_"
 CONFIG_LIMIT_BYTES = 1024 * 1024
 USUAL_PARTITIONS = 12
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
 class _Table(BaseModel):
@@ -217,7 +218,9 @@ def read_toml(path: str | Path, option: str, if_missing: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise RitaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RitaError(f"{path} is not valid TOML: {error}. Text goes in straight double quotes.") from None
+        quotes = str(error).startswith("Invalid value") or any(q.encode() in content for q in _CURLY_QUOTES)
+        remedy = "Text goes in straight double quotes." if quotes else "Correct it there."
+        raise RitaError(f"{path} is not valid TOML: {error}. {remedy}") from None
 
 
 def config_from(tables: dict[str, Any], origin: str = "The config") -> Config:

@@ -55,6 +55,9 @@ def read_status(connection: Connection) -> Status:
             events.update(header.standing.events)
             rejections.update(header.standing.rejections)
             arms.update(dict(zip(experiment.arms, header.standing.on_arm, strict=True)))
+    # Only its shard can tell that an override is of someone forgotten, so the timeline took it as applied.
+    commands = Counter(timeline.commands)
+    commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
     return Status(
         experiment=experiment.name,
         period=timeline.period,
@@ -66,7 +69,7 @@ def read_status(connection: Connection) -> Status:
         records=events.total(),
         events={fate: events[fate] for fate in FATES},
         rejections=dict(rejections),
-        commands=timeline.commands,
+        commands=dict(+commands),
         lag=sum(shard.lag for shard in shards),
         shards=shards,
         last_period=headers[0].standing.summary if headers[0] else None,

@@ -15,6 +15,19 @@ NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a 
 CHECKPOINT_PATIENCE_S = 10.0
 
 
+class NoWorker(RitaError):
+    def __init__(self) -> None:
+        super().__init__("No worker is running this experiment. Start `stream-rita worker`.")
+
+
+def wait_for_worker(connection: Connection) -> None:
+    deadline = time.monotonic() + NO_WORKER_S
+    while not connection.log.workers():
+        if time.monotonic() > deadline:
+            raise NoWorker
+        time.sleep(0.1)
+
+
 class Tail:
     """Follows every partition of an output topic."""
 
@@ -34,7 +47,7 @@ class Tail:
                 asked_s = time.monotonic()
                 alive_s = asked_s if self._log.workers() else alive_s
                 if asked_s > alive_s + NO_WORKER_S:
-                    raise RitaError("No worker is running this experiment. Start `stream-rita worker`.")
+                    raise NoWorker
 
     def close(self) -> None:
         self._inbox.close()
@@ -74,6 +87,9 @@ def close_period(connection: Connection, discard: bool, wait: bool) -> tuple[int
         connection.command(Boundary(period, discard=discard or None))
         if not wait or not connection.log.workers():
             return period, None
-        summary = summaries.wait_for(period)
+        try:
+            summary = summaries.wait_for(period)
+        except NoWorker:  # An error would invite a second try, and that would close a second period.
+            return period, None
     wait_for_checkpoints(connection, period)
     return period, summary

@@ -1,6 +1,6 @@
 """The options and the output that commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,6 +34,13 @@ def checked_individual(individual: str) -> str:
     if not 0 < len(individual) <= NAME_LIMIT or individual != individual.encode(errors="replace").decode():
         raise typer.BadParameter(f"an individual is text of 1 to {NAME_LIMIT} characters")
     return individual
+
+
+def refuse_idle_options(context: typer.Context, idle: Iterable[str], mode: str) -> None:
+    """Refuses any of these options that was given, as it would be ignored."""
+    for name in idle:
+        if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT":
+            raise typer.BadParameter(f"--{name.replace('_', '-')} does not apply to {mode}; leave it out")
 
 
 def print_json(result: Any) -> None:

@@ -48,7 +48,9 @@ def override(
 
     if clear == (arm is not None):
         raise typer.BadParameter("give either an ARM or --clear")
-    what = "is no longer overridden" if arm is None else f"stays on {printable(arm)}"
+    what = "is no longer overridden"
+    if arm is not None:
+        what = f"stays on {printable(arm)}, unless they were forgotten"
     _send(config, Override(individual, arm), as_json, f"{printable(individual)} {what}.")
 
 
@@ -78,9 +80,12 @@ def _send(config: Path, command: "Command", as_json: bool, done: str) -> None:
 
     from stream_rita.core.fields import Problem
     from stream_rita.core.records import Record
+    from stream_rita.core.timeline import Pause, Resume
 
     connection = connect(config)
     timeline = connection.timeline()
+    if timeline.ended is not None and isinstance(command, Pause | Resume):
+        raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
     # Whatever the worker would reject is refused here, where somebody is looking.
     if isinstance(problem := timeline.accept(Record(0, 0, 0, command.encode())), Problem):
         raise RitaError(f"Nothing was sent: {problem.detail}.")

@@ -12,6 +12,7 @@ from stream_rita.cli.common import (
     counted,
     print_json,
     progress_bars,
+    refuse_idle_options,
     shares,
 )
 
@@ -24,9 +25,12 @@ NO_BENEFIT = (
     "These outcomes did not come from the arms drawn here, so this replay exercises the system and estimates "
     "no benefit. `stream-rita simulate --log` makes a forecast."
 )
+_WORLD_OPTIONS = ("individuals", "periods", "events_per_period", "seed")
+_FILE_OPTIONS = ("individual", "time", "value", "arm", "period", "time_format")
 
 
 def replay(
+    context: typer.Context,
     file: Annotated[Path | None, typer.Argument(help="A log as CSV, TSV, JSON Lines or Parquet.")] = None,
     world: Annotated[int | None, typer.Option(min=1, max=4, help="One of the paper's worlds.")] = None,
     individuals: Annotated[int, typer.Option(min=2, max=10_000_000, help="World: how many.")] = 1000,
@@ -47,6 +51,8 @@ def replay(
     """Feed the experiment a simulated world, or a real log."""
     if (file is None) == (world is None):
         raise typer.BadParameter("give either a FILE or --world")
+    refuse_idle_options(context, _FILE_OPTIONS if world else _WORLD_OPTIONS, "--world" if world else "a FILE")
+    from stream_rita.backends.watching import wait_for_worker
     from stream_rita.study.logfile import read_log
     from stream_rita.study.replay import Feed
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
@@ -54,19 +60,23 @@ def replay(
     connection = connect(config)
     if world is not None:
         realisation = Realisation(PAPER_WORLDS[world].but(individuals=individuals, periods=periods), seed)
+        connection.prepare()
+        wait_for_worker(connection)  # First, or a second try would find the experiment already in use.
         with closing(Feed(connection, rate, append)) as feed:
             result = play_world(feed, realisation, events_per_period)
     elif file is not None:
         typer.echo(f"Reading {file}.", err=True)
-        log = read_log(
-            file,
-            individual=individual,
-            time=time,
-            value=value,
-            arm=arm,
-            period=period,
-            time_format=time_format,
-        )
+        with progress_bars() as bars:
+            bars.add_task("Reading", total=None)
+            log = read_log(
+                file,
+                individual=individual,
+                time=time,
+                value=value,
+                arm=arm,
+                period=period,
+                time_format=time_format,
+            )
         with closing(Feed(connection, rate, append)) as feed:
             result = _play_log(feed, log)
     if as_json:

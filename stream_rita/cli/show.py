@@ -26,7 +26,7 @@ _WHY = {
     "holdout": "They are in the holdout, and keep the arm of their one draw.",
     "paused": "The experiment was paused when their last period closed, so their arm stands.",
     "discarded": "Their last period was discarded, so their arm stands.",
-    "override": "An operator put them on it. `stream-rita override --clear` hands them back.",
+    "override": "An operator put them on it. `stream-rita override INDIVIDUAL --clear` hands them back.",
     "released": "Their override was cleared. Its arm stands until they are next ranked.",
     "ended": "The experiment has ended, and this is their final arm.",
 }

@@ -15,6 +15,7 @@ from stream_rita.cli.common import (
     printable,
     shares,
 )
+from stream_rita.core.errors import Unavailable
 
 if TYPE_CHECKING:
     from stream_rita.backends.status import ShardStatus, Status
@@ -34,13 +35,19 @@ def status(
 
     connection = connect(config)
     while True:
-        current = read_status(connection)
-        if as_json:
-            print_json(current)
+        try:
+            current = read_status(connection)
+        except Unavailable as error:
+            if not watch:
+                raise
+            typer.echo(f"{error} Trying again.", err=True)
         else:
-            if watch:
-                Console().clear()
-            typer.echo(_describe(current))
+            if as_json:
+                print_json(current)
+            else:
+                if watch:
+                    Console().clear()
+                typer.echo(_describe(current))
         if not watch:
             return
         time.sleep(WATCH_EVERY_S)

@@ -118,7 +118,7 @@ def test_a_password_in_the_environment_stays_as_typed(load, password):
         SOURCE__SCHEMA_REGISTRY__BASIC_AUTH_USER_INFO=password,
     )
     assert config.kafka_settings["sasl.password"] == password
-    assert config.serve.token.get_secret_value() == password
+    assert config.serve.token.get_secret_value() == password.strip()  # As a header would be.
     assert config.source.schema_registry["basic.auth.user.info"].get_secret_value() == password
 
 
@@ -175,6 +175,8 @@ def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
         (MINIMAL + '[schedule]\ncron = "0 0 * * *"\ntimezone = "America"', "invalid timezone"),
         (MINIMAL + '[serve]\ntoken = ""', "serve.token"),
         (MINIMAL.replace('"hints"', "\u201chints\u201d"), "straight double quotes"),
+        (MINIMAL.replace('"hints"', "hints"), "straight double quotes"),
+        (MINIMAL + "[experiment]", "Correct it there"),
         (MINIMAL.encode("utf-16"), "Save it as UTF-8"),
         ("a = " + "[" * 5000, "not valid TOML"),
         (MINIMAL.ljust(1024 * 1024 + 1), "over 1 MiB"),

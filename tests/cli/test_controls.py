@@ -1,11 +1,14 @@
 """The operator's commands and the holdout, through real servers and a rebuild of Redis."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 from redis import Redis
 from typer.testing import CliRunner
 
-from stream_rita import Client, RitaError
+from stream_rita import Client, RitaError, Unavailable
+from stream_rita.backends import status, watching
+from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.store import keys_of
 from stream_rita.cli import app
 
@@ -162,3 +165,52 @@ def test_destroy_takes_the_name_and_removes_nothing_else(live):
         assert "Deleted 6 topics and 2 Redis keys" in command(experiment, "destroy", input=typed).output
         experiment.wait_until(lambda: remains(experiment) == (0, 0))
         assert remains(neighbour) == (6, 1)
+
+
+def test_an_ended_experiment_cannot_be_paused_or_resumed(live):
+    experiment = live()
+    experiment.connection.prepare()
+    operate(experiment, "end", "--arm", "A")
+    for name in ("pause", "resume"):
+        assert "has ended" in str(command(experiment, name).exception)
+    assert [sent["type"] for sent in experiment.read("control")] == ["end"]
+
+
+def test_status_counts_an_override_of_someone_forgotten_as_rejected(live):
+    experiment = live()
+    experiment.worker().ready()
+    for arguments in (["forget", "u"], ["override", "u", "A"], ["close"]):
+        operate(experiment, *arguments)
+    assert "3 applied, 1 rejected" in command(experiment, "status").output
+
+
+def test_a_close_whose_worker_has_just_died_says_that_it_was_sent(live, monkeypatch):
+    experiment, members = live(), iter([[("host", [0])]])
+    monkeypatch.setattr(KafkaLog, "workers", lambda _: next(members, []))
+    monkeypatch.setattr(watching, "NO_WORKER_S", 0)
+    done = command(experiment, "close")
+    assert done.exit_code == 0
+    assert "Sent the boundary of period 1. It closes once a worker runs." in done.output
+
+
+def test_a_world_sends_nothing_without_a_worker(live, monkeypatch):
+    experiment = live()
+    monkeypatch.setattr(watching, "NO_WORKER_S", 0)
+    assert "No worker" in str(command(experiment, "replay", "--world", "4").exception)
+    assert experiment.read("outcomes") == []
+
+
+def test_replay_refuses_an_option_that_it_would_ignore(live):
+    experiment = live()
+    for arguments in (["--world", "4", "--period", "10"], ["log.csv", "--periods", "10"]):
+        assert f"{arguments[-2]} does not apply" in command(experiment, "replay", *arguments).output
+
+
+def test_a_watch_outlasts_an_outage(live, monkeypatch):
+    experiment = live()
+    experiment.connection.prepare()
+    answers = [Unavailable("Redis is away."), status.read_status(experiment.connection), KeyboardInterrupt]
+    monkeypatch.setattr(status, "read_status", Mock(side_effect=answers))
+    monkeypatch.setattr("stream_rita.cli.status.WATCH_EVERY_S", 0)
+    output = command(experiment, "status", "--watch").output
+    assert output.index("Redis is away. Trying again.") < output.index("period 1 open")
