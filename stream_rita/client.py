@@ -123,8 +123,12 @@ class Client:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
+    if isinstance(value, np.floating):
+        return float(value)
+    if isinstance(value, np.integer | np.bool_):  # Not a datetime64, whose item can be in nanoseconds.
         return value.item()
+    if isinstance(value, datetime):  # A subclass, such as pandas' or pendulum's.
+        return value.isoformat()
     if isinstance(value, str):  # Such as an Arm.
         return str.__str__(value)
     raise TypeError(f"a {type(value).__name__} is neither text nor a number")

@@ -34,13 +34,13 @@ def test_events_arrive_as_the_contract_has_them(experiment):
         client.enroll(7, {"grade": 4})
         client.record(np.int64(7), np.float32(0.5), arm=Arm("B", 1, 0.5, "enrolled"), time=when, id="e1")
         client.record("7", Decimal("0.25"))
-        client.record("7", False)
+        client.record("7", np.False_, time=type("Timestamp", (datetime,), {})(2027, 1, 1, tzinfo=UTC))
         client.forget("7")
         assert experiment.read("outcomes") == [
             {"individual": "7", "type": "enroll", "attributes": {"grade": 4}},
             {"individual": "7", "value": 0.5, "arm": "B", "time": "2027-01-01T00:00:00Z", "id": "e1"},
             {"individual": "7", "value": "0.25"},
-            {"individual": "7", "value": False},
+            {"individual": "7", "value": False, "time": "2027-01-01T00:00:00+00:00"},
             {"individual": "7", "type": "forget"},
         ]
 
@@ -65,6 +65,7 @@ def test_threads_share_a_client_and_keys_follow_javas_partitioner(experiment):
         (lambda c: c.record("u", object()), "neither text nor a number"),
         (lambda c: c.record("u", 1, arm="C"), "not in this experiment"),
         (lambda c: c.record("u", 1, time=datetime(2027, 1, 1)), "has no zone"),
+        (lambda c: c.record("u", 1, time=np.datetime64("2027-01-01", "ns")), "datetime64"),
         (lambda c: c.enroll("u", {"a": [1]}), "attributes"),
         (lambda c: c.arm(None), "An individual is"),
         (lambda c: c.arms("u1"), "For one, use `arm`"),

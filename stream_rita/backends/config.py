@@ -44,7 +44,7 @@ class RedisConfig(_Table):
     @classmethod
     def _is_redis_url(cls, url: SecretStr) -> SecretStr:
         try:
-            redis.connection.parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
+            options = redis.connection.parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
             parts = urlsplit(url.get_secret_value())
             if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query.split("=")[0]:
                 raise ValueError  # A raw / # or ? ended the host early, inside the password.
@@ -53,6 +53,8 @@ class RedisConfig(_Table):
                 "give a URL such as redis://host:6379/0 or rediss://:password@host:6379/0, "
                 "with special characters in the password percent-encoded"
             ) from None
+        if "decode_responses" in options:
+            raise ValueError("take decode_responses out of it, as the experiment's records are binary")
         return url
 
 

@@ -173,6 +173,7 @@ def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
         (MINIMAL + "shards = 5\n[topics]\npartitions = 12", "a multiple of experiment.shards"),
         (MINIMAL + '[schedule]\ncron = "daily"', "is every midnight"),
         (MINIMAL + '[schedule]\ncron = "0 0 * * *"\ntimezone = "America"', "invalid timezone"),
+        (MINIMAL + '[redis]\nurl = "redis://cache/0?decode_responses=true"', "take decode_responses out"),
         (MINIMAL + '[serve]\ntoken = ""', "serve.token"),
         (MINIMAL.replace('"hints"', "\u201chints\u201d"), "straight double quotes"),
         (MINIMAL.replace('"hints"', "hints"), "straight double quotes"),
