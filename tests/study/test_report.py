@@ -108,6 +108,16 @@ def test_fewer_errors_from_those_who_left_is_no_help(tmp_path):
     assert re.match(r"Retention is lower under the policy than on A, by 33\.\d", verdict.caveats[0])
 
 
+def test_a_total_that_grew_by_more_practice_says_so(tmp_path):
+    shard, batches = simulate(PAPER_WORLDS[4].but(presence=0.8, **SMALL), holdout=0.5)
+    assert verdict_of(findings_of(tmp_path, shard, batches)).caveats == []
+    on_policy = np.flatnonzero(shard.population["reason"][:1500] != 4)
+    for column in ("lifetime_total", "lifetime_count"):
+        shard.population[column][on_policy] *= 2
+    caveats = verdict_of(findings_of(tmp_path, shard, batches)).caveats
+    assert re.match(r"Individuals gave more outcomes under the policy than on A, by [78]\.", caveats[0])
+
+
 def test_totals_and_looks_stop_at_the_end(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(individuals=400, periods=4), holdout=0.4)
     shard.take_command(Record(0, 0, 10**9, End("A").encode()))

@@ -40,6 +40,14 @@ def verdict_of(findings: Findings) -> Verdict:
             for versus in holdout.versus
             if versus.retention and (side := versus.retention.side())
         ]
+        if settings.measure == "mean":  # The policy ranks means, but a total also grows with their number.
+            caveats += [
+                f"Individuals gave {'more' if side > 0 else 'fewer'} outcomes under the policy than on "
+                f"{versus.arm}, by {number(abs(versus.outcomes.estimate))} each, so the totals compare how "
+                "much they did as well as how well."
+                for versus in holdout.versus
+                if versus.outcomes and (side := versus.outcomes.side())
+            ]
         if findings.arms.contrasts and len(settings.arms) > 2 and settings.bounds[0] == 0:
             caveats.append(
                 "The lower bound is 0, so some draws gave an arm no chance, and the average effect of the "
