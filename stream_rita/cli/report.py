@@ -6,7 +6,7 @@ import typer
 
 from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json, printable
 from stream_rita.cli.export import stages
-from stream_rita.cli.simulate import _study_extra
+from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def report(
 
 def make_report(source: "Path | Connection", out: Path | None, reference: str | None = None) -> "Findings":
     """A live experiment goes by way of an export, so that a report on either says the same."""
-    with _study_extra("A report"):
+    with study_extra("A report"):
         from stream_rita.study.export import export
         from stream_rita.study.report.evidence import open_evidence
         from stream_rita.study.report.findings import find

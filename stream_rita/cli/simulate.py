@@ -149,12 +149,12 @@ def _compare(
     if not set(names) <= set(BASELINES):
         raise typer.BadParameter(f"--against takes some of {','.join(BASELINES)}")
     others = {name: BASELINES[name] for name in names}
-    with _study_extra("--diagnose"), _progress("Periods", len(seeds) * world.periods) as advance:
+    with study_extra("--diagnose"), _progress("Periods", len(seeds) * world.periods) as advance:
         return compare(world, experiment, seeds, others, advance, diagnose)
 
 
 def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
-    with _study_extra("--log"):
+    with study_extra("--log"):
         from stream_rita.study.forecast import SPREADS, forecast
     from stream_rita.study.planting import Recording
 
@@ -168,7 +168,7 @@ def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
 
     figures = []
     if out is not None:  # First, so that a missing extra or a bad directory costs no wait.
-        with _study_extra("--out"):
+        with study_extra("--out"):
             from stream_rita.study.paper_figures import draw_figures
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -180,7 +180,7 @@ def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
 
 
 @contextmanager
-def _study_extra(needed_by: str) -> Iterator[None]:
+def study_extra(needed_by: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

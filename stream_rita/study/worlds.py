@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Strict, model_validator
 
 from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import Arm
 
-MOST_ARMS = 8
 MOST_INDIVIDUALS = 10_000_000
 MOST_PERIODS = 100_000
 

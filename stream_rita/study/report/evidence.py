@@ -10,13 +10,13 @@ import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats
 from stream_rita.core.errors import RitaError
+from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import VALUE_LIMIT
 from stream_rita.core.summary import PROBABILITY_BINS
 from stream_rita.study.database import database
 from stream_rita.study.estimates import POLICY
 from stream_rita.study.export_files import Files, Manifest, open_export
 from stream_rita.study.tables import open_columns
-from stream_rita.study.worlds import MOST_ARMS
 
 _LEAST_PROBABILITY = 1e-9
 _LAST_PERIOD = 10**9
