@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from stream_rita.backends.ports import Log, Reader
+from stream_rita.core.errors import RitaError
 from stream_rita.core.records import Record, Records, Topic
 
 WAIT_S = 0.01  # For a read that expects records. The consumer waits all of it unless a batch fills.
@@ -122,5 +123,10 @@ def read_batches(log: Log, topic: Topic, starts: dict[int, int], ends: dict[int,
 
 def read_control(log: Log) -> list[Record]:
     """All of `.control`, which is small."""
-    batches = read_batches(log, "control", log.starts("control", [0]), log.ends("control", [0]))
+    if log.starts("control", [0])[0]:
+        raise RitaError(
+            "The first records of the experiment's control topic have aged out, and periods are counted from "
+            "them. Restore the brokers' data, give the experiment a new name, or run `stream-rita destroy`."
+        )
+    batches = read_batches(log, "control", {0: 0}, log.ends("control", [0]))
     return [record for batch in batches for record in batch.rows()]

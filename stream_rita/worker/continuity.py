@@ -70,4 +70,4 @@ def check_fresh_start(log: Log, experiment: Experiment, topics: dict[Topic, Topi
 
 def first_position(log: Log, topics: dict[Topic, TopicInfo], partitions: range) -> Position:
     ids: dict[str, str] = {topic: topics[topic].id for topic in INPUTS}
-    return Position(0, log.starts("control", [0])[0], log.starts("outcomes", partitions), {}, ids)
+    return Position(0, 0, log.starts("outcomes", partitions), {}, ids)

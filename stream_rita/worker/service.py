@@ -112,6 +112,8 @@ class Worker:
         scheduler = Scheduler(connection, self.config.schedule) if self.config.schedule else None
 
         def gained(shards: list[int]) -> None:
+            # A standby reads nothing, so this is where it learns that the topics are gone.
+            continuity.current_topics(connection.log, first, self._topic_ids)
             for shard in (shard for shard in shards if shard < first.shards):
                 logger.info("Taking a shard.", shard=shard)
                 runner = Runner(connection.log, connection.stores[shard], first, shard, _Background())
@@ -142,8 +144,12 @@ class Worker:
             refuse_eviction(connect_redis(self.config))
         # With a history in Redis or in this process, missing topics are lost ones, and are not made anew.
         if any(connection.headers()) or not starting:
-            continuity.current_topics(log, experiment, self._topic_ids)
+            found = continuity.current_topics(log, experiment, self._topic_ids)
+            for topic in {"decisions", "periods"} - found.keys():
+                logger.warning("A topic was deleted, and goes on without its history.", topic=topic)
         self.retention_s = prepare_topics(log, self.config)
+        if self.retention_s and not self.config.topics.retention_days:
+            logger.warning("The topics' retention is limited, so back Redis up.", seconds=self.retention_s)
         control = read_control(log)
         timeline = timeline_of(control, experiment)
         refuse_fixed_changes(experiment, timeline.experiment)

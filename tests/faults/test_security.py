@@ -15,6 +15,7 @@ from confluent_kafka.admin import (
     AclOperation,
     AclPermissionType,
     AdminClient,
+    NewTopic,
     ResourcePatternType,
     ResourceType,
 )
@@ -37,7 +38,8 @@ def secure():
 def admin(secure, tmp_path):
     """An experiment, as Kafka's administrator sees it."""
     kafka, redis = secure
-    tables = {"kafka": kafka.client_settings()}
+    source = {"topic": f"events-{secrets.token_hex(4)}", "fields": {"individual": "who", "value": "score"}}
+    tables = {"kafka": kafka.client_settings(), "source": source}
     with closing(Live(Servers(kafka.bootstrap, redis.url), tmp_path, tables, shards=2)) as live:
         yield live
 
@@ -96,8 +98,8 @@ def unused(kafka, acls):
 
 def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin, tmp_path):
     kafka, redis = secure
-    roles = {role: kafka.add_user(role) for role in ("worker", "app", "operator")}
-    acls = [acl for acl in printed_acls(admin) if acl.principal.removeprefix("User:") in roles]
+    roles = {role: kafka.add_user(role) for role in ("worker", "app", "operator", "relay")}
+    acls = list(printed_acls(admin))
     grant(kafka, acls)
 
     worker = admin.worker(env=login(roles["worker"]))
@@ -128,9 +130,18 @@ def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin
     assert_fault_free(admin)
     said += [operate("verify"), operate("export", "--out", tmp_path / "export.csv")]
 
+    source, log = admin.tables["source"]["topic"], admin.connection.log
+    log.admin.create_topics([NewTopic(source, 1)])[source].result()
+    relay, producer = admin.start("relay", env=login(roles["relay"])).ready(), log.clients.producer()
+    for event in (b'{"who": "u1", "score": 1}', b'{"who": "u1"}'):
+        producer.produce(source, event)
+    producer.flush()
+    admin.wait_until(lambda: sum(relay.metric("rita_relay_records_total")) == 2)
+    assert relay.stop() == 0 and "Trying again" not in relay.log
+
     assert "Trying again" not in heir.log
     assert unused(kafka, acls) == set()
-    said += [worker.log, heir.log, *(str(m.value()) for topic in TOPICS for m in admin.messages(topic))]
+    said += [worker.log, heir.log, relay.log, *(str(m.value()) for topic in TOPICS for m in admin.messages(topic))]
     for secret in (redis.password, *kafka.passwords.values()):
         assert secret not in "".join(said)
 

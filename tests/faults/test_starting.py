@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
 from stream_rita.backends.kafka.topics import delete_topics
@@ -118,15 +118,28 @@ def test_formats_from_a_later_release_are_refused(live):
     assert_stops(experiment.worker(), "A journal entry is in format 9", "upgrade")
 
 
+def test_a_control_topic_without_its_start_is_refused_by_workers_and_commands(live):
+    experiment = live()
+    assert with_history(experiment).stop() == 0
+    asked = [TopicPartition(f"{experiment.name}.control", 0, 2)]
+    for answer in experiment.connection.log.admin.delete_records(asked).values():
+        answer.result()
+    assert_stops(experiment.worker(), "control topic have aged out", "new name")
+    assert "control topic have aged out" in experiment.run("close", check=False).stderr
+
+
 def test_it_never_starts_again_from_period_one_on_its_own(live):
     experiment = live()
     worker, log = with_history(experiment), experiment.connection.log
-    worker.process.send_signal(signal.SIGSTOP)
+    standby = experiment.worker().ready()
+    for running in (worker, standby):
+        running.process.send_signal(signal.SIGSTOP)
     experiment.wait_until(lambda: not log.workers())
     delete_topics(log)
     assert_stops(experiment.worker(), "deleted or recreated", "destroy")  # Redis remembers.
 
     experiment.empty_redis()
-    worker.process.send_signal(signal.SIGCONT)
-    assert_stops(worker, "deleted or recreated", "destroy")  # So does a running worker.
+    for running in (worker, standby):  # So do those.
+        running.process.send_signal(signal.SIGCONT)
+        assert_stops(running, "deleted or recreated", "destroy")
     assert not log.describe()
