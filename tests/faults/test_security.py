@@ -141,7 +141,12 @@ def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin
 
     assert "Trying again" not in heir.log
     assert unused(kafka, acls) == set()
-    said += [worker.log, heir.log, relay.log, *(str(m.value()) for topic in TOPICS for m in admin.messages(topic))]
+    said += [
+        worker.log,
+        heir.log,
+        relay.log,
+        *(str(m.value()) for topic in TOPICS for m in admin.messages(topic)),
+    ]
     for secret in (redis.password, *kafka.passwords.values()):
         assert secret not in "".join(said)
 
