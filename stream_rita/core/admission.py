@@ -1,7 +1,6 @@
 """Finds the row for each event of a batch, following enrolments and forgets in log order."""
 
 from dataclasses import dataclass, field
-from itertools import repeat
 
 import numpy as np
 
@@ -9,15 +8,14 @@ from stream_rita.core import draws, fields
 from stream_rita.core.arrays import Ints
 from stream_rita.core.events import Events
 from stream_rita.core.fields import Problem, Refused
+from stream_rita.core.index import NO_ROW
 from stream_rita.core.population import Population
-
-NO_ROW = -1
 
 
 @dataclass
 class Admission:
     rows: Ints  # NO_ROW for everything but an outcome to credit.
-    newcomers: list[str] = field(default_factory=list)  # Already in `Population.rows`, in row order.
+    newcomers: list[str] = field(default_factory=list)  # In the order of the rows that they are to get.
     leavers: list[int] = field(default_factory=list)  # Rows to wipe once the batch is credited.
     dropped: int = 0  # Events of those forgotten.
     described: list[int] = field(default_factory=list)  # Rows with new attributes.
@@ -25,8 +23,8 @@ class Admission:
 
 def admit(population: Population, events: Events, timestamps_ms: Ints, shard: int, shards: int) -> Admission:
     """Adds to `events.problems` the newcomers that do not belong on this shard."""
-    names, known = events.individuals, population.rows
-    admission = Admission(np.fromiter(map(known.get, names, repeat(NO_ROW)), np.int64, len(names)))
+    names, moved = events.individuals, dict[str, int]()  # The rows that this batch has given and taken.
+    admission = Admission(population.find(names))
 
     # Outcomes of known individuals, which are nearly all, need nothing more.
     unsettled = admission.rows == NO_ROW
@@ -37,8 +35,9 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, shard: in
     unsettled[list(events.problems)] = False
     positions = np.flatnonzero(unsettled)
 
-    def settle(position: int, name: str) -> int:
-        row = known.get(name, NO_ROW)
+    def settle(position: int, found: int) -> int:
+        name = names[position]
+        row = moved.get(name, found)
         if row == NO_ROW and (shards > 1 or len(name) > fields.NAME_LIMIT):
             try:
                 _check_newcomer(name, shard, shards)
@@ -46,22 +45,24 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, shard: in
                 events.problems[position] = refused.problem
                 return NO_ROW
         if position in events.forgets:
-            if population.bury(name, int(timestamps_ms[position])) is not None:
+            population.bury(name, int(timestamps_ms[position]))
+            if row != NO_ROW:
                 admission.leavers.append(row)
+                moved[name] = NO_ROW
             return NO_ROW
         enrolling = position in events.enrolls
         if row == NO_ROW:
             if not population.may_enter(name, int(timestamps_ms[position]) if enrolling else None):
                 admission.dropped += 1
                 return NO_ROW
-            row = known[name] = population.size + len(admission.newcomers)
+            row = moved[name] = population.size + len(admission.newcomers)
             admission.newcomers.append(name)
         if enrolling and events.enrolls[position]:
             population.attributes[row] = events.enrolls[position]
             admission.described.append(row)
         return NO_ROW if enrolling else row
 
-    admission.rows[positions] = [settle(position, names[position]) for position in positions.tolist()]
+    admission.rows[positions] = list(map(settle, positions.tolist(), admission.rows[positions].tolist()))
     admission.rows[list(events.problems)] = NO_ROW
     return admission
 

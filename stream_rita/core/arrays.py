@@ -1,4 +1,4 @@
-"""Names for the numpy columns that the core passes around."""
+"""The numpy columns that the core passes around, and what several modules do with them."""
 
 from typing import Any
 
@@ -10,3 +10,24 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 Columns = dict[str, Array]
+
+
+def grown(column: Array, size: int) -> Array:
+    """The column with room for this many rows. New ones are zeros, which take no memory until written."""
+    if size <= len(column):
+        return column
+    larger = np.zeros((size * 3 // 2, *column.shape[1:]), column.dtype)
+    larger[: len(column)] = column
+    return larger
+
+
+def grouped(rows: Ints) -> Ints:
+    """A stable `argsort`. Sorting row and position as one number is several times faster."""
+    return np.sort(rows.astype(np.int64) << 32 | np.arange(len(rows))) & 0xFFFFFFFF
+
+
+def starts_of(rows: Ints) -> Mask:
+    """Where each run of equal rows begins."""
+    starts = np.ones(len(rows), bool)
+    starts[1:] = rows[1:] != rows[:-1]
+    return starts

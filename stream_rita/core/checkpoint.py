@@ -3,15 +3,18 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress, repeat
 
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Array, Ints
+from stream_rita.core.arrays import Array
 from stream_rita.core.assignment import Standing
 from stream_rita.core.errors import RitaError
+from stream_rita.core.index import NO_ROW
 from stream_rita.core.journal import FORMAT_VERSION, check_version
 from stream_rita.core.population import Population
+from stream_rita.core.repeats import Rings
 from stream_rita.core.settings import Experiment
 
 TOMBSTONE_MARK = b"\xff"  # Never part of UTF-8, so no individual's key starts with it.
@@ -53,7 +56,8 @@ class Changes:
 
     individuals: Array
     records: Array
-    tails: dict[int, bytes]  # Ids and attributes, by position.
+    ids: Rings | None  # None, here and for attributes, if nobody has any.
+    attributes: list[bytes] | None
     others: dict[bytes, bytes]  # Removals and tombstones.
 
     def chunks(self) -> Iterator[Fields]:
@@ -63,10 +67,14 @@ class Changes:
             yield list(keys), list(values)
         opaque = self.records.view(f"V{self.records.itemsize}")
         for start in range(0, len(opaque), _CHUNK):
-            packed = opaque[start : start + _CHUNK].tolist()
-            if self.tails:
-                packed = [value + self.tails.get(at, b"") for at, value in enumerate(packed, start)]
-            yield list(map(str.encode, self.individuals[start : start + _CHUNK].tolist())), packed
+            part = slice(start, start + _CHUNK)
+            packed = opaque[part].tolist()
+            if self.ids or self.attributes:
+                ids = self.ids.packed(part) if self.ids else repeat(b"")
+                packed = list(
+                    map(_with_tail, packed, ids, self.attributes[part] if self.attributes else repeat(b""))
+                )
+            yield list(map(str.encode, self.individuals[part].tolist())), packed
 
 
 def take_changes(population: Population, everything: bool) -> Changes:
@@ -79,24 +87,22 @@ def take_changes(population: Population, everything: bool) -> Changes:
             records[name][part] = column
     records["version"] = FORMAT_VERSION
 
-    others = {name.encode(): b"" for name in population.removed if name not in population.rows}
+    removed = list(population.removed)
+    others = {name.encode(): b"" for name in compress(removed, population.find(removed) == NO_ROW)}
     for tombstone in population.tombstones if everything else population.changed_tombstones:
         when = population.tombstones.get(tombstone)
         others[TOMBSTONE_MARK + tombstone] = b"" if when is None else _TOMBSTONE.pack(FORMAT_VERSION, when)
     population["changed"][rows] = False
     population.removed, population.changed_tombstones = set(), set()
-    return Changes(population["individual"][rows], records, _tails(population, rows), others)
+    ids = population.ids.gather(rows) if population.ids else None
+    attributes = (
+        list(map(population.attributes.get, rows.tolist(), repeat(b""))) if population.attributes else None
+    )
+    return Changes(population["individual"][rows], records, ids, attributes, others)
 
 
-def _tails(population: Population, rows: Ints) -> dict[int, bytes]:
-    if not population.ids and not population.attributes:
-        return {}
-    tails = {}
-    for position, row in enumerate(rows.tolist()):
-        ids, attributes = population.ids.get(row, b""), population.attributes.get(row, b"")
-        if ids or attributes:
-            tails[position] = b"%c%b%b" % (len(ids) // 8, ids, attributes)
-    return tails
+def _with_tail(record: bytes, ids: bytes, attributes: bytes) -> bytes:
+    return b"%b%c%b%b" % (record, len(ids) // 8, ids, attributes) if ids or attributes else record
 
 
 def split_tail(value: bytes, layout: np.dtype[np.void]) -> tuple[bytes, bytes]:
@@ -125,18 +131,14 @@ def restore(population: Population, stored: dict[bytes, bytes]) -> None:
         check_version(value[0], "A tombstone in Redis")
         population.tombstones[key[1:]] = _TOMBSTONE.unpack(value)[1]
     individuals, values = list(map(bytes.decode, stored)), list(stored.values())
-    if not population.rows.keys().isdisjoint(individuals):
-        individuals = [name for name in individuals if name not in population.rows]
-        values = [stored[name.encode()] for name in individuals]
+    if not (new := population.find(individuals) == NO_ROW).all():
+        individuals, values = list(compress(individuals, new)), list(compress(values, new))
 
     records, start = unpack_records(values, population.layout), population.size
-    population.rows.update(zip(individuals, population.extend(individuals).tolist(), strict=True))
+    rows = population.extend(individuals)
     for name in population.layout.names or ():
         population[name][start : population.size] = records[name]
     if sum(map(len, values)) > records.nbytes:
-        for row, value in enumerate(values, start):
-            ids, attributes = split_tail(value, population.layout)
-            if ids:
-                population.ids[row] = ids
-            if attributes:
-                population.attributes[row] = attributes
+        ids, attributes = zip(*map(split_tail, values, repeat(population.layout)), strict=True)
+        population.ids.restore(rows, ids)
+        population.attributes.update(compress(enumerate(attributes, start), attributes))

@@ -1,29 +1,11 @@
 """Adds outcomes to their individuals' open period."""
 
 import numpy as np
-from xxhash import xxh3_64_digest
 
-from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.arrays import Floats, Ints, grouped, starts_of
 from stream_rita.core.events import NO_ARM
 from stream_rita.core.population import Population
 from stream_rita.core.timeline import Timeline
-
-REMEMBERED_IDS = 64
-_OLDER_IDS_BYTES = (REMEMBERED_IDS - 1) * 8
-
-
-def find_repeats(population: Population, rows: Ints, ids: list[str | int | None]) -> list[int]:
-    """The positions whose id is among their individual's latest. Remembers the others."""
-    remembered, repeats = population.ids, []
-    for position, (row, event_id) in enumerate(zip(rows.tolist(), ids, strict=True)):
-        # An empty id is no id: taken as one, it would drop every outcome but the first.
-        if row >= 0 and event_id is not None and event_id != "":
-            digest, latest = xxh3_64_digest(f"{event_id}".encode()), remembered.get(row, b"")
-            if latest.partition(digest)[1]:  # Twice as fast as `in`, which first tries it as an integer.
-                repeats.append(position)
-            else:
-                remembered[row] = latest[-_OLDER_IDS_BYTES:] + digest
-    return repeats
 
 
 def credit(
@@ -59,8 +41,7 @@ def _level_changes(
     population: Population, discarded: int, rows: Ints, values: Floats, times_s: Floats
 ) -> tuple[Ints, Floats]:
     """Moves each level, and returns the positions that changed one, with the size of each change."""
-    # Sorting row and position as one number is stable, and much faster than a stable sort.
-    positions = np.sort(rows.astype(np.int64) << 32 | np.arange(len(rows))) & 0xFFFFFFFF
+    positions = grouped(rows)
     rows, times_s = rows[positions], times_s[positions]
     has_baseline = population["last_period"][rows] > discarded
 
@@ -74,18 +55,12 @@ def _level_changes(
         has_baseline[fresh],
     )
 
-    values, first = values[positions], _starts(rows)
+    values, first = values[positions], starts_of(rows)
     changes = values - np.where(first, population["level"][rows], np.roll(values, 1))
     last = np.roll(first, -1)
     population.scatter({"level": values[last], "level_at_s": times_s[last]}, rows[last])
     counted = has_baseline | ~first
     return positions[counted], changes[counted]
-
-
-def _starts(rows: Ints) -> Mask:
-    starts = np.ones(len(rows), bool)
-    starts[1:] = rows[1:] != rows[:-1]
-    return starts
 
 
 def drop_responses(population: Population, rows: Ints) -> None:

@@ -6,8 +6,10 @@ from enum import IntEnum
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.arrays import Array, Columns, Ints
+from stream_rita.core.arrays import Array, Columns, Ints, grown
+from stream_rita.core.index import RowIndex
 from stream_rita.core.policies import load_policy
+from stream_rita.core.repeats import LatestIds
 from stream_rita.core.settings import Experiment
 
 
@@ -66,9 +68,8 @@ class Population:
         self.salt = experiment.salt
         self.layout = record_layout(experiment)
         self.memory_fields: list[str] = [column[0] for column in load_policy(experiment).columns()]
-        self.size = 0
-        self.rows: dict[str, int] = {}
-        self.ids: dict[int, bytes] = {}  # Hashes of a row's latest event ids, oldest first.
+        self.size = self._wiped = 0  # Rows are never used again, so `size` counts the wiped ones too.
+        self._index, self.ids = RowIndex(), LatestIds()
         self.attributes: dict[int, bytes] = {}
         self.tombstones: dict[bytes, int] = {}  # To the Kafka timestamp of the forget.
         # With the `changed` column, what the next checkpoint has to write.
@@ -82,7 +83,11 @@ class Population:
         return self._columns[name]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.size - self._wiped
+
+    def find(self, individuals: list[str]) -> Ints:
+        """Their rows, with NO_ROW for strangers."""
+        return self._index.find(individuals, self["individual"])
 
     def where(self, name: str, value: int = True) -> Ints:
         return np.flatnonzero(self[name][: self.size] == value)
@@ -100,26 +105,22 @@ class Population:
                 column.view(item)[rows, 0] = np.ascontiguousarray(values, column.dtype).view(item)[:, 0]
 
     def extend(self, individuals: list[str]) -> Ints:
-        """Adds blank rows at the end. The caller enters them in `rows`."""
+        """Adds blank rows at the end."""
         start, self.size = self.size, self.size + len(individuals)
-        if self.size > len(self["seed"]):
-            for name, column in self._columns.items():
-                # Zeroed pages take no memory until they are written.
-                self._columns[name] = np.zeros((self.size * 3 // 2, *column.shape[1:]), column.dtype)
-                self[name][:start] = column[:start]
+        for name, column in self._columns.items():
+            self._columns[name] = grown(column, self.size)
         self["individual"][start : self.size] = individuals
         self["seed"][start : self.size] = draws.seeds_of(self.salt, individuals)
         self["present"][start : self.size] = True
-        return np.arange(start, self.size)
+        rows = np.arange(start, self.size)
+        self._index.add(individuals, rows)
+        return rows
 
-    def bury(self, individual: str, timestamp_ms: int) -> int | None:
-        """Leaves a tombstone and lets go of the individual's row, which the caller then wipes."""
+    def bury(self, individual: str, timestamp_ms: int) -> None:
+        """Leaves a tombstone. The caller wipes the individual's row."""
         tombstone = draws.tombstone_of(self.salt, individual)
         self.tombstones[tombstone] = max(timestamp_ms, self.tombstones.get(tombstone, 0))
         self.changed_tombstones.add(tombstone)
-        if individual in self.rows:
-            self.removed.add(individual)
-        return self.rows.pop(individual, None)
 
     def may_enter(self, individual: str, enrolled_at_ms: int | None) -> bool:
         """False for someone forgotten, unless they enrol again later, which lifts the tombstone."""
@@ -135,8 +136,10 @@ class Population:
         return True
 
     def wipe(self, rows: list[int]) -> None:
+        self.removed.update(self["individual"][rows])
+        self._wiped += len(rows)
         for column in self._columns.values():
             column[rows] = 0
+        self.ids.wipe(rows)
         for row in rows:
-            self.ids.pop(row, None)
             self.attributes.pop(row, None)

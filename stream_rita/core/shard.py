@@ -6,13 +6,14 @@ from typing import Self
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.admission import NO_ROW, admit
+from stream_rita.core.admission import admit
 from stream_rita.core.arrays import Ints
 from stream_rita.core.assignment import Standing, assign, count_on_arms, opening
 from stream_rita.core.closing import Closing
-from stream_rita.core.crediting import credit, drop_responses, find_repeats, settle_period
+from stream_rita.core.crediting import credit, drop_responses, settle_period
 from stream_rita.core.events import decode_events
 from stream_rita.core.fields import Problem
+from stream_rita.core.index import NO_ROW
 from stream_rita.core.outputs import Decisions, Rejections
 from stream_rita.core.policies import load_policy
 from stream_rita.core.population import Population, Reason
@@ -54,27 +55,31 @@ class Shard:
             case Override(str(individual), arm) if self._owns(individual):
                 return self._override(record, individual, None if arm is None else str(arm))
             case Forget(str(individual)) if self._owns(individual):
-                row = self.population.bury(individual, record.timestamp_ms)
-                self._remove([] if row is None else [row])
+                self.population.bury(individual, record.timestamp_ms)
+                self._remove([row for row in self.population.find([individual]).tolist() if row != NO_ROW])
             case End():
                 return [self._end(time_s)]
         return []
 
     def enroll(self, individuals: list[str]) -> Decisions:
         """Enrols individuals who are all new, in the next rows."""
-        start = self.population.size
-        self.population.rows.update(zip(individuals, range(start, start + len(individuals)), strict=True))
-        return self._welcome(individuals)
+        population, rows = self.population, self.population.extend(individuals)
+        arms, chances, reasons = opening(self.experiment, self.standing.final_arm, population["seed"][rows])
+        population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
+        count_on_arms(self.standing, arms, +1)
+        return assign(population, self.standing, rows, arms, chances, reasons, time_s=0)
 
     def _take_outcomes(self, records: Records) -> list[Output]:
         population, outputs = self.population, list[Output]()
         events = decode_events(records.values.tolist(), records.timestamps_ms, self.experiment)
         admission = admit(population, events, records.timestamps_ms, self.number, self.experiment.shards)
         if admission.newcomers:
-            outputs.append(self._welcome(admission.newcomers))
+            outputs.append(self.enroll(admission.newcomers))
         population["changed"][admission.described] = True
 
-        repeats = [] if events.ids is None else find_repeats(population, admission.rows, events.ids)
+        repeats = (
+            [] if events.ids is None else population.ids.find_repeats(admission.rows, events.ids).tolist()
+        )
         admission.rows[repeats] = NO_ROW
         valid = admission.rows != NO_ROW
         keep = slice(None) if valid.all() else np.flatnonzero(valid)
@@ -91,13 +96,6 @@ class Shard:
         if events.problems:
             outputs.append(self._reject("outcomes", records, events.problems))
         return outputs
-
-    def _welcome(self, individuals: list[str]) -> Decisions:
-        population, rows = self.population, self.population.extend(individuals)
-        arms, chances, reasons = opening(self.experiment, self.standing.final_arm, population["seed"][rows])
-        population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
-        count_on_arms(self.standing, arms, +1)
-        return assign(population, self.standing, rows, arms, chances, reasons, time_s=0)
 
     def _remove(self, rows: list[int]) -> None:
         if rows:
@@ -116,15 +114,15 @@ class Shard:
 
     def _override(self, record: Record, individual: str, arm: str | None) -> list[Output]:
         population, outputs = self.population, list[Output]()
-        row = population.rows.get(individual)
-        if arm is None and (row is None or population["reason"][row] != Reason.override):
+        (row,) = population.find([individual])
+        if arm is None and (row == NO_ROW or population["reason"][row] != Reason.override):
             return []
-        if row is None:
+        if row == NO_ROW:
             if not population.may_enter(individual, None):
                 problem = Problem("forgotten", "this individual was forgotten; enrol them again first")
                 return [self._reject("control", Records.of([record._replace(value=b"")]), {0: problem})]
             outputs.append(self.enroll([individual]))
-        rows, time_s = np.array([population.rows[individual]]), record.timestamp_ms / 1000
+        rows, time_s = population.find([individual]), record.timestamp_ms / 1000
         drop_responses(population, rows)
         if arm is not None:
             arms = np.array([self.experiment.arms.index(arm)])

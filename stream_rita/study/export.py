@@ -49,8 +49,6 @@ def export(connection: Connection, out: Path, on_progress: OnProgress) -> Manife
             notes.append(
                 f"Periods left out because no worker has closed them in Redis yet: {snapshot.behind:,}."
             )
-        if any(starts.values()):
-            notes.append("The oldest decisions have left Kafka, so their rows are missing. Totals are whole.")
 
         def decisions() -> Iterator[list[bytes]]:
             done, total = 0, sum(ends.values()) - sum(starts.values())
@@ -68,20 +66,27 @@ def write_export(
     """Takes the records of `.decisions` in batches, each individual's in order."""
     timeline, first_periods = snapshot.standing.timeline, dict[str, int]()
     for population in snapshot.populations:
-        firsts = population["first_period"][list(population.rows.values())].tolist()
-        first_periods.update(zip(population.rows, firsts, strict=True))
+        columns = population.gather(("individual", "first_period"), population.where("present"))
+        first_periods.update(zip(*(column.tolist() for column in columns.values()), strict=True))
     individuals = (
         batch
         for population in snapshot.populations
         for batch in _individuals(population, timeline.experiment)
     )
+    unseen = set(first_periods)
+    rows = _rows(decisions, first_periods, timeline.period, unseen)
+    row_count = export_files.write_table(files.rows, ROW_COLUMNS, rows)
+    if unseen:
+        notes = [
+            *notes,
+            f"The oldest decisions of {len(unseen):,} individuals have left Kafka, so their rows are "
+            "missing. Totals are whole.",
+        ]
     manifest = Manifest(
         experiment=timeline.experiment,
         periods=timeline.period - 1,
         ended_in=snapshot.standing.ended_in,
-        rows=export_files.write_table(
-            files.rows, ROW_COLUMNS, _rows(decisions, first_periods, timeline.period)
-        ),
+        rows=row_count,
         individuals=export_files.write_table(files.individuals, INDIVIDUAL_COLUMNS, individuals),
         notes=notes,
     )
@@ -90,11 +95,12 @@ def write_export(
 
 
 def _rows(
-    batches: Iterable[list[bytes]], first_periods: dict[str, int], open_period: int
+    batches: Iterable[list[bytes]], first_periods: dict[str, int], open_period: int, unseen: set[str]
 ) -> Iterator[list[object]]:
     """A row for each closed period in which an individual got a decision or gave a response.
 
-    A decision's response arrives in the one after it, so only each individual's latest is held.
+    A decision's response arrives in the one after it, so only each individual's latest is held. Those
+    whose enrolment is read leave `unseen`.
     """
     decode, standing = msgspec.json.Decoder(_Decision).decode, dict[str, _Decision]()
     for batch in batches:
@@ -115,7 +121,9 @@ def _rows(
             held, past = standing.get(name), decision.previous
             if held and held.period < (past or decision).period:
                 rows.append(_unanswered(held))
-            if past and past.period >= first:
+            if past is None:
+                unseen.discard(name)
+            elif past.period >= first:
                 cause = (held.reason, held.period) if held else (None, None)
                 answer = (past.response, past.rank, past.outcomes)
                 rows.append(Row(name, past.period, past.arm, past.probability, *answer, *cause))
@@ -133,7 +141,7 @@ def _unanswered(held: _Decision) -> object:
 
 
 def _individuals(population: Population, experiment: Experiment) -> Iterator[list[object]]:
-    arms, everyone = np.array(experiment.arms, object), np.array(list(population.rows.values()), np.int64)
+    arms, everyone = np.array(experiment.arms, object), population.where("present")
     for start in range(0, len(everyone), _CHUNK):
         rows = everyone[start : start + _CHUNK]
         seeds, last_periods = population["seed"][rows], population["last_period"][rows].tolist()

@@ -3,16 +3,19 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stream_rita.backends.experiment import Connection, refuse_fixed_changes
 from stream_rita.backends.inbox import read_batches
+from stream_rita.backends.ports import Moved
 from stream_rita.backends.store import RedisStore
 from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.core.assignment import Standing
 from stream_rita.core.checkpoint import Header, restore
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events import decode_events
+from stream_rita.core.index import NO_ROW
 from stream_rita.core.journal import unpack
 from stream_rita.core.population import Population
 from stream_rita.core.records import Records, Topic
@@ -57,8 +60,8 @@ def take_snapshot(
                 ) from None
             time.sleep(_RETRY_S)
     for header, population in shards:
-        for individual in _forgotten_since(connection, header):
-            population.bury(individual, 0)
+        rows = population.find(list(set(_forgotten_since(connection, header))))
+        population.wipe(rows[rows != NO_ROW].tolist())
     standing = shards[0][0].standing
     return Snapshot(
         standing, [population for _, population in shards], max(period - standing.timeline.period, 0)
@@ -92,11 +95,12 @@ def _read_shard(
 
 def _settled(store: RedisStore) -> tuple[Header, int]:
     """The header of a checkpoint that is folded in whole, and its writer's epoch."""
-    while not (stored := store.head()):
+    while True:
         _refuse_unready(store)
+        with suppress(Moved):
+            if stored := store.head():
+                return unpack(stored.header, Header, "The checkpoint in Redis"), stored.stamp.epoch
         store.settle()
-    _refuse_unready(store)
-    return unpack(stored.header, Header, "The checkpoint in Redis"), stored.stamp.epoch
 
 
 def _refuse_unready(store: RedisStore) -> None:

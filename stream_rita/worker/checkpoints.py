@@ -15,6 +15,8 @@ from stream_rita.core.population import Population
 from stream_rita.core.shard import Shard
 
 PROBE_EVERY_S = 1.0
+# Under load, a write is followed by a rest of this many times its length, so that it slows ingest little.
+_REST, _LONGEST_REST_S = 5, 30.0
 _COMPLAIN_EVERY_S = 30.0
 logger = structlog.get_logger()
 
@@ -61,7 +63,7 @@ class Checkpoints:
         self._running: Future[None] | None = None
         self._changed_s: float | None = clock()  # When memory first differed from the last write.
         self._urgent = True
-        self._taken_s = self._tried_s = self._complained_s = -float("inf")
+        self._taken_s = self._rested_s = self._tried_s = self._complained_s = -float("inf")
 
     @property
     def unsaved_since_s(self) -> float | None:
@@ -71,17 +73,14 @@ class Checkpoints:
         self._changed_s = self._clock() if self._changed_s is None else self._changed_s
         self._urgent |= urgent
 
-    def is_due(self, every_s: float) -> bool:
+    def is_due(self, every_s: float, under_load: bool) -> bool:
         """Collects the result of the last write or probe, and starts a retry or a probe if one is due."""
         if self._running and not self._running.done():
             return False
         self._collect()
         now = self._clock()
-        if (
-            not self._write
-            and self._changed_s is not None
-            and (self._urgent or now >= self._taken_s + every_s)
-        ):
+        waited = now >= self._taken_s + every_s and (now >= self._rested_s or not under_load)
+        if not self._write and self._changed_s is not None and (self._urgent or waited):
             return True
         if now >= self._tried_s + PROBE_EVERY_S:
             self._start()
@@ -133,4 +132,5 @@ class Checkpoints:
                 logger.warning("Checkpoints are delayed; decisions go on.", cause=str(error))
         else:
             if self._write:
+                self._rested_s = self._clock() + min(_REST * (self._clock() - self._tried_s), _LONGEST_REST_S)
                 self._base, self._base_keys, self._write = self._write.stamp, self._write.keys, None

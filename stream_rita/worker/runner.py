@@ -154,7 +154,7 @@ class Runner:
         self._commit_if_due(caught_up=arrived < _BACKLOG and control.first(0) is None)
 
         # 4. Keep up with Redis and the other shards.
-        self._checkpoint(CHECKPOINT_EVERY_S if arrived else QUIET_CHECKPOINT_EVERY_S)
+        self._checkpoint(CHECKPOINT_EVERY_S if arrived else QUIET_CHECKPOINT_EVERY_S, under_load=arrived > 0)
         replica.peers.skim()
         if self._clock() >= self._audited_s + AUDIT_EVERY_S:
             self._audit()
@@ -215,8 +215,8 @@ class Runner:
             self._entries, self._published, self._committed_s = [], False, self._clock()
             self._gauges.standing = _snapshot(self._replica.shard.standing)
 
-    def _checkpoint(self, every_s: float) -> None:
-        if self._checkpoints.is_due(every_s):
+    def _checkpoint(self, every_s: float, under_load: bool = False) -> None:
+        if self._checkpoints.is_due(every_s, under_load):
             self._commit()
             replica, population = self._replica, self._replica.shard.population
             replica.position.peers = replica.peers.offsets

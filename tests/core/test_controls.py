@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from stream_rita.core.records import Record
@@ -312,5 +313,6 @@ def test_a_tombstone_keeps_its_latest_time_and_memory_keeps_nothing():
     for kind, timestamp_ms in [("forget", 3000), ("forget", 1000), ("enroll", 2000)]:
         driver.play([Event(b'{"individual": "u", "type": "%b"}' % kind.encode(), timestamp_ms)])
     population = driver.shards[0].population
-    assert population.rows == population.ids == population.attributes == {}
+    assert len(population) == 0 and population.attributes == {}
+    assert not population.ids.gather(np.arange(population.size)).hashes.any()
     assert "u" not in population["individual"]

@@ -145,8 +145,8 @@ def test_large_counts_stay_within_bounds_without_a_warning(arm, rank, expected):
     driver = Driver()
     rank_on(driver, arm, 5)
     population = driver.shards[0].population
-    population["times_ranked"][population.rows["u"]] = 1_000_000
-    population["rank_sum"][population.rows["u"]] = 500_000
+    population["times_ranked"][population.find(["u"])] = 1_000_000
+    population["rank_sum"][population.find(["u"])] = 500_000
     assert rank_on(driver, arm, rank)["probabilities"]["A"] == expected
 
 

@@ -41,7 +41,7 @@ def test_a_key_that_a_scan_repeats_is_restored_once():
     population, store = Population(driver.shards[0].experiment), driver.stores[0]
     checkpoint.restore(population, {b"v": store[b"v"]})
     checkpoint.restore(population, dict(store))
-    assert (population.rows, population["response"][: population.size].tolist()) == ({"v": 0, "u": 1}, [2, 1])
+    assert population.size == 2 and population["response"][population.find(["u", "v"])].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ class KafkaReader:
             timestamps_ms[unstamped] = np.minimum(
                 timestamps_ms[unstamped].clip(0), self._latest_unstamped_ms()
             )
-        values = [message.value() or b"" for message in messages]
+        values = list(map(Message.value, messages))
+        if not all(values):
+            values = [value or b"" for value in values]
         return Records(
             np.fromiter(map(Message.partition, messages), np.int32, count),
             np.fromiter(map(Message.offset, messages), np.int64, count),
