@@ -18,7 +18,7 @@ from stream_rita.core import draws
 from stream_rita.core.fields import iso_time
 
 EVENTS, INDIVIDUALS = 6_000_000, 200_000
-QUIX_EVENTS = 1_000_000  # It would take minutes over them all.
+QUIX_EVENTS = 500_000  # It would take minutes over them all.
 PEERS = {"pathway": ["pathway~=0.33", "opentelemetry-sdk<1.38"], "quix": ["quixstreams~=3.28"]}
 JOBS = Path(__file__).parent / "peers"
 

@@ -61,7 +61,7 @@ def wait_for(condition, every_s=0.01, timeout_s=900):
 
 
 def wait_for_records(worker, count):
-    wait_for(lambda: sum(worker.metric("rita_events_total")) >= count, every_s=0.5)
+    wait_for(lambda: sum(worker.metric("rita_events_total")) >= count, every_s=1)
 
 
 def wait_for_redis(worker):

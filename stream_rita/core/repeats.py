@@ -46,8 +46,8 @@ class LatestIds:
         given = rows >= 0
         if not all(ids):  # An empty id is no id: taken as one, it would drop every outcome but the first.
             given &= np.array([event_id is not None and event_id != "" for event_id in ids])
-        texts = map(str, ids if given.all() else compress(ids, given.tolist()))
-        hashes = np.frombuffer(b"".join(map(xxh3_64_digest, map(str.encode, texts))), _DIGEST)
+        digests = [xxh3_64_digest(f"{event_id}".encode()) for event_id in compress(ids, given.tolist())]
+        hashes = np.frombuffer(b"".join(digests), _DIGEST)
         positions = np.flatnonzero(given)
         rows = rows[positions]
         self._reach(rows)

@@ -61,6 +61,7 @@ class Runner:
         self._entries: list[journal.Entry] = []  # Applied in memory, and not yet committed.
         self._published = self._commanded = False
         self._committed_s = self._audited_s = 0.0
+        self._audited_ends: dict[int, int] = {}  # `_control_end` is newer than the outcomes below these.
         self._cut_ends: dict[int, int] = {}
         self._cut_covers = 0  # The commands below this offset were seen before `_cut_ends` was fetched.
         self._newest_ms = 0
@@ -129,7 +130,8 @@ class Runner:
         outcomes, control, position = replica.outcomes, replica.control, replica.position
 
         # 1. Read outcomes, and then the next command, if the broker had one by then.
-        if arrived := outcomes.fill(0 if self._commanded else LINGER_S):
+        arrived = outcomes.fill(0 if self._commanded else LINGER_S)
+        if arrived and any(offset > self._audited_ends.get(p, 0) for p, offset in outcomes.read_to.items()):
             self._control_end = self._log.ends("control", [0])
         control.fill(0)
         while not control.has_passed(self._control_end):
@@ -230,7 +232,9 @@ class Runner:
         """A recreated topic can stall a consumer in silence, and nothing announces a new partition."""
         self._replica.check_topics()
         offsets, self._audited_s = self._replica.position.outcomes, self._clock()
-        lag = sum(max(0, end - offsets[p]) for p, end in self._log.ends("outcomes", offsets).items())
+        self._audited_ends = self._log.ends("outcomes", offsets)
+        self._control_end = self._log.ends("control", [0])  # One question then serves a whole backlog.
+        lag = sum(max(0, end - offsets[p]) for p, end in self._audited_ends.items())
         self._gauges.lag_records = lag
         self._gauges.lag_s = (
             max(0.0, self._audited_s - self._newest_ms / 1000) if lag and self._newest_ms else 0.0
