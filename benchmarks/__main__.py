@@ -5,7 +5,7 @@ import os
 import platform
 from functools import partial
 
-from benchmarks import commands, ingest, latency, population
+from benchmarks import commands, ingest, latency, lookup, population, relay
 from stream_rita.backends.local import local_servers
 
 PARTS = {
@@ -14,9 +14,12 @@ PARTS = {
     "million": population.measure,
     "ten-million": partial(population.measure, count=10_000_000),
     "latency": latency.measure,
+    "lookup": lookup.measure,
+    "relay": relay.measure,
     "commands": commands.measure,
+    "simulate": commands.measure_simulate,
 }
-USUAL = ["ingest", "million", "latency", "commands"]
+USUAL = ["ingest", "million", "latency"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; by default {', '.join(USUAL)}")

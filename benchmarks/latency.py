@@ -43,7 +43,8 @@ def measure(servers, repeats):
         worker = experiment.worker().ready()
         stage.send(experiment, names, np.arange(KNOWN))
         stage.wait_for_records(worker, KNOWN)
-        runs = [first_decision_delays_ms(experiment, names, run) for run in range(repeats)]
+        cold, *runs = (first_decision_delays_ms(experiment, names, run) for run in range(1 + repeats))
+        stage.report("First decision p99, while the broker's JVM warms up", np.percentile(cold, 99), "ms")
         for percentile in (50, 99):
             figures = [np.percentile(delays_ms, percentile) for delays_ms in runs]
             stage.report(f"First event to first decision, p{percentile}", figures, "ms")

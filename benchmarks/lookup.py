@@ -1,6 +1,5 @@
-"""Lookup latency at a steady rate, at rest and through a close. Run `python -m benchmarks.lookup`."""
+"""Lookup latency at a steady rate, at rest and through a close."""
 
-import argparse
 import asyncio
 import random
 import re
@@ -11,7 +10,6 @@ import numpy as np
 
 from benchmarks.stage import experiment_on, names_of, note, process_of, report, send
 from stream_rita import Client
-from stream_rita.backends.local import local_servers
 
 RATE = 1_000
 CONNECTIONS = 64
@@ -89,12 +87,3 @@ def measure(servers, repeats, count=1_000_000):
             call()
             client.flush()
             report(label, each / (time.perf_counter() - began_s), "individuals/s")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--individuals", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    with local_servers() as started:
-        measure(started, arguments.repeats, arguments.individuals)

@@ -86,8 +86,12 @@ def measure(servers, repeats, count=MILLION):
             small.append(stage.timed_close(experiment))
         stage.report(f"Close 1,000 active among {count:,}", small, "s", 3)
 
+        time.sleep(11)  # The worker hands freed memory back every ten seconds.
         resident = stage.process_of(worker).memory_info().rss
         stage.report("Empty worker", empty[0] / 2**20, "MiB")
+        stage.report(
+            "Worker memory at its peak", (stage.peak_bytes(worker) - empty[0]) / count, "bytes/individual"
+        )
         stage.report("Worker memory after those closes", (resident - empty[0]) / count, "bytes/individual")
         stage.report(
             "Redis memory", (store.info("memory")["used_memory"] - empty[1]) / count, "bytes/individual"
@@ -100,8 +104,6 @@ def measure(servers, repeats, count=MILLION):
             worker = experiment.worker()
             restarts.append(stage.wait_for(lambda started=worker: started.get("/readyz")[0] == 200, 0.05))
         stage.report(f"Restart to ready, {label}", restarts, "s", 2)
-        resident = stage.process_of(worker).memory_info().rss
-        stage.report("Worker memory after a restart", (resident - empty[0]) / count, "bytes/individual")
 
         for how in (signal.SIGTERM, signal.SIGKILL) if count == MILLION else ():
             seconds = []

@@ -1,6 +1,5 @@
-"""The relay's rate on a backlog of an app's events. Run `python -m benchmarks.relay` on an idle machine."""
+"""The relay's rate on a backlog of an app's events."""
 
-import argparse
 import json
 import time
 
@@ -8,7 +7,6 @@ from confluent_kafka.admin import NewTopic
 
 from benchmarks.stage import experiment_on, note, process_of, report, wait_for
 from stream_rita.backends.kafka.producing import produce_all
-from stream_rita.backends.local import local_servers
 
 FIELDS = {"individual": "userId", "value": "result.correct", "time": "ts"}
 
@@ -54,19 +52,10 @@ def one_run(servers, count, matching_every):
         return events / wall_s, events / cpu_s
 
 
-def measure(servers, repeats, count=2_000_000):
+def measure(servers, repeats, count=1_000_000):
     for label, matching_every in (("every event matches", 1), ("one in ten matches", 10)):
         rates, cpu_rates = zip(
             *(one_run(servers, count, matching_every) for _ in range(repeats)), strict=True
         )
         report(f"Relay, {label}", rates, "events/s")
         report("  by its own CPU time", cpu_rates, "events/s")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=2_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    with local_servers() as started:
-        measure(started, arguments.repeats, arguments.events)

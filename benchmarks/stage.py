@@ -1,5 +1,6 @@
 """What the worker's benchmarks share: experiments with default settings, input, and a way to print."""
 
+import re
 import statistics
 import sys
 import tempfile
@@ -82,6 +83,11 @@ def timed_close(experiment):
 
 def process_of(worker):
     return psutil.Process(worker.process.pid)
+
+
+def peak_bytes(worker):
+    """Linux only."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text())[1])
 
 
 def report(label, values, unit, digits=0, beside=None):

@@ -27,12 +27,6 @@ _READ = """
 local head = redis.call('HGET', KEYS[1], ARGV[1])
 return {head, head and #ARGV > 1 and redis.call('HMGET', KEYS[2], unpack(ARGV, 2)) or {}}
 """
-# Checked with every chunk: a write and then a rollback leave the stamp as it was before the scan.
-_SCAN = """
-local head = redis.call('HMGET', KEYS[1], 'stamp', 'sealed_header')
-if ARGV[1] ~= '' and (head[1] ~= ARGV[1] or head[2]) then return false end
-return redis.call('HSCAN', KEYS[2], ARGV[2], 'COUNT', ARGV[3])
-"""
 MOST_READ_AT_ONCE = 2_000
 
 Client = redis.Redis | redis.RedisCluster
@@ -97,7 +91,7 @@ class RedisStore:
     def __init__(self, client: Client, experiment_name: str, shard: int) -> None:
         self._client: Any = client
         self._keys = keys_of(experiment_name, shard)
-        self._write, self._read, self._scan = map(self._client.register_script, (_WRITE, _READ, _SCAN))
+        self._write, self._read = map(self._client.register_script, (_WRITE, _READ))
 
     def settle(self) -> None:
         while self._run("fold") == "more":
@@ -111,14 +105,16 @@ class RedisStore:
         return Stored(msgspec.json.decode(stamp, type=Stamp), header) if stamp else None
 
     def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
-        name, cursor = msgspec.json.encode(stamp) if stamp else b"", None
-        while cursor != b"0":
-            with redis_errors():
-                page = self._scan(self._keys[:2], [name, cursor or 0, _SCAN_COUNT])
-            if not page:
+        cursor = None
+        while cursor != 0:
+            # The head comes with every chunk: a write and then a rollback leave the stamp as it was before.
+            with redis_errors(), self._client.pipeline(transaction=True) as both:
+                both.hmget(self._keys[0], "stamp", "sealed_header")
+                both.hscan(self._keys[1], cursor or 0, count=_SCAN_COUNT)
+                head, (cursor, chunk) = both.execute()
+            if stamp and head != [msgspec.json.encode(stamp), None]:
                 raise Moved("The checkpoint changed while it was read.")
-            cursor, fields = page
-            yield dict(zip(fields[::2], fields[1::2], strict=True))
+            yield chunk
 
     def write(
         self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes

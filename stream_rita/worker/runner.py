@@ -20,7 +20,8 @@ from stream_rita.worker import continuity
 from stream_rita.worker.checkpoints import Checkpoints, Loaded, load
 from stream_rita.worker.replica import Outputs, Replica
 
-LINGER_S = 0.02  # How long a step gathers outcomes once it has caught up.
+LINGER_S = 0.01  # How long a step gathers outcomes once it has caught up.
+IDLE_LINGER_S, IDLE_AFTER_S = 0.1, 2.0  # Waking less often keeps an idle worker cheap.
 COMMIT_EVERY_S = 0.5  # Unless it has caught up and has something to publish, which goes at once.
 CHECKPOINT_EVERY_S = 5.0
 QUIET_CHECKPOINT_EVERY_S = 0.5
@@ -130,7 +131,8 @@ class Runner:
         outcomes, control, position = replica.outcomes, replica.control, replica.position
 
         # 1. Read outcomes, and then the next command, if the broker had one by then.
-        arrived = outcomes.fill(0 if self._commanded else LINGER_S)
+        linger_s = IDLE_LINGER_S if self._clock() > self._committed_s + IDLE_AFTER_S else LINGER_S
+        arrived = outcomes.fill(0 if self._commanded else linger_s)
         if arrived and any(offset > self._audited_ends.get(p, 0) for p, offset in outcomes.read_to.items()):
             self._control_end = self._log.ends("control", [0])
         control.fill(0)

@@ -1,5 +1,6 @@
 """The worker process: joins the group, runs the shards that it is given, and starts over after a failure."""
 
+import ctypes
 import threading
 import time
 from concurrent.futures import Executor, Future, wait
@@ -24,6 +25,9 @@ STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
 HANDOVER_S = 2.0  # What a shard gets to finish its step and checkpoint. Its successor needs neither.
 _KAFKA_PATIENCE_S = 30.0
 _RETRY_S = (0.2, 5.0)  # First and longest.
+_TRIM_EVERY_S = 10.0
+# glibc keeps what a close has freed, which is as much again as the state. Other allocators lack this call.
+_trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 logger = structlog.get_logger()
 
@@ -122,10 +126,14 @@ class Worker:
                 logger.info("Standing by.")
 
         self._membership = membership = Membership(connection.log.clients, gained, self._release)
+        trimmed_s = time.monotonic()
         try:
             while not self.stopping.is_set():
                 self._beat_s = time.monotonic()
-                membership.poll(0.1)
+                if self._beat_s > trimmed_s + _TRIM_EVERY_S:
+                    trimmed_s = self._beat_s
+                    _trim_memory(0)
+                membership.poll(0.2)
                 for owned in self._owned.values():
                     if owned.done.done():
                         owned.done.result()

@@ -1,6 +1,8 @@
 """Redis in memory. The production `RedisStore` and its Lua scripts run on it unchanged."""
 
+from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 from lupa.lua51 import LuaRuntime
 
@@ -72,7 +74,7 @@ class Server:
                 start = int(arguments[0])
                 page = list(dict(held).items())[start : start + 3]
                 cursor = start + 2 if start + 3 < len(held) else 0
-                return [b"%d" % cursor, [item for pair in page for item in pair]]
+                return cursor, dict(page)
             case "LINDEX":
                 return held[int(arguments[0])] if held else None
             case "HSET":
@@ -107,6 +109,19 @@ class Client:
             return _from_lua(self._request(_compiled(source), call, *tables))
 
         return run
+
+    @contextmanager
+    def pipeline(self, transaction):
+        assert transaction
+        queued = []
+
+        def queue(command):
+            return lambda *arguments, **_: queued.append(list(map(_encoded, (command, *arguments))))
+
+        def execute():
+            return self._request(lambda: [self._server.call(*command) for command in queued])
+
+        yield SimpleNamespace(hmget=queue("HMGET"), hscan=queue("HSCAN"), execute=execute)
 
     def __getattr__(self, command):
         return lambda *arguments: self._request(

@@ -19,6 +19,7 @@ _CONSUMER_DEFAULTS = {
     "fetch.queue.backoff.ms": 5,  # The default stalls a fast consumer for a second when its queue fills.
     "fetch.wait.max.ms": 200,  # Also how long a partition that was just added or resumed can wait.
     "fetch.error.backoff.ms": 100,
+    "queued.max.messages.kbytes": 2048,  # It caps a fetch too. Unpacked, small records take 25 times this.
 }
 _CONSUMER_NEEDS = {
     "isolation.level": "read_committed",

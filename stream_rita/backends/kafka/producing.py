@@ -15,7 +15,7 @@ from stream_rita.core.records import Topic
 # A period's decisions go in one transaction, which must end within this. Brokers allow up to 15 minutes.
 TRANSACTION_TIMEOUT_MS = 600_000
 PATIENCE_S = 60.0
-_QUEUE = {"queue.buffering.max.messages": 200_000, "batch.num.messages": 50_000}
+_QUEUE = {"queue.buffering.max.messages": 100_000, "batch.num.messages": 50_000}
 
 
 def produce_all(producer: Producer, topic: str, keys: Iterable[Any], values: Iterable[bytes]) -> None:
