@@ -17,6 +17,7 @@ PARTS = {
     "lookup": lookup.measure,
     "relay": relay.measure,
     "commands": commands.measure,
+    "replay": commands.measure_replay,
     "simulate": commands.measure_simulate,
 }
 USUAL = ["ingest", "million", "latency"]

@@ -9,10 +9,12 @@ import time
 import numpy as np
 
 from benchmarks import stage
+from benchmarks.ingest import run_worker
 from tests.support.live import COMMAND
 
 # Individuals, periods, outcomes each a period, and measure. The first two differ only in their length.
 SIZES = [(2_000, 10, 1, "mean"), (2_000, 200, 1, "sum"), (200_000, 3, 10, "level")]
+COLUMNS = "--individual who --time when --value right --period 1d"
 
 
 def time_command(repeats, command, folder=None, config=None):
@@ -43,6 +45,21 @@ def measure(servers, repeats):
                 time_command(repeats, command, experiment.directory, experiment.path)
 
 
+def measure_replay(servers, repeats, rows=3_000_000):
+    """Whether the load tool outruns the worker, each with the machine to itself."""
+    sent, taken = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        write_log(f"{folder}/log.csv", rows, 200_000, days=1)
+        for _ in range(repeats):
+            with stage.experiment_on(servers) as experiment:
+                sent.append(
+                    experiment.json("replay", f"{folder}/log.csv", *COLUMNS.split())["sent_per_second"]
+                )
+                taken.append(run_worker(experiment))
+    stage.report("Worker, on a replayed log", taken, "outcomes/s")
+    stage.report("replay FILE", sent, "outcomes/s", beside={"worker": taken})
+
+
 def write_log(path, rows, individuals, days):
     """With UUIDs for ids, and a few individuals who give much of it."""
     random, names = np.random.default_rng(5), np.array(stage.names_of(individuals, uuids=True))
@@ -59,5 +76,4 @@ def measure_simulate(_, repeats):
     with tempfile.TemporaryDirectory() as folder:
         for name, size in {"small": (20_000, 200, 60), "large": (2_000_000, 20_000, 60)}.items():
             write_log(f"{folder}/{name}.csv", *size)
-            columns = "--individual who --time when --value right --period 1d --measure mean"
-            time_command(1, f"simulate --log {name}.csv --seeds 2 {columns}", folder)
+            time_command(1, f"simulate --log {name}.csv --seeds 2 --measure mean {COLUMNS}", folder)

@@ -1,6 +1,7 @@
 """Lookup latency at a steady rate, at rest and through a close."""
 
 import asyncio
+import gc
 import random
 import re
 import time
@@ -49,6 +50,7 @@ def measure(servers, repeats, count=1_000_000):
     with experiment_on(servers) as experiment, ThreadPoolExecutor(1) as pool:
         names, server = names_of(count), experiment.start("serve")
         experiment.worker()
+        gc.disable()  # This process's own pauses would count as the service's.
 
         def during(work, *arguments):
             cpu_s, working = sum(process_of(server).cpu_times()[:2]), pool.submit(work, *arguments)

@@ -11,8 +11,9 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.records import Record, Records, Topic
 
 WAIT_S = 0.01  # For a read that expects records. The consumer waits all of it unless a batch fills.
-# What a partition may hold while others catch up. Resuming one is slow, so short waits stay in memory.
-HOLD_BYTES = 24 * 1024 * 1024
+# What partitions may hold while others catch up. Resuming one is slow, so short waits stay in memory.
+HOLD_BYTES = 256 * 1024 * 1024
+_FEWEST_SHARES = 12
 _RECORD_OVERHEAD_BYTES = 64
 
 Taken = dict[int, Records]  # Only the partitions that gave any.
@@ -98,11 +99,12 @@ class Inbox:
         self._reader.close()
 
     def _throttle(self) -> None:
+        share = HOLD_BYTES // max(len(self._held), _FEWEST_SHARES)
         for partition, held_bytes in self._held_bytes.items():
-            if held_bytes > HOLD_BYTES and partition not in self._paused:
+            if held_bytes > share and partition not in self._paused:
                 self._paused.add(partition)
                 self._reader.pause(partition, True)
-            elif held_bytes < HOLD_BYTES // 2 and partition in self._paused:
+            elif held_bytes < share // 2 and partition in self._paused:
                 self._paused.remove(partition)
                 self._reader.pause(partition, False)
 

@@ -223,7 +223,7 @@ def simulate(seed):
         (checkpoint, "_CHUNK", rng.choice([2, 5, 100])),
         (outputs, "_CHUNK", rng.choice([2, 100])),
         (journal, "PIECE_BYTES", rng.choice([16, 10_000])),
-        (inbox, "HOLD_BYTES", rng.choice([100, 1_000, 1_000_000])),
+        (inbox, "HOLD_BYTES", rng.choice([1_200, 12_000, 12_000_000])),
         (runner, "_BACKLOG", rng.choice([1, 10_000])),
         (verify, "READ_ATTEMPTS", 3),
         (runner, "logger", silent),
