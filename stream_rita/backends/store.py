@@ -106,7 +106,7 @@ class RedisStore:
 
     def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
         cursor = None
-        while cursor != 0:
+        while cursor not in (0, b"0"):
             # The head comes with every chunk: a write and then a rollback leave the stamp as it was before.
             with redis_errors(), self._client.pipeline(transaction=True) as both:
                 both.hmget(self._keys[0], "stamp", "sealed_header")
@@ -114,7 +114,8 @@ class RedisStore:
                 head, (cursor, chunk) = both.execute()
             if stamp and head != [msgspec.json.encode(stamp), None]:
                 raise Moved("The checkpoint changed while it was read.")
-            yield chunk
+            # In a transaction, a cluster's client leaves the reply as Redis sent it.
+            yield chunk if isinstance(chunk, dict) else dict(zip(chunk[::2], chunk[1::2], strict=True))
 
     def write(
         self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes

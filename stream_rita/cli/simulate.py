@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream_rita.cli.common import JsonOption, print_json, progress_bars
+from stream_rita.cli.common import JsonOption, print_json, progress_bars, refuse_idle_options
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
@@ -100,16 +100,11 @@ def simulate(
 
 def _mode(context: typer.Context) -> str:
     """Refuses an option that would be ignored."""
-    given = {
-        name
-        for name in context.params
-        if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
-    }
-    if len(modes := given & set(_OPTIONS_OF)) != 1:
+    if len(modes := [mode for mode in _OPTIONS_OF if context.params[mode] not in (None, False)]) != 1:
         raise typer.BadParameter("give one of --world, --paper and --log")
     mode = modes.pop()
-    if idle := sorted(given - _OPTIONS_OF[mode] - {mode, "seeds", "seed", "as_json"}):
-        raise typer.BadParameter(f"--{idle[0].replace('_', '-')} does not apply to --{mode}; leave it out")
+    idle = context.params.keys() - _OPTIONS_OF[mode] - {mode, "seeds", "seed", "as_json"}
+    refuse_idle_options(context, sorted(idle), f"--{mode}")
     return mode
 
 

@@ -111,7 +111,7 @@ def _enrolls_and_forgets(
                 enrolls[position] = _attributes(event.attributes)
             except ValueError as error:
                 problems[position] = bad_field("attributes", f"is not valid ({error})")
-        # These two have no outcome fields, so none can count against them.
+        # These two have no outcome fields, so no range, arm or time can count against them.
         events[position] = Event(event.individual, _NOT_AN_OUTCOME)
     return enrolls, forgets
 

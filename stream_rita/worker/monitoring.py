@@ -5,19 +5,13 @@ import sys
 import threading
 from http import HTTPStatus
 from http.server import ThreadingHTTPServer
-from typing import Protocol
 
 import structlog
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.registry import Collector
 
 from stream_rita.core.errors import RitaError
-
-
-class Service(Protocol):
-    def is_healthy(self) -> bool: ...
-
-    def is_ready(self) -> bool: ...
+from stream_rita.worker.retrying import Service
 
 
 def serve_monitoring(host: str, port: int, collector: Collector, service: Service) -> int:

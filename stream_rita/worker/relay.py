@@ -1,6 +1,5 @@
 """The relay: copies the mapped fields of an app's events to `.outcomes`, exactly once."""
 
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,11 +20,11 @@ from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.fields import Problem
 from stream_rita.core.mapping import Mapped, Mapper
 from stream_rita.core.outputs import Rejection
+from stream_rita.worker.retrying import Service
 
 STUCK_AFTER_S = 300.0  # Longer than the calls of one batch may take.
 _BATCH_WAIT_S = 0.1
 _AUDIT_EVERY_S = 5.0
-_RETRY_S = (0.2, 5.0)  # First and longest.
 HELP = {
     "relay_records": "Source records that this process has committed, by fate.",
     "relay_rejections": "Those that were rejected, by reason.",
@@ -72,17 +71,18 @@ class Translator:
         return mapped
 
 
-class Relay(Collector):
+class Relay(Service, Collector):
     def __init__(self, config: Config, skip_lost: bool = False) -> None:
-        self.config, self.stopping = config, threading.Event()
+        super().__init__()
+        self.config = config
         self._translator, self._skip_lost = Translator(config), skip_lost
         self._source = Source(KafkaLog(config), source_of(config).topic)
         # One for the process: after a failure, its next producer ends the transaction that the last left.
         self._instance = uuid.uuid4().hex
-        self._beat_s, self._ready = time.monotonic(), False
+        self._ready = False
         self._fates = {"copied": 0, "skipped": 0, "rejected": 0}
         self._rejections: dict[str, int] = {}
-        self._lost = self._restarts = self._partitions = self._lag = 0
+        self._lost = self._partitions = self._lag = 0
 
     def is_ready(self) -> bool:
         """In the group and reading, or standing by. From the first time it is, nothing is missed."""
@@ -103,26 +103,13 @@ class Relay(Collector):
             yield family
         for kind, name, value in (
             (CounterMetricFamily, "relay_lost_offsets", self._lost),
-            (CounterMetricFamily, "relay_restarts", self._restarts),
+            (CounterMetricFamily, "relay_restarts", self.restarts),
             (GaugeMetricFamily, "relay_partitions", self._partitions),
             (GaugeMetricFamily, "relay_lag_records", self._lag),
         ):
             single = kind(f"rita_{name}", HELP[name], labels=["experiment"])
             single.add_metric([experiment], value)
             yield single
-
-    def run(self) -> None:
-        """Returns once `stopping` is set. Raises RitaError for what only a person can fix."""
-        wait_s = _RETRY_S[0]
-        while not self.stopping.is_set():
-            began_s = self._beat_s = time.monotonic()
-            try:
-                self._serve()
-            except Unavailable as error:
-                self._restarts += 1
-                wait_s = _RETRY_S[0] if time.monotonic() - began_s > 60 else min(2 * wait_s, _RETRY_S[1])
-                logger.warning("Trying again.", cause=str(error), in_seconds=wait_s)
-                self.stopping.wait(wait_s)
 
     def _serve(self) -> None:
         """One membership. Any failure ends it, and the next starts from the committed offsets."""

@@ -18,13 +18,13 @@ from stream_rita.core.errors import Unavailable
 from stream_rita.core.settings import Experiment
 from stream_rita.core.timeline import Settings, first_settings, timeline_of
 from stream_rita.worker import continuity
+from stream_rita.worker.retrying import Service
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 
 STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
 HANDOVER_S = 2.0  # What a shard gets to finish its step and checkpoint. Its successor needs neither.
 _KAFKA_PATIENCE_S = 30.0
-_RETRY_S = (0.2, 5.0)  # First and longest.
 _TRIM_EVERY_S = 10.0
 # glibc keeps what a close has freed, which is as much again as the state. Other allocators lack this call.
 _trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
@@ -66,16 +66,14 @@ class _Owned:
         self.runner.stopping, self._give_up_s = True, time.monotonic() + HANDOVER_S
 
 
-class Worker:
+class Worker(Service):
     def __init__(self, config: Config) -> None:
+        super().__init__()
         self.config = config
-        self.stopping = threading.Event()
-        self.restarts = 0
         self.retention_s: float | None = None
         self.began_s: float | None = None  # When the experiment did.
         self._owned: dict[int, _Owned] = {}
         self._membership: Membership | None = None
-        self._beat_s = time.monotonic()
         self._topic_ids: dict[str, str] = {}  # Empty until this process has once been ready to join.
 
     @property
@@ -90,19 +88,6 @@ class Worker:
     def is_healthy(self) -> bool:
         beats_s = [self._beat_s, *(owned.beat_s for owned in list(self._owned.values()))]
         return time.monotonic() - min(beats_s) < STUCK_AFTER_S
-
-    def run(self) -> None:
-        """Returns once `stopping` is set. Raises RitaError for what only a person can fix."""
-        wait_s = _RETRY_S[0]
-        while not self.stopping.is_set():
-            began_s = self._beat_s = time.monotonic()
-            try:
-                self._serve()
-            except Unavailable as error:
-                self.restarts += 1
-                wait_s = _RETRY_S[0] if time.monotonic() - began_s > 60 else min(2 * wait_s, _RETRY_S[1])
-                logger.warning("Trying again.", cause=str(error), in_seconds=wait_s)
-                self.stopping.wait(wait_s)
 
     def _serve(self) -> None:
         """One membership. Any failure ends it, so a fenced worker never fences the rightful owner back."""

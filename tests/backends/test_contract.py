@@ -13,7 +13,7 @@ from stream_rita.backends.store import RedisStore
 from stream_rita.core.errors import Unavailable
 from tests.simulated.log import Broker, MemoryLog
 from tests.simulated.store import Client, Server
-from tests.support.servers import wait_until
+from tests.support.servers import redis_cluster, wait_until
 
 
 @pytest.fixture(params=["memory", "kafka"])
@@ -105,12 +105,22 @@ def test_an_open_transaction_holds_readers_back_until_a_new_writer_fences_it(log
     assert [value for _, value in committed(log, "periods")] == [b"behind"]
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(scope="module")
+def cluster():
+    with redis_cluster() as started:
+        yield started
+
+
+@pytest.fixture(params=["memory", "redis", "cluster"])
 def store(request):
     if request.param == "memory":
         yield RedisStore(Client(Server()), "contract", 0)
         return
-    with redis.Redis.from_url(request.getfixturevalue("servers").redis_url) as client:
+    if request.param == "cluster":
+        client = redis.RedisCluster.from_url(request.getfixturevalue("cluster").nodes[0].url)
+    else:
+        client = redis.Redis.from_url(request.getfixturevalue("servers").redis_url)
+    with client:
         store = RedisStore(client, f"t{uuid.uuid4().hex}", 0)
         yield store
         store.delete()
@@ -146,6 +156,15 @@ def test_a_write_changes_its_base_or_replaces_everything(store):
     assert store.is_ready(SECOND, 6) and not store.is_ready(SECOND, 7) and not store.is_ready(FIRST, 6)
     write(store, SUCCESSOR, None, {b"only": b"one"})
     assert store.look_up(["only", "u1"]) == (b"notice", [b"one", None])
+
+
+def test_a_scan_goes_on_past_its_first_page(store):
+    records = {
+        b"u%d" % number: b"value" for number in range(300 if isinstance(store._client, Client) else 3000)
+    }
+    halves = [(list(records)[half::2], list(records.values())[half::2]) for half in (0, 1)]
+    store.write(FIRST, None, halves, b"header", b"notice")
+    assert held(store) == records and len(list(store.scan(FIRST))) > 1
 
 
 def test_a_write_cut_short_changes_nothing(store):

@@ -1,9 +1,11 @@
 import csv
 import json
+from unittest.mock import Mock
 
 import duckdb
 import pytest
 
+from stream_rita.backends.ports import Moved
 from stream_rita.backends.store import RedisStore, connect_redis, keys_of
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment
@@ -123,6 +125,11 @@ def test_a_period_that_closes_during_the_read_is_never_mixed_in(live, tmp_path, 
     assert (manifest.periods, manifest.rows) == (2, 6000)
     assert {person["total"] for person in table(tmp_path / "out.individuals.parquet")} == {2}
 
+    # Nor does a checkpoint that is still being folded in make it fail.
+    head, store = RedisStore.head, experiment.connection.stores[0]
+    monkeypatch.setattr(store, "head", Mock(side_effect=[Moved("Folding."), head(store), head(store)]))
+    assert export(experiment.connection, tmp_path / "out.parquet", quietly).notes == []
+
 
 GUARDED = [
     "=1+1",
@@ -184,6 +191,10 @@ def test_rows_whose_decision_aged_out_have_no_reason(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[2].but(individuals=10, periods=3))
     rows = table(export_shard(tmp_path / "out.parquet", shard, batches[2:]))
     assert {(row["period"], row["reason"]) for row in rows} == {(2, None), (3, "policy")}
+    assert (
+        "decisions of 10 individuals have left Kafka"
+        in Files.of(tmp_path / "out.parquet").manifest.read_text()
+    )
 
 
 def test_files_of_different_exports_are_not_read_as_one(tmp_path):
