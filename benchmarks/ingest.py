@@ -116,8 +116,7 @@ def measure(servers, repeats, peers=True):
     variant("without keys", keyed=False)
     variant("1% bad records", shape=lambda _: bad_shape(100))
     variant("all bad records", who[:1_000_000], shape=lambda _: bad_shape(1))
-    variant(
-        "level, UUIDs, 48 partitions", names=stage.names_of(INDIVIDUALS, True), measure="level", partitions=48
-    )
-    variant("sum, half from 5 individuals", np.where(who % 2, who, who % 10), measure="sum")
+    few, uuids = who[:2_000_000], stage.names_of(INDIVIDUALS, True)
+    variant("level, UUIDs, 48 partitions", few, uuids, measure="level", partitions=48)
+    variant("sum, half from 5 individuals", np.where(few % 2, few, few % 10), measure="sum")
     variant("1,000,000 events by one individual", np.zeros(1_000_000, int))

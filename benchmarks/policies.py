@@ -24,7 +24,6 @@ from stream_rita.study.worlds import PAPER_WORLDS, Attendance, Effect, Period, R
 
 FIRST_SEED = 1000  # Settings, ours and the peers', were chosen on seeds 0 and 1 of `TUNED`.
 FLOOR_SWITCH_RATE = 0.095  # 2 * 0.05 * 0.95
-KDD = Path(__file__).resolve().parents[2] / "shared" / "data" / "kddcup_algebra05.csv"
 
 ONE, TWO, THREE, FOUR = (world.but(individuals=2000) for world in PAPER_WORLDS.values())
 NOISY = TWO.but(noise_sd=0.5)
@@ -265,15 +264,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", choices=("regret", "close"))
-    parser.add_argument("--kdd", type=Path, default=KDD, help="kddcup_algebra05.csv, for its attendance")
+    parser.add_argument("--kdd", type=Path, help="kddcup_algebra05.csv, for its attendance")
     arguments = parser.parse_args()
     if arguments.only != "close":
         worlds = TUNED | UNTUNED
-        if arguments.kdd.exists():
+        if arguments.kdd:
             log = read_log(arguments.kdd, individual="user_id", time="timestamp", value="correct")
             worlds["Attendance of KDD Cup 2010"] = NOISY.attending(Attendance.of(log.who, log.periods))
         else:
-            print(f"Leaving out real attendance, as {arguments.kdd} is missing.", file=sys.stderr)
+            print("Leaving out real attendance, as --kdd names no file.", file=sys.stderr)
         compare(worlds, arguments.seeds)
     if arguments.only != "regret":
         time_closes()

@@ -31,9 +31,9 @@ def servers():
 @pytest.fixture(scope="session")
 def shared_data():
     """The directory of public logs, which are not part of the repository."""
-    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    path = Path(os.environ.get("RITA_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
     if not path.is_dir():
-        pytest.skip("needs the public logs in ../shared/data, which are not part of the repository")
+        pytest.skip("needs public logs that are not part of the repository; see docs/testing.md")
     return path
 
 

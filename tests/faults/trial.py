@@ -25,7 +25,8 @@ PATIENCE_S = 150
 REGULARS = 300
 CROWD_PER_SHARD = 2_500  # More than one chunk of a checkpoint.
 ATTEMPTS = 20
-KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500}
+# Small batches spread a close's decisions over many requests, so that it is easy to catch half way.
+KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num.messages": 20}
 
 
 class Setup(NamedTuple):
@@ -137,7 +138,8 @@ class Trial:
     def wait_until(self, condition, what):
         def holds():
             for worker in self.workers:
-                assert worker.process.poll() is None, f"a worker stopped:\n{worker.log[-3000:]}"
+                status = worker.process.poll()
+                assert status is None, f"a worker stopped with {status}:\n{worker.log[-3000:]}"
             if self._load and self._load.done():
                 self._load.result()
             with suppress(Unavailable):

@@ -1,12 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from stream_rita.core.errors import RitaError
 from stream_rita.study.logfile import parse_duration, read_log
 
-DATA = Path(__file__).parents[3] / "shared/data"
 DAY_MS = 86_400_000
 
 
@@ -59,7 +56,6 @@ def test_bad_durations(text):
         parse_duration(text)
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="the public logs are not in ../shared/data")
 @pytest.mark.parametrize(
     ("name", "time", "rows", "students", "days", "empty_days"),
     [
@@ -67,8 +63,8 @@ def test_bad_durations(text):
         ("forget_se.csv", "log_id", 10_873, 186, 93, 7),
     ],
 )
-def test_real_logs(name, time, rows, students, days, empty_days):
-    log = read_log(DATA / name, individual="user_id", time=time, value="correct")
+def test_real_logs(shared_data, name, time, rows, students, days, empty_days):
+    log = read_log(shared_data / name, individual="user_id", time=time, value="correct")
     assert (len(log.who), len(log.individuals), len(log.boundary_times_ms)) == (rows, students, days)
     assert days - len(np.unique(log.periods)) == empty_days
     until_boundary_ms = log.boundary_times_ms[log.periods - 1] - log.times_ms
