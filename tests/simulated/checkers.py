@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from functools import lru_cache
+from itertools import chain
 
 from stream_rita.backends.store import keys_of
 from stream_rita.core import journal
@@ -111,11 +112,14 @@ def streams(topic, values):
 
 def check_published(broker, model, against):
     for topic in ("decisions", "periods", "rejected"):
-        records = [record for partition in broker.topics[topic] for record in partition.committed()]
-        # An individual only ever moves to an added partition at a later millisecond.
-        values = [record.value for record in sorted(records, key=lambda record: record.timestamp_ms)]
-        found, expected = streams(topic, values), streams(topic, model.published[topic])
-        assert found == expected, f".{topic} differs from {against}."
+        partitions = [[record.value for record in each.committed()] for each in broker.topics[topic]]
+        same = sorted(chain(*partitions)) == sorted(model.published[topic])
+        assert same, f".{topic} differs from {against}."
+        # An added partition splits an individual's records, and Kafka keeps no order between partitions.
+        expected = streams(topic, model.published[topic])
+        for key, values in chain.from_iterable(streams(topic, each).items() for each in partitions):
+            remaining = iter(expected[key])
+            assert all(value in remaining for value in values), f".{topic} is not in the order of {against}."
 
 
 def check_store_history(history, experiment, shard, states):

@@ -168,7 +168,11 @@ class Simulation:
             if b"notice" not in head or b"writing" in head or not self._owners[shard].runner.gauges:
                 return False
             position = checkers.header_of(head[b"header"]).position
-            read_to = [(topics["control"][0], position.control), (topics["journal"][shard], position.journal)]
+            # A zombie may open the shard and die. An idle owner then learns of it only at its next commit.
+            later = topics["journal"][shard].committed(position.journal)
+            if any(type(journal.unpack_entry(record.value)) is not journal.Opened for record in later):
+                return False
+            read_to = [(topics["control"][0], position.control)]
             read_to += [(p, position.outcomes.get(p.number, 0)) for p in topics["outcomes"][shard::shards]]
             if any(partition.committed(offset) for partition, offset in read_to):
                 return False
