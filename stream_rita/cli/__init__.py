@@ -1,5 +1,6 @@
 """The `stream-rita` command. Each module imports what it needs when it runs, so that `--help` is quick."""
 
+import faulthandler
 import signal
 import sys
 
@@ -56,6 +57,7 @@ for command in (
 
 
 def main() -> None:
+    faulthandler.enable()  # A crash inside a C library would otherwise leave no word.
     # Unwinding, as Ctrl-C does, lets every command stop what it started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -26,7 +26,7 @@ REGULARS = 300
 CROWD_PER_SHARD = 2_500  # More than one chunk of a checkpoint.
 ATTEMPTS = 20
 # Small batches spread a close's decisions over many requests, so that it is easy to catch half way.
-KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num.messages": 20}
+KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num.messages": 100}
 
 
 class Setup(NamedTuple):
