@@ -13,6 +13,7 @@ PARTS = {
     "peers": ingest.measure,
     "million": population.measure,
     "ten-million": partial(population.measure, count=10_000_000),
+    "ids": population.measure_ids,
     "latency": latency.measure,
     "lookup": lookup.measure,
     "relay": relay.measure,

@@ -32,6 +32,7 @@ def first_decision_delays_ms(experiment, names, run):
             delays_ms.append(
                 (time.perf_counter() - sent_at.pop(json.loads(message.value())["individual"])) * 1000
             )
+    producer.flush()
     consumer.close()
     return delays_ms
 

@@ -10,6 +10,7 @@ from confluent_kafka import Producer
 
 from benchmarks import stage
 from stream_rita.backends.watching import Tail
+from stream_rita.core.repeats import REMEMBERED_IDS
 
 MILLION = 1_000_000
 
@@ -54,13 +55,44 @@ def takeover(experiment, owner, how):
         return time.perf_counter() - began, standby
 
 
+def memory_of(worker, store):
+    return np.array([stage.process_of(worker).memory_info().rss, store.info("memory")["used_memory"]])
+
+
+def report_memory(worker, store, empty, count):
+    time.sleep(11)  # The worker hands freed memory back every ten seconds.
+    resident, stored = (memory_of(worker, store) - empty) / count
+    peak = (stage.peak_bytes(worker) - empty[0]) / count
+    stage.report("Empty worker", empty[0] / 2**20, "MiB")
+    for label, size in {"Worker at its peak": peak, "Worker at rest": resident, "Redis": stored}.items():
+        stage.report(label, float(size), "bytes/individual")
+
+
+def measure_ids(servers, _, count=500_000):
+    """Memory once every individual's ring of event ids is full."""
+    names, store = stage.names_of(count, uuids=True), redis.Redis.from_url(servers.redis_url)
+
+    def with_id(name, value, number):
+        return b'{"individual":"%b","value":%.3f,"id":%d}' % (name.encode(), value, number)
+
+    with stage.experiment_on(servers) as experiment:
+        stage.note(f"{count:,} UUIDs, with {REMEMBERED_IDS} event ids each")
+        worker = experiment.worker().ready()
+        empty = memory_of(worker, store)
+        stage.send(experiment, names, np.tile(np.arange(count), REMEMBERED_IDS), with_id)
+        stage.wait_for_records(worker, count * REMEMBERED_IDS)
+        stage.timed_close(experiment)
+        stage.wait_for_redis(worker)
+        report_memory(worker, store, empty, count)
+
+
 def measure(servers, repeats, count=MILLION):
     names, store = stage.names_of(count), redis.Redis.from_url(servers.redis_url)
     label = f"{count:,} individuals"
     with stage.experiment_on(servers) as experiment:
         stage.note(label)
         worker = experiment.worker().ready()
-        empty = stage.process_of(worker).memory_info().rss, store.info("memory")["used_memory"]
+        empty = memory_of(worker, store)
         worker.stop()
         stage.send(experiment, names, np.arange(count))
         worker = experiment.worker().ready()
@@ -86,16 +118,7 @@ def measure(servers, repeats, count=MILLION):
             small.append(stage.timed_close(experiment))
         stage.report(f"Close 1,000 active among {count:,}", small, "s", 3)
 
-        time.sleep(11)  # The worker hands freed memory back every ten seconds.
-        resident = stage.process_of(worker).memory_info().rss
-        stage.report("Empty worker", empty[0] / 2**20, "MiB")
-        stage.report(
-            "Worker memory at its peak", (stage.peak_bytes(worker) - empty[0]) / count, "bytes/individual"
-        )
-        stage.report("Worker memory after those closes", (resident - empty[0]) / count, "bytes/individual")
-        stage.report(
-            "Redis memory", (store.info("memory")["used_memory"] - empty[1]) / count, "bytes/individual"
-        )
+        report_memory(worker, store, empty, count)
 
         restarts = []
         for _ in range(repeats):
