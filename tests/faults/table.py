@@ -194,8 +194,10 @@ def lose_one_broker_of_three(trial):
         return all(len(partition.isrs) == 3 for topic in topics for partition in topic.partitions.values())
 
     broker = trial.rng.choice(trial.brokers)
+    trial.wait_until(trial.live.connection.log.workers, "the group's coordinator answers")
     crash_a_broker(trial, broker.kill)
     trial.recover()  # On the two that are left.
+    trial.wait_until(trial.live.connection.log.workers, "the group's new coordinator answers")
     broker.start()
     trial.wait_until(all_in_sync, "the broker has caught up")
 

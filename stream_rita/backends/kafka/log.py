@@ -72,7 +72,8 @@ class KafkaLog:
         group = f"{self.clients.name}.workers"
 
         def ask() -> Any:
-            answer = self.admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
+            admin = self.clients.admin()  # An older one would go on asking a coordinator that has moved.
+            answer = admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
             return [] if error_code(answer) == KafkaError.GROUP_ID_NOT_FOUND else answer.result().members
 
         return [
