@@ -11,12 +11,6 @@ x-service: &service
   restart: unless-stopped
   logging: {driver: local} # It rotates, unlike the default.
 
-x-kafka: &kafka
-  CLUSTER_ID: c3RyZWFtLXJpdGEtaG9tZQ
-  KAFKA_CONTROLLER_QUORUM_VOTERS: 1@controller:9093
-  KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
-  KAFKA_LOG_DIRS: /var/lib/kafka/data
-
 x-rita: &rita
   <<: *service
   build: {context: ., dockerfile: deploy/Dockerfile}
@@ -46,29 +40,17 @@ x-worker: &worker
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/readyz')"]
 
 services:
-  # Apart from the broker: a node that is both, killed just after a commit, can leave that commit unreadable.
-  controller:
-    <<: *service
-    image: apache/kafka:4.4.0
-    environment:
-      <<: *kafka
-      KAFKA_NODE_ID: 1
-      KAFKA_PROCESS_ROLES: controller
-      KAFKA_LISTENERS: CONTROLLER://:9093
-      KAFKA_HEAP_OPTS: -Xms64m -Xmx256m
-    volumes: ["controller:/var/lib/kafka/data"]
-    healthcheck:
-      <<: *healthcheck
-      test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/9093"]
-
   kafka:
     <<: *service
-    image: apache/kafka:4.4.0
+    image: apache/kafka:4.2.2 # Not 4.3 or 4.4: see "Kafka versions" in docs/guarantees.md.
     environment:
-      <<: *kafka
-      KAFKA_NODE_ID: 2
-      KAFKA_PROCESS_ROLES: broker
-      KAFKA_LISTENERS: INSIDE://:19092,OUTSIDE://:9092
+      CLUSTER_ID: c3RyZWFtLXJpdGEtaG9tZQ
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@kafka:9093
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+      KAFKA_LISTENERS: INSIDE://:19092,OUTSIDE://:9092,CONTROLLER://:9093
       KAFKA_ADVERTISED_LISTENERS: INSIDE://kafka:19092,OUTSIDE://127.0.0.1:9092
       KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CONTROLLER:PLAINTEXT,INSIDE:PLAINTEXT,OUTSIDE:PLAINTEXT
       KAFKA_INTER_BROKER_LISTENER_NAME: INSIDE
@@ -84,8 +66,6 @@ services:
     ports: ["127.0.0.1:9092:9092"]
     volumes: ["kafka:/var/lib/kafka/data"]
     stop_grace_period: 60s
-    depends_on:
-      controller: {condition: service_healthy}
     healthcheck:
       <<: *healthcheck
       test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/19092"]
@@ -168,7 +148,6 @@ services:
       simulated-worker: {condition: service_healthy}
 
 volumes:
-  controller:
   kafka:
   redis:
   prometheus:

@@ -17,7 +17,7 @@ from redis import Redis
 from stream_rita.backends.local import KafkaServer, RedisServer, program, running
 from stream_rita.backends.local.install import install_once, java, kafka_jars
 from stream_rita.core.errors import RitaError
-from tests.support.servers import wait_until
+from tests.support.servers import kafka_cluster, wait_until
 
 PARENT = """
 import signal
@@ -110,19 +110,21 @@ def test_a_restart_keeps_port_and_data(end):
         assert Redis.from_url(url).get("kept") == b"yes"
 
 
-def test_a_commit_just_before_kafka_crashes_is_readable_after_the_restart():
-    with KafkaServer() as kafka:
-        client = {"bootstrap.servers": kafka.bootstrap, "log_level": 0}
+def test_a_commit_reaches_a_partition_that_had_no_leader():
+    """Fails on Kafka 4.3 and 4.4, so it guards the launcher's version."""
+    with kafka_cluster() as (bootstrap, brokers):
+        client = {"bootstrap.servers": bootstrap, "log_level": 0}
         admin = AdminClient(client)
-        admin.create_topics([NewTopic("topic", 1)])["topic"].result()
+        admin.create_topics([NewTopic("topic", 1, replica_assignment=[[2]])])["topic"].result()
         producer = Producer({**client, "transactional.id": "writer"})
         producer.init_transactions(60)
         producer.begin_transaction()
         producer.produce("topic", b"kept")
-        producer.commit_transaction(60)
+        assert producer.flush(60) == 0
 
-        kafka.kill()
-        kafka.start()
+        brokers[2].stop()
+        producer.commit_transaction(60)
+        brokers[2].start()
 
         with Consumer({**client, "group.id": "reader", "isolation.level": "read_committed"}) as consumer:
             consumer.assign([TopicPartition("topic", 0, 0)])

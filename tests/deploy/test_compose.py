@@ -37,7 +37,7 @@ class Stack:
         self.ports = {port: free_port() for port in ("9092", "9093", "19092", "6379", "8016", "9464")}
 
     def local(self, text):
-        text = re.sub(r"(controller|kafka|redis|(?<=//)):(?=\d)", f"{HOST}:", text)
+        text = re.sub(r"(kafka|redis|(?<=//)):(?=\d)", f"{HOST}:", text)
         text = text.replace("0.0.0.0", HOST).replace("/var/lib/kafka/", "")
         return re.sub(r"\b\d{4,5}\b", lambda port: str(self.ports.get(port[0], port[0])), text)
 
@@ -77,7 +77,7 @@ def test_the_services_run_a_simulated_world_as_plain_processes():
         # The lookup takes the simulated world's config too, so that there is a decision to look up.
         config = ROOT / "deploy/compose/simulated.toml"
         stack = Stack(compose_services(RITA_CONFIG=str(config), STREAM_RITA_SERVE__TOKEN="t0ken"), resources)
-        names = ["controller", "kafka", "redis", "simulated-worker", "lookup"]
+        names = ["kafka", "redis", "simulated-worker", "lookup"]
         for name in names:  # All at once, as after a reboot, when nothing keeps their order.
             stack.start(name)
         for name in names:

@@ -15,7 +15,7 @@ from rich.console import Console
 from stream_rita.backends.local.workspace import Workspace
 from stream_rita.core.errors import RitaError
 
-KAFKA_VERSION = "4.4.0"
+KAFKA_VERSION = "4.2.2"  # 4.3 and 4.4 can lose a commit when a broker stops (KAFKA-20734).
 OLDEST_JAVA = 17
 JDK = "openjdk=21"
 

@@ -1,7 +1,5 @@
 """One Apache Kafka node in KRaft mode, both broker and controller."""
 
-import signal
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -81,31 +79,4 @@ class KafkaServer(Server):
                 raise self.workspace.failure(
                     "Kafka could not format its storage. Fix the cause below and try again."
                 )
-        elif self._crashed_alone():
-            self._fence_crashed_broker(jvm, properties)
         return [*jvm, "kafka.Kafka", properties]
-
-    def _crashed_alone(self) -> bool:
-        crashed = self.process is not None and self.process.returncode == -signal.SIGKILL
-        alone = "," not in str(self.settings["controller.quorum.voters"])
-        return crashed and alone and self.ready_line in self.workspace.output()
-
-    def _fence_crashed_broker(self, jvm: Command, properties: Path) -> None:
-        """Run only the controller until it has noticed the crash, as a separate controller would have.
-
-        Otherwise the broker wakes up as leader and is fenced while finishing a commit. Kafka 4.4 then takes
-        the leaderless partitions for deleted and skips their markers, and the transaction hangs.
-        """
-        overrides = [
-            "process.roles=controller",
-            f"listeners=CONTROLLER://{self.controller}",
-            "broker.session.timeout.ms=1000",
-        ]
-        verbose = "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.controller=info"
-        controller = self.workspace.spawn(
-            [*jvm, verbose, "kafka.Kafka", properties, *(f"--override={setting}" for setting in overrides)]
-        )
-        self.workspace.wait_for("Fencing broker", timeout_s=30)
-        time.sleep(0.2)  # The line is logged just before the record is written.
-        controller.terminate()
-        controller.wait()
