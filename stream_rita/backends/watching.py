@@ -85,11 +85,11 @@ def close_period(connection: Connection, discard: bool, wait: bool) -> tuple[int
         # Read after the tail is open, or the summary of someone else's boundary could slip by unseen.
         period = connection.timeline().period
         connection.command(Boundary(period, discard=discard or None))
-        if not wait or not connection.log.workers():
-            return period, None
         try:
+            if not wait or not connection.log.workers():
+                return period, None
             summary = summaries.wait_for(period)
-        except NoWorker:  # An error would invite a second try, and that would close a second period.
+        except (NoWorker, Unavailable):  # An error would invite a second try, which closes a second period.
             return period, None
     wait_for_checkpoints(connection, period)
     return period, summary

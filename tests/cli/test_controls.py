@@ -3,6 +3,7 @@
 from collections import Counter
 from unittest.mock import Mock
 
+import pytest
 from redis import Redis
 from typer.testing import CliRunner
 
@@ -184,9 +185,14 @@ def test_status_counts_an_override_of_someone_forgotten_as_rejected(live):
     assert "3 applied, 1 rejected" in command(experiment, "status").output
 
 
-def test_a_close_whose_worker_has_just_died_says_that_it_was_sent(live, monkeypatch):
-    experiment, members = live(), iter([[("host", [0])]])
-    monkeypatch.setattr(KafkaLog, "workers", lambda _: next(members, []))
+@pytest.mark.parametrize(
+    "answers",
+    [[[("host", [0])], [], []], [Unavailable("Kafka is away.")]],
+    ids=["the worker dies", "Kafka goes"],
+)
+def test_a_close_that_loses_its_answer_says_that_it_was_sent(answers, live, monkeypatch):
+    experiment = live()
+    monkeypatch.setattr(KafkaLog, "workers", Mock(side_effect=answers))
     monkeypatch.setattr(watching, "NO_WORKER_S", 0)
     done = command(experiment, "close")
     assert done.exit_code == 0

@@ -1,7 +1,6 @@
 """One Apache Kafka node in KRaft mode, both broker and controller."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from stream_rita.backends.local.install import java, kafka_jars
 from stream_rita.backends.local.server import HOST, Server, free_port
