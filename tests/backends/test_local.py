@@ -14,7 +14,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 from redis import Redis
 
-from stream_rita.backends.local import KafkaServer, RedisServer, program, running
+from stream_rita.backends.local import KafkaServer, RedisServer, free_port, program, running
 from stream_rita.backends.local.install import install_once, java, kafka_jars
 from stream_rita.core.errors import RitaError
 from tests.support.servers import kafka_cluster, wait_until
@@ -88,6 +88,14 @@ def test_nothing_outlives_the_parent(block, ending, tmp_path):
 
     wait_until(lambda: not any(map(alive, children)), "the servers are gone")
     wait_until(lambda: not any(tmp_path.glob("stream-rita-*")), "their data is gone")
+
+
+def test_a_free_port_goes_to_nobody_else_before_its_server_starts():
+    reserved = {free_port() for _ in range(300)}
+    for _ in range(1000):  # Without the reservation, dozens of these would collide.
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] not in reserved
+    socket.create_server(("127.0.0.1", reserved.pop())).close()
 
 
 def test_a_server_outlives_the_thread_that_started_it():

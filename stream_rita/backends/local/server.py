@@ -14,17 +14,15 @@ HOST = "127.0.0.1"
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 30
 
-_ports_given: set[int] = set()
-
 
 def free_port() -> int:
-    """A loopback port that nothing listens on, and that no earlier call returned."""
-    while True:
-        with socket.create_server((HOST, 0)) as probe:
-            port: int = probe.getsockname()[1]
-        if port not in _ports_given:
-            _ports_given.add(port)
-            return port
+    """A loopback port for a server that is about to start.
+
+    It is left in TIME_WAIT, so for a minute Linux gives it only to a server that asks for it by number.
+    """
+    with socket.create_server((HOST, 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()  # The side that closes first is the one that waits.
+        return int(probe.getsockname()[1])
 
 
 class Server(ABC):
