@@ -311,7 +311,10 @@ def state_of(worker, shard):
     """From its log, which can be read while it is frozen or dead."""
     lines = [json.loads(line) for line in worker.log.split("\n")[:-1] if line.startswith("{")]
     states = [line["event"] for line in lines if line.get("shard") == shard]
-    return next((state for state in reversed(states) if state in (RECOVERING, LIVE, LEFT)), None)
+    states = [state for state in states if state in (RECOVERING, LIVE, LEFT)]
+    if states[-2:] == [LEFT, LIVE]:  # Told to leave while recovering, it still finishes that and checkpoints.
+        return LEFT
+    return states[-1] if states else None
 
 
 def freeze(worker):
