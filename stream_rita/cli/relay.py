@@ -1,5 +1,3 @@
-import gc
-import signal
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,7 +33,7 @@ def relay(
 ) -> None:
     """Copy outcomes from the app's own topic. Serves /metrics, /healthz and /readyz."""
     from stream_rita.backends.config import load_config
-    from stream_rita.worker.monitoring import serve_monitoring, set_up_logs
+    from stream_rita.worker.process import run_process
     from stream_rita.worker.relay import Relay
 
     if as_json and not preview:
@@ -45,12 +43,7 @@ def relay(
         rows = _preview(loaded, records)
         return print_json(rows) if as_json else typer.echo(_describe(rows, loaded))
     service = Relay(loaded, skip_lost)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: service.stopping.set())
-    set_up_logs(loaded.experiment.name)
-    serve_monitoring(host, port, service, service)
-    gc.set_threshold(200_000)  # As for the worker: a batch is many short-lived objects with no cycles.
-    return service.run()
+    run_process(service, service, loaded.experiment.name, host, port)
 
 
 def _preview(config: "Config", count: int) -> list[dict[str, Any]]:

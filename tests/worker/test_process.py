@@ -1,0 +1,26 @@
+"""How a worker or a relay ends."""
+
+import subprocess
+import sys
+
+STUCK = """
+import os, signal, time
+from prometheus_client import CollectorRegistry
+from stream_rita.worker import process
+from stream_rita.worker.retrying import Service
+
+class Stuck(Service):
+    is_ready = is_healthy = lambda self: True
+
+    def _serve(self):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
+
+process.STOP_PATIENCE_S = 0.1
+process.run_process(Stuck(), CollectorRegistry(), "stuck", "127.0.0.1", 0)
+"""
+
+
+def test_sigterm_ends_a_service_that_hangs_while_stopping():
+    done = subprocess.run([sys.executable, "-c", STUCK], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 and "did not close" in done.stderr
