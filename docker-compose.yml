@@ -14,6 +14,7 @@ x-service: &service
 x-rita: &rita
   <<: *service
   build: {context: ., dockerfile: deploy/Dockerfile}
+  stop_grace_period: 20s
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

@@ -30,4 +30,4 @@ def close(
     elif summary:
         typer.echo(f"Closed period {period}: {describe_period(summary)}")
     else:
-        typer.echo(f"Sent the boundary of period {period}." + " It closes once a worker runs." * wait)
+        typer.echo(f"Sent the boundary of period {period}." + " It closes once a worker reads it." * wait)

@@ -41,7 +41,11 @@ def relay(
     loaded = load_config(config)
     if preview:
         rows = _preview(loaded, records)
-        return print_json(rows) if as_json else typer.echo(_describe(rows, loaded))
+        if as_json:
+            print_json(rows)
+        else:
+            typer.echo(_describe(rows, loaded))
+        return
     service = Relay(loaded, skip_lost)
     run_process(service, service, loaded.experiment.name, host, port)
 

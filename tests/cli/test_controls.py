@@ -196,7 +196,7 @@ def test_a_close_that_loses_its_answer_says_that_it_was_sent(answers, live, monk
     monkeypatch.setattr(watching, "NO_WORKER_S", 0)
     done = command(experiment, "close")
     assert done.exit_code == 0
-    assert "Sent the boundary of period 1. It closes once a worker runs." in done.output
+    assert "Sent the boundary of period 1. It closes once a worker reads it." in done.output
 
 
 def test_a_world_sends_nothing_without_a_worker(live, monkeypatch):
