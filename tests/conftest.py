@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. Servers start only when a test asks for them."""
 
 import os
+import signal
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from tests.support.live import Live
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
+
+
+def pytest_configure():
+    # A background job inherits Ctrl-C as ignored, and would pass that on to the commands under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -20,9 +20,7 @@ from stream_rita.core.errors import RitaError
 from tests.support.servers import kafka_cluster, wait_until
 
 PARENT = """
-import signal
 from stream_rita.backends.local import RedisServer, local_servers
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 with {}:
     print("up", flush=True)
     input()

@@ -51,7 +51,7 @@ def test_servers_that_are_down_are_named(tmp_path):
 def test_close_show_and_status_tell_one_story(live):
     experiment, odd = live(), "[bold]\x1b[2J é"
     assert "has no topic" in experiment.run("status", check=False).stderr
-    assert "once a worker runs" in experiment.run("close").stdout
+    assert "once a worker reads it" in experiment.run("close").stdout
     experiment.worker().ready()
     experiment.send([{"individual": odd, "value": 0.9}, {"individual": 7, "value": 0.1}, b"{"])
     summary = experiment.json("close")["summary"]
