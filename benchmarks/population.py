@@ -56,6 +56,7 @@ def takeover(experiment, owner, how):
 
 
 def memory_of(worker, store):
+    stage.wait_for(lambda: not store.info("memory")["lazyfree_pending_objects"])  # An earlier part's keys.
     return np.array([stage.process_of(worker).memory_info().rss, store.info("memory")["used_memory"]])
 
 
