@@ -16,7 +16,7 @@ from rich.progress import track
 
 from stream_rita.core import draws
 from stream_rita.core.draws import CERTAIN
-from stream_rita.study.estimates import POLICY, Interval, against_holdout, arm_effects
+from stream_rita.core.estimates.estimates import POLICY, Interval, against_holdout, arm_effects
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation, World
 

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 
 from benchmarks import stage
 from stream_rita.core import draws
-from stream_rita.core.fields import iso_time
+from stream_rita.core.events.fields import iso_time
 
 EVENTS, INDIVIDUALS = 6_000_000, 200_000
 QUIX_EVENTS = 500_000  # It would take minutes over them all.

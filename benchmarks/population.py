@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 
 from benchmarks import stage
 from stream_rita.backends.watching import Tail
-from stream_rita.core.repeats import REMEMBERED_IDS
+from stream_rita.core.events.repeats import REMEMBERED_IDS
 
 MILLION = 1_000_000
 

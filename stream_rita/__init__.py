@@ -9,7 +9,7 @@ __all__ = ["Arm", "Client", "RitaError", "Unavailable"]
 
 if TYPE_CHECKING:
     from stream_rita.client import Client
-    from stream_rita.core.lookup import Arm
+    from stream_rita.core.state.lookup import Arm
 else:
 
     def __getattr__(name: str) -> object:

@@ -14,8 +14,8 @@ from stream_rita.backends.kafka import Clients
 from stream_rita.backends.kafka.outbox import Outbox
 from stream_rita.backends.lookups import Lookups
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events import decode_events
-from stream_rita.core.lookup import Arm, individual_of
+from stream_rita.core.events.decoding import decode_events
+from stream_rita.core.state.lookup import Arm, individual_of
 
 Individual = TypeVar("Individual", bound=str | int)
 

@@ -24,7 +24,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from stream_rita.core.errors import RitaError
-from stream_rita.core.mapping import tree_of
+from stream_rita.core.mapping.mapper import tree_of
 from stream_rita.core.settings import Experiment
 
 ENV_PREFIX = "STREAM_RITA_"

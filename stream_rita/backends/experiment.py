@@ -7,10 +7,10 @@ from stream_rita.backends.inbox import read_control
 from stream_rita.backends.kafka import KafkaLog, Sender, prepare_topics
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.store import RedisStore, connect_redis
-from stream_rita.core.checkpoint import Header
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.timeline import Command, Timeline, timeline_of
+from stream_rita.core.formats.checkpoint import Header
 from stream_rita.core.settings import Experiment
-from stream_rita.core.timeline import Command, Timeline, timeline_of
 
 
 def refuse_fixed_changes(configured: Experiment, recorded: Experiment) -> None:

@@ -3,11 +3,11 @@
 from stream_rita.backends.config import Config
 from stream_rita.backends.experiment import refuse_fixed_changes
 from stream_rita.backends.store import MOST_READ_AT_ONCE, RedisStore, connect_redis
-from stream_rita.core.checkpoint import Notice
 from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.journal import unpack
-from stream_rita.core.lookup import Arm, ArmReader
+from stream_rita.core.formats.checkpoint import Notice
+from stream_rita.core.formats.journal import unpack
+from stream_rita.core.state.lookup import Arm, ArmReader
 
 
 class Lookups:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from stream_rita.core.checkpoint import Fields
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.outputs import Messages
+from stream_rita.core.formats.checkpoint import Fields
+from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.records import Records, Topic
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 import msgspec
 
 from stream_rita.backends.experiment import Connection
+from stream_rita.core.closing.summary import FATES, Summary
 from stream_rita.core.settings import Experiment
-from stream_rita.core.summary import FATES, Summary
 
 
 class ShardStatus(msgspec.Struct):

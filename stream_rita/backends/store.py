@@ -15,9 +15,9 @@ from redis.retry import Retry
 
 from stream_rita.backends.config import Config
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
-from stream_rita.core.checkpoint import Fields, Header
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.journal import unpack
+from stream_rita.core.formats.checkpoint import Fields, Header
+from stream_rita.core.formats.journal import unpack
 
 TIMEOUT_S = 10.0
 _SCAN_COUNT = 2_000

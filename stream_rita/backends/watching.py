@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 
 from stream_rita.backends.experiment import Connection
 from stream_rita.backends.inbox import WAIT_S, Inbox
+from stream_rita.core.closing.summary import Summary, decode_summary
 from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.timeline import Boundary
 from stream_rita.core.records import Topic
-from stream_rita.core.summary import Summary, decode_summary
-from stream_rita.core.timeline import Boundary
 
 NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a failure.
 CHECKPOINT_PATIENCE_S = 10.0

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from stream_rita.backends.experiment import Connection
-    from stream_rita.core.summary import Summary
+    from stream_rita.core.closing.summary import Summary
 
 DEFAULT_CONFIG = Path("rita.toml")
 ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The experiment's TOML file.")]
@@ -28,7 +28,7 @@ def connect(config: Path) -> "Connection":
 
 
 def checked_individual(individual: str) -> str:
-    from stream_rita.core.fields import NAME_LIMIT
+    from stream_rita.core.events.fields import NAME_LIMIT
 
     # A surrogate stands for a byte of the command line that was not UTF-8.
     if not 0 < len(individual) <= NAME_LIMIT or individual != individual.encode(errors="replace").decode():

@@ -15,7 +15,7 @@ from stream_rita.cli.common import (
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
-    from stream_rita.core.profile import Profile
+    from stream_rita.core.state.profile import Profile
 
 _WHY = {
     "enrolled": "It is their first arm, drawn at even odds.",
@@ -42,7 +42,7 @@ def show(
 
     from stream_rita.backends.experiment import refuse_fixed_changes
     from stream_rita.core.draws import shard_of
-    from stream_rita.core.profile import profile_of
+    from stream_rita.core.state.profile import profile_of
 
     connection = connect(config)
     experiment = connection.config.experiment

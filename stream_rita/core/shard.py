@@ -6,20 +6,20 @@ from typing import Self
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.admission import admit
 from stream_rita.core.arrays import Ints
-from stream_rita.core.assignment import Standing, assign, count_on_arms, opening
-from stream_rita.core.closing import Closing
-from stream_rita.core.crediting import credit, drop_responses, settle_period
-from stream_rita.core.events import decode_events
-from stream_rita.core.fields import Problem
-from stream_rita.core.index import NO_ROW
-from stream_rita.core.outputs import Decisions, Rejections
+from stream_rita.core.closing.close import Closing
+from stream_rita.core.events.admission import admit
+from stream_rita.core.events.crediting import credit, drop_responses, settle_period
+from stream_rita.core.events.decoding import decode_events
+from stream_rita.core.events.fields import Problem
+from stream_rita.core.events.timeline import Close, End, Forget, Override
+from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.policies import load_policy
-from stream_rita.core.population import Population, Reason
 from stream_rita.core.records import Record, Records, Topic
 from stream_rita.core.settings import BEST, Experiment
-from stream_rita.core.timeline import Close, End, Forget, Override
+from stream_rita.core.state.assignment import Standing, assign, count_on_arms, opening
+from stream_rita.core.state.index import NO_ROW
+from stream_rita.core.state.population import Population, Reason
 
 _CHUNK = 8_192  # Records decoded at a time, so that their objects stay in cache.
 

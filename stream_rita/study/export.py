@@ -11,9 +11,9 @@ from stream_rita.backends.experiment import Connection
 from stream_rita.backends.inbox import read_batches
 from stream_rita.core import draws
 from stream_rita.core.errors import RitaError
-from stream_rita.core.outputs import Previous
-from stream_rita.core.population import Population
+from stream_rita.core.formats.outputs import Previous
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.population import Population
 from stream_rita.study import export_files
 from stream_rita.study.export_files import INDIVIDUAL_COLUMNS, ROW_COLUMNS, SUFFIXES, Files, Manifest
 from stream_rita.study.snapshot import OnProgress, Snapshot, take_snapshot

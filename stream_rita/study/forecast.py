@@ -12,11 +12,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from stream_rita.core.arrays import Floats, Ints
+from stream_rita.core.estimates.estimates import FEWEST, alpha_at
 from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import System, highest
 from stream_rita.study.comparison import Mean
-from stream_rita.study.estimates import FEWEST, alpha_at
 from stream_rita.study.planting import PlantedLog, Recording
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
 from stream_rita.study.worlds import Period, Realisation

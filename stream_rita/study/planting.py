@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints
-from stream_rita.core.crediting import settle_period
+from stream_rita.core.closing.ranking import responses_of
 from stream_rita.core.errors import RitaError
-from stream_rita.core.ranking import responses_of
+from stream_rita.core.events.crediting import settle_period
 from stream_rita.core.settings import Experiment
 from stream_rita.study.simulation import Simulator
 from stream_rita.study.worlds import (

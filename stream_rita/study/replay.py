@@ -13,12 +13,12 @@ import numpy as np
 from stream_rita.backends.experiment import Connection
 from stream_rita.backends.watching import Summaries, Tail, wait_for_checkpoints
 from stream_rita.core.arrays import Floats, Ints
+from stream_rita.core.closing.summary import FATES, Summary
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events import Event
-from stream_rita.core.fields import iso_time
+from stream_rita.core.events.decoding import Event
+from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.timeline import Boundary, Timeline
 from stream_rita.core.settings import Experiment
-from stream_rita.core.summary import FATES, Summary
-from stream_rita.core.timeline import Boundary, Timeline
 from stream_rita.study.baselines import Rct, System
 from stream_rita.study.logfile import OutcomeLog
 from stream_rita.study.simulation import Track

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints
-from stream_rita.core.closing import Closing
-from stream_rita.core.crediting import credit
-from stream_rita.core.outputs import Decisions
+from stream_rita.core.closing.close import Closing
+from stream_rita.core.closing.summary import Summary, Tally
+from stream_rita.core.events.crediting import credit
+from stream_rita.core.events.timeline import Boundary
+from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.summary import Summary, Tally
-from stream_rita.core.timeline import Boundary
 from stream_rita.study.baselines import System
 from stream_rita.study.worlds import Period, Realisation, World
 

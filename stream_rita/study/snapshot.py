@@ -11,15 +11,15 @@ from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Moved
 from stream_rita.backends.store import RedisStore
 from stream_rita.backends.watching import wait_for_checkpoints
-from stream_rita.core.assignment import Standing
-from stream_rita.core.checkpoint import Header, restore
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.events import decode_events
-from stream_rita.core.index import NO_ROW
-from stream_rita.core.journal import unpack
-from stream_rita.core.population import Population
+from stream_rita.core.events.decoding import decode_events
+from stream_rita.core.events.timeline import Forget
+from stream_rita.core.formats.checkpoint import Header, restore
+from stream_rita.core.formats.journal import unpack
 from stream_rita.core.records import Records, Topic
-from stream_rita.core.timeline import Forget
+from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.index import NO_ROW
+from stream_rita.core.state.population import Population
 
 PATIENCE_S = 60.0
 _RETRY_S = 0.1

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import structlog
 
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Store, Superseded
-from stream_rita.core.checkpoint import Changes, Header, Notice, restore, take_changes
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.journal import pack, unpack
-from stream_rita.core.population import Population
+from stream_rita.core.formats.checkpoint import Changes, Header, Notice, restore, take_changes
+from stream_rita.core.formats.journal import pack, unpack
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.population import Population
 
 PROBE_EVERY_S = 1.0
 # Under load, a write is followed by a rest of this many times its length, so that it slows ingest little.

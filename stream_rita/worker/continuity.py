@@ -4,8 +4,8 @@ A failure here is one of the few things that stop a worker, because going on wou
 """
 
 from stream_rita.backends.ports import Log, TopicInfo
-from stream_rita.core.checkpoint import Position
 from stream_rita.core.errors import RitaError
+from stream_rita.core.formats.checkpoint import Position
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment
 

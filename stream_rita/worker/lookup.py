@@ -22,7 +22,7 @@ from stream_rita.backends.config import Config
 from stream_rita.backends.lookups import Lookups
 from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.lookup import Arm, individual_of
+from stream_rita.core.state.lookup import Arm, individual_of
 
 BODY_LIMIT_BYTES = 64 * 1024
 REQUEST_LIMIT_BYTES = 4 * BODY_LIMIT_BYTES  # With its head.

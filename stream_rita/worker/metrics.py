@@ -7,7 +7,7 @@ from importlib.metadata import version
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stream_rita.core.summary import FATES, PROBABILITY_BINS, Summary
+from stream_rita.core.closing.summary import FATES, PROBABILITY_BINS, Summary
 from stream_rita.worker.runner import Gauges
 from stream_rita.worker.schedule import ticks_after
 from stream_rita.worker.service import Worker

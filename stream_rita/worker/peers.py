@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.backends.ports import Log
+from stream_rita.core.closing.ranking import Ballot
+from stream_rita.core.closing.summary import Tally
 from stream_rita.core.errors import RitaError
-from stream_rita.core.journal import BallotPiece, Decided, unpack, unpack_entry
-from stream_rita.core.ranking import Ballot
-from stream_rita.core.summary import Tally
+from stream_rita.core.formats.journal import BallotPiece, Decided, unpack, unpack_entry
 
 T = TypeVar("T")
 Waiting = Generator[list[Any], None, T]  # Yields no outputs until it has its result.

@@ -17,9 +17,9 @@ from stream_rita.backends.kafka.relaying import Bookmark, RelayGroup, RelayWrite
 from stream_rita.backends.kafka.source import MessageReader, Offsets, Source
 from stream_rita.backends.ports import TopicInfo
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.fields import Problem
-from stream_rita.core.mapping import Mapped, Mapper
-from stream_rita.core.outputs import Rejection
+from stream_rita.core.events.fields import Problem
+from stream_rita.core.formats.outputs import Rejection
+from stream_rita.core.mapping.mapper import Mapped, Mapper
 from stream_rita.worker.retrying import Service
 
 STUCK_AFTER_S = 300.0  # Longer than the calls of one batch may take.

@@ -8,13 +8,13 @@ import structlog
 
 from stream_rita.backends.inbox import WAIT_S, Inbox, Taken, read_batches
 from stream_rita.backends.ports import Log
-from stream_rita.core import journal
-from stream_rita.core.checkpoint import Position
-from stream_rita.core.closing import Closing
-from stream_rita.core.outputs import Decisions, Rejections
+from stream_rita.core.closing.close import Closing
+from stream_rita.core.closing.summary import Summary
+from stream_rita.core.formats import journal
+from stream_rita.core.formats.checkpoint import Position
+from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
-from stream_rita.core.summary import Summary
 from stream_rita.worker import continuity
 from stream_rita.worker.peers import Peers, Waiting
 

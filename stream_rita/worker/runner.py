@@ -11,11 +11,11 @@ import structlog
 
 from stream_rita.backends.inbox import WAIT_S, Taken
 from stream_rita.backends.ports import Log, Stamp, Store
-from stream_rita.core import journal
-from stream_rita.core.assignment import Standing
-from stream_rita.core.checkpoint import Header, Position
+from stream_rita.core.formats import journal
+from stream_rita.core.formats.checkpoint import Header, Position
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.assignment import Standing
 from stream_rita.worker import continuity
 from stream_rita.worker.checkpoints import Checkpoints, Loaded, load
 from stream_rita.worker.replica import Outputs, Replica

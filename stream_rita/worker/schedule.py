@@ -11,8 +11,8 @@ from cronsim import CronSim
 from stream_rita.backends.config import ScheduleConfig
 from stream_rita.backends.experiment import Connection
 from stream_rita.backends.inbox import read_control
-from stream_rita.core.fields import iso_time
-from stream_rita.core.timeline import Boundary, timeline_of
+from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.timeline import Boundary, timeline_of
 
 _RESEND_AFTER_S = 30.0
 logger = structlog.get_logger()

@@ -15,8 +15,8 @@ from stream_rita.backends.inbox import read_control
 from stream_rita.backends.kafka import Membership, prepare_topics
 from stream_rita.backends.store import connect_redis, refuse_eviction
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.events.timeline import Settings, first_settings, timeline_of
 from stream_rita.core.settings import Experiment
-from stream_rita.core.timeline import Settings, first_settings, timeline_of
 from stream_rita.worker import continuity
 from stream_rita.worker.retrying import Service
 from stream_rita.worker.runner import Runner

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from stream_rita.backends.ports import Log, Moved, Store
-from stream_rita.core.checkpoint import TOMBSTONE_MARK, Header, Position, take_changes, unpack_records
 from stream_rita.core.errors import RitaError
-from stream_rita.core.journal import unpack
+from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, Header, Position, take_changes, unpack_records
+from stream_rita.core.formats.journal import unpack
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment, to_plain
 from stream_rita.core.shard import Shard

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from stream_rita.core.events.timeline import Settings, timeline_of
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
-from stream_rita.core.timeline import Settings, timeline_of
 from tests.support.driver import BASIC_SETTINGS, Driver
 from tests.support.reference import Event
 

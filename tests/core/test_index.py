@@ -6,11 +6,11 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 
-from stream_rita.core import index
-from stream_rita.core.index import NO_ROW
-from stream_rita.core.population import Population
-from stream_rita.core.repeats import REMEMBERED_IDS, LatestIds
+from stream_rita.core.events.repeats import REMEMBERED_IDS, LatestIds
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state import index
+from stream_rita.core.state.index import NO_ROW
+from stream_rita.core.state.population import Population
 
 
 @pytest.mark.parametrize("hashes", [2**32, 3])

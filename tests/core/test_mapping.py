@@ -4,7 +4,7 @@ import pytest
 
 from stream_rita.backends.config import config_from
 from stream_rita.core.errors import RitaError
-from stream_rita.core.mapping import Mapper
+from stream_rita.core.mapping.mapper import Mapper
 
 STAMP_MS = 1_800_000_000_000
 FIELDS = {"individual": "userId", "value": "result.correct"}

@@ -2,11 +2,11 @@
 
 import pytest
 
-from stream_rita.core import checkpoint, journal
+from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.errors import RitaError
-from stream_rita.core.population import Population
-from stream_rita.core.ranking import Ballot
+from stream_rita.core.formats import checkpoint, journal
 from stream_rita.core.records import Record, Records
+from stream_rita.core.state.population import Population
 from tests.support.driver import Driver
 
 

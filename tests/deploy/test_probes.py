@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 import structlog
 
-from stream_rita.core.closing import Closing
+from stream_rita.core.closing.close import Closing
 from stream_rita.worker import service
 from stream_rita.worker.metrics import WorkerCollector
 from stream_rita.worker.monitoring import serve_monitoring, set_up_logs

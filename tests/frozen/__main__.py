@@ -6,9 +6,9 @@ import sys
 from itertools import count
 
 from stream_rita.core.draws import shard_of
-from stream_rita.core.journal import FORMAT_VERSION
+from stream_rita.core.events.timeline import Settings
+from stream_rita.core.formats.journal import FORMAT_VERSION
 from stream_rita.core.settings import Experiment
-from stream_rita.core.timeline import Settings
 from tests.frozen.archive import FOLDER, Archive, Stack
 from tests.support.streams import BAD_RECORDS, DAY_MS, START_MS, random_record
 

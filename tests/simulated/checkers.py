@@ -6,9 +6,9 @@ from functools import lru_cache
 from itertools import chain
 
 from stream_rita.backends.store import keys_of
-from stream_rita.core import journal
-from stream_rita.core.checkpoint import Header, take_changes
-from stream_rita.core.closing import Closing
+from stream_rita.core.closing.close import Closing
+from stream_rita.core.formats import journal
+from stream_rita.core.formats.checkpoint import Header, take_changes
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
 

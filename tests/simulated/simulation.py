@@ -11,8 +11,8 @@ from greenlet import getcurrent, greenlet
 
 from stream_rita.backends import inbox
 from stream_rita.backends.store import RedisStore
-from stream_rita.core import checkpoint, journal, outputs
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.formats import checkpoint, journal, outputs
 from stream_rita.core.settings import Experiment
 from stream_rita.worker import checkpoints, runner, verify
 from tests.simulated import checkers

@@ -13,10 +13,10 @@ from stream_rita.cli import app
 from stream_rita.cli.demo import write_report
 from stream_rita.cli.report import make_report
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.timeline import Boundary, End
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.timeline import Boundary, End
 from stream_rita.study.report.page import render
 from stream_rita.study.report.wording import verdict_of
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, World

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
+from stream_rita.core.events.timeline import Boundary
 from stream_rita.core.records import Record, Records
 from stream_rita.core.shard import Shard
-from stream_rita.core.timeline import Boundary
 from stream_rita.study.baselines import BASELINES, LongitudinalRct, Rct, highest
 from stream_rita.study.comparison import compare
 from stream_rita.study.simulation import CorePolicy, experiment_for, run, steps

@@ -4,16 +4,16 @@ import json
 from collections import Counter, defaultdict
 from itertools import count, groupby
 
-from stream_rita.core import checkpoint, journal
-from stream_rita.core.assignment import Standing
-from stream_rita.core.closing import Closing
+from stream_rita.core.closing.close import Closing
+from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.draws import shard_of
-from stream_rita.core.population import Population
-from stream_rita.core.profile import profile_of
-from stream_rita.core.ranking import Ballot
+from stream_rita.core.formats import checkpoint, journal
 from stream_rita.core.records import Record, Records
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.population import Population
+from stream_rita.core.state.profile import profile_of
 from tests.support.reference import Change, Event
 from tests.support.streams import START_MS
 

@@ -18,7 +18,7 @@ from stream_rita.backends.config import load_config
 from stream_rita.backends.kafka.relaying import Bookmark, RelayGroup, RelayWriter, delete_relay_group
 from stream_rita.backends.kafka.source import Source
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.mapping import Mapped
+from stream_rita.core.mapping.mapper import Mapped
 from stream_rita.worker.relay import Relay
 
 FIELDS = {"individual": "userId", "value": "result.correct", "id": "n"}

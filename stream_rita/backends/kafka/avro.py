@@ -11,7 +11,7 @@ from confluent_kafka.schema_registry.error import SchemaRegistryError
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.fields import Problem, Refused
+from stream_rita.core.events.fields import Problem, Refused
 
 _SCHEMA_NOT_FOUND = 40403
 _NUMBERS = ("timeout", "max.retries", "retries.wait.ms", "retries.max.wait.ms", "cache.capacity")

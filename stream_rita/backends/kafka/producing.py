@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer, Topic
 
 from stream_rita.backends.kafka.clients import Clients, failure, kafka_errors
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.outputs import Messages
+from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.records import Topic
 
 # A period's decisions go in one transaction, which must end within this. Brokers allow up to 15 minutes.

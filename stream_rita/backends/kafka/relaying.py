@@ -11,7 +11,7 @@ from stream_rita.backends.kafka.clients import Clients, failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, KafkaLog, error_code
 from stream_rita.backends.kafka.producing import PATIENCE_S, produce_all
 from stream_rita.backends.kafka.source import MessageReader, Offsets
-from stream_rita.core.mapping import Mapped
+from stream_rita.core.mapping.mapper import Mapped
 
 GROUP = "relay"
 _BOOKMARK = "rita-relay"

@@ -9,12 +9,12 @@ import duckdb
 import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats
+from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
+from stream_rita.core.estimates.estimates import POLICY
 from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import VALUE_LIMIT
-from stream_rita.core.summary import PROBABILITY_BINS
 from stream_rita.study.database import database
-from stream_rita.study.estimates import POLICY
 from stream_rita.study.export_files import Files, Manifest, open_export
 from stream_rita.study.tables import open_columns
 

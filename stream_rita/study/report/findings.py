@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from stream_rita.core.arrays import Array, Columns, Mask
+from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
-from stream_rita.core.fields import MOST_ATTRIBUTES
+from stream_rita.core.estimates import estimates
+from stream_rita.core.estimates.estimates import POLICY, Contrast, Interval
+from stream_rita.core.events.fields import MOST_ATTRIBUTES
 from stream_rita.core.settings import Experiment
-from stream_rita.core.summary import PROBABILITY_BINS
-from stream_rita.study import estimates
 from stream_rita.study.diagnosis import Association, diagnose
-from stream_rita.study.estimates import POLICY, Contrast, Interval
 from stream_rita.study.export_files import Manifest
 from stream_rita.study.report.evidence import Evidence
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from stream_rita.study.estimates import FEWEST
+from stream_rita.core.estimates.estimates import FEWEST
 from stream_rita.study.export_files import staging
 from stream_rita.study.report import wording
 from stream_rita.study.report.figures import draw_figures

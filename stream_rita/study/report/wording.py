@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from stream_rita.core.estimates.estimates import FEWEST, Interval
 from stream_rita.core.settings import Experiment
-from stream_rita.study.estimates import FEWEST, Interval
 from stream_rita.study.report.findings import Arms, Findings, Holdout, Versus
 
 

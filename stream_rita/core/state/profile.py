@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from stream_rita.core import draws
-from stream_rita.core.assignment import Standing
-from stream_rita.core.checkpoint import split_tail, unpack_records
+from stream_rita.core.formats.checkpoint import split_tail, unpack_records
 from stream_rita.core.policies import load_policy
-from stream_rita.core.population import Reason, record_layout
+from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.population import Reason, record_layout
 
 
 class Totals(msgspec.Struct):

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from stream_rita.core import fields
 from stream_rita.core.arrays import Floats, Ints
-from stream_rita.core.fields import Name, Problem, Refused, Time, bad_field
+from stream_rita.core.events import fields
+from stream_rita.core.events.fields import Name, Problem, Refused, Time, bad_field
 from stream_rita.core.settings import VALUE_LIMIT, Experiment
 
 NO_ARM = -1

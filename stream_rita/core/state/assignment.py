@@ -7,12 +7,12 @@ import numpy as np
 
 from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Ints
-from stream_rita.core.outputs import Decisions, Responses
+from stream_rita.core.closing.summary import Summary
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.formats.outputs import Decisions, Responses
 from stream_rita.core.policies.base import Common
-from stream_rita.core.population import Population, Reason
 from stream_rita.core.settings import BEST, Experiment
-from stream_rita.core.summary import Summary
-from stream_rita.core.timeline import Timeline
+from stream_rita.core.state.population import Population, Reason
 
 
 class Standing(msgspec.Struct):

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.assignment import opening
-from stream_rita.core.checkpoint import Notice, unpack_records
 from stream_rita.core.errors import RitaError
-from stream_rita.core.fields import NAME_LIMIT, WANTED
-from stream_rita.core.journal import FORMAT_VERSION
-from stream_rita.core.outputs import chance_of
-from stream_rita.core.population import Reason, record_layout
+from stream_rita.core.events.fields import NAME_LIMIT, WANTED
+from stream_rita.core.formats.checkpoint import Notice, unpack_records
+from stream_rita.core.formats.journal import FORMAT_VERSION
+from stream_rita.core.formats.outputs import chance_of
+from stream_rita.core.state.assignment import opening
+from stream_rita.core.state.population import Reason, record_layout
 
 _REASONS = {reason.value: reason.name for reason in Reason}
 

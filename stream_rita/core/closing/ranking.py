@@ -8,7 +8,7 @@ import numpy as np
 from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Floats, Ints
 from stream_rita.core.policies.base import Cohort, Policy
-from stream_rita.core.population import Population
+from stream_rita.core.state.population import Population
 
 RESPONSE_DECIMALS = 9  # Enough for any score, and few enough that floating-point error breaks no tie.
 _SAMPLE_DRAW = 1 << 41  # Added to the period, so that being sampled is independent of the arm drawn.

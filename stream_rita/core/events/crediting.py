@@ -3,9 +3,9 @@
 import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints, grouped, starts_of
-from stream_rita.core.events import NO_ARM
-from stream_rita.core.population import Population
-from stream_rita.core.timeline import Timeline
+from stream_rita.core.events.decoding import NO_ARM
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.state.population import Population
 
 
 def credit(

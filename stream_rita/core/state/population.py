@@ -7,10 +7,10 @@ import numpy as np
 
 from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Columns, Ints, grown
-from stream_rita.core.index import RowIndex
+from stream_rita.core.events.repeats import LatestIds
 from stream_rita.core.policies import load_policy
-from stream_rita.core.repeats import LatestIds
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.index import RowIndex
 
 
 class Reason(IntEnum):

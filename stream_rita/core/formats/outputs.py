@@ -11,9 +11,9 @@ import numpy as np
 
 from stream_rita.core.arrays import Array, Floats, Ints, Mask
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.fields import Problem
-from stream_rita.core.population import Reason
+from stream_rita.core.events.fields import Problem
 from stream_rita.core.records import Records, Topic
+from stream_rita.core.state.population import Reason
 
 ORIGINAL_LIMIT_BYTES = 1024
 _CHUNK = 5_000  # Bounds the memory that encoding takes, and keeps it in cache.

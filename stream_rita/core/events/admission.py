@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stream_rita.core import draws, fields
+from stream_rita.core import draws
 from stream_rita.core.arrays import Ints
-from stream_rita.core.events import Events
-from stream_rita.core.fields import Problem, Refused
-from stream_rita.core.index import NO_ROW
-from stream_rita.core.population import Population
+from stream_rita.core.events import fields
+from stream_rita.core.events.decoding import Events
+from stream_rita.core.events.fields import Problem, Refused
+from stream_rita.core.state.index import NO_ROW
+from stream_rita.core.state.population import Population
 
 
 @dataclass

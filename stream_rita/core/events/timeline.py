@@ -5,9 +5,9 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from stream_rita.core import fields
-from stream_rita.core.events import unknown_arm
-from stream_rita.core.fields import Name, Problem, Refused, Time
+from stream_rita.core.events import fields
+from stream_rita.core.events.decoding import unknown_arm
+from stream_rita.core.events.fields import Name, Problem, Refused, Time
 from stream_rita.core.records import Record
 from stream_rita.core.settings import BEST, Experiment, from_plain, to_plain
 

@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 
 from stream_rita.core.arrays import Array
-from stream_rita.core.assignment import Standing
 from stream_rita.core.errors import RitaError
-from stream_rita.core.index import NO_ROW
-from stream_rita.core.journal import FORMAT_VERSION, check_version
-from stream_rita.core.population import Population
-from stream_rita.core.repeats import Rings
+from stream_rita.core.events.repeats import Rings
+from stream_rita.core.formats.journal import FORMAT_VERSION, check_version
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.index import NO_ROW
+from stream_rita.core.state.population import Population
 
 TOMBSTONE_MARK = b"\xff"  # Never part of UTF-8, so no individual's key starts with it.
 _TOMBSTONE = struct.Struct("<Bq")

@@ -6,16 +6,16 @@ import numpy as np
 
 from stream_rita.core import draws
 from stream_rita.core.arrays import Floats, Ints, Mask
-from stream_rita.core.assignment import Standing, assign
-from stream_rita.core.crediting import settle_period
+from stream_rita.core.closing.ranking import Ballot, Pool, cast_ballot, responses_of
+from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, Tally, summarise
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.outputs import Decisions, Responses, chance_of
+from stream_rita.core.events.crediting import settle_period
+from stream_rita.core.events.timeline import Close
+from stream_rita.core.formats.outputs import Decisions, Responses, chance_of
 from stream_rita.core.policies import load_policy
 from stream_rita.core.policies.base import Cohort
-from stream_rita.core.population import Population, Reason
-from stream_rita.core.ranking import Ballot, Pool, cast_ballot, responses_of
-from stream_rita.core.summary import PROBABILITY_BINS, Summary, Tally, summarise
-from stream_rita.core.timeline import Close
+from stream_rita.core.state.assignment import Standing, assign
+from stream_rita.core.state.population import Population, Reason
 
 _CHUNK = 16_384  # Rows decided at a time, so that the working columns stay in cache.
 _REASON_FOR = {

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from stream_rita.core.closing.ranking import Pool
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.fields import iso_time
-from stream_rita.core.outputs import Messages
-from stream_rita.core.ranking import Pool
+from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.timeline import Close
+from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment, from_plain, to_plain
-from stream_rita.core.timeline import Close
 
 FATES = ("applied", "wrong_arm", "late", "repeat", "forgotten", "rejected")
 PROBABILITY_BINS = 10

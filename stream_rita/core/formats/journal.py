@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from stream_rita.core.closing.ranking import Ballot
+from stream_rita.core.closing.summary import Tally
 from stream_rita.core.errors import RitaError
-from stream_rita.core.ranking import Ballot
 from stream_rita.core.settings import from_plain, to_plain
-from stream_rita.core.summary import Tally
 
 FORMAT_VERSION = 1  # The first byte of every journal entry and of every value in Redis.
 PIECE_BYTES = 512 * 1024  # Under Kafka's default limit on a record.

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stream_rita.core.events import Event, decode_events
-from stream_rita.core.fields import MILLISECONDS_FROM, Problem, bad_field
+from stream_rita.core.events.decoding import Event, decode_events
+from stream_rita.core.events.fields import MILLISECONDS_FROM, Problem, bad_field
 from stream_rita.core.settings import Experiment
 
 _KEY = r'(?:[^.\\"\x00-\x1f]|\\\.)+'

@@ -1,0 +1,1 @@
+"""Closes a period: the global rank, the next decisions and the summary."""

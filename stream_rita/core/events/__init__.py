@@ -1,0 +1,1 @@
+"""Reads outcomes and commands, and applies outcomes to their individuals."""

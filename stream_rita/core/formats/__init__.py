@@ -1,0 +1,1 @@
+"""The layout of everything that is stored or published."""

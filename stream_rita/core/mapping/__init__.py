@@ -1,0 +1,1 @@
+"""The rules that turn an app's own events into outcomes."""
