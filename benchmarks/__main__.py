@@ -6,7 +6,7 @@ import platform
 from functools import partial
 
 from benchmarks import commands, ingest, latency, lookup, population, relay
-from stream_rita.backends.local import local_servers
+from stream_rita.local import local_servers
 
 PARTS = {
     "ingest": partial(ingest.measure, peers=False),

@@ -9,10 +9,10 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 
-from stream_rita.backends.config import Config, load_config
 from stream_rita.backends.kafka import Clients
 from stream_rita.backends.kafka.outbox import Outbox
-from stream_rita.backends.lookups import Lookups
+from stream_rita.backends.redis.lookups import Lookups
+from stream_rita.config import Config, load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.state.lookup import Arm, individual_of

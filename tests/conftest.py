@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from stream_rita.backends.local import Servers, local_servers
-from stream_rita.backends.local.kafka import BROKER_SETTINGS
+from stream_rita.local import Servers, local_servers
+from stream_rita.local.kafka import BROKER_SETTINGS
 from tests.support.live import Live
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)

@@ -1,1 +1,1 @@
-"""Kafka, Redis, and the local servers for the demo and the tests."""
+"""Kafka, Redis and users' files: all the I/O that the programs share."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
-from stream_rita.backends.experiment import Connection
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.core.closing.summary import Summary, decode_summary
 from stream_rita.core.errors import RitaError, Unavailable

@@ -10,7 +10,7 @@ import typer
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from stream_rita.backends.experiment import Connection
+    from stream_rita.backends.connection import Connection
     from stream_rita.core.closing.summary import Summary
 
 DEFAULT_CONFIG = Path("rita.toml")
@@ -21,8 +21,8 @@ PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to lis
 
 
 def connect(config: Path) -> "Connection":
-    from stream_rita.backends.config import load_config
-    from stream_rita.backends.experiment import Connection
+    from stream_rita.backends.connection import Connection
+    from stream_rita.config import load_config
 
     return Connection(load_config(config))
 

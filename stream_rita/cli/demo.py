@@ -20,8 +20,8 @@ from stream_rita.cli.report import DEFAULT_OUT, describe_report, make_report
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
-    from stream_rita.backends.config import Config
-    from stream_rita.backends.experiment import Connection
+    from stream_rita.backends.connection import Connection
+    from stream_rita.config import Config
 
 
 def demo(
@@ -32,8 +32,8 @@ def demo(
     periods: Annotated[int, typer.Option(min=1, max=100_000)] = 60,
 ) -> None:
     """Start Kafka, Redis and a worker on this machine, run the paper's World 4 through them, and report."""
-    from stream_rita.backends.config import ENV_PREFIX
-    from stream_rita.backends.local import local_servers
+    from stream_rita.config import ENV_PREFIX
+    from stream_rita.local import local_servers
     from stream_rita.study.replay import Feed
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 
@@ -73,8 +73,8 @@ def _worker_running(config: "Config") -> Iterator[int]:
     """Yields the port of its metrics."""
     import structlog
 
+    from stream_rita.runtime.monitoring import serve_monitoring, set_up_logs
     from stream_rita.worker.metrics import WorkerCollector
-    from stream_rita.worker.monitoring import serve_monitoring, set_up_logs
     from stream_rita.worker.service import Worker
 
     set_up_logs(config.experiment.name)

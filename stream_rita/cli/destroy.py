@@ -14,10 +14,10 @@ def destroy(
     as_json: JsonOption = False,
 ) -> None:
     """Delete the experiment's six topics, its relay's offsets and its Redis keys, for good."""
-    from stream_rita.backends.kafka.relaying import delete_relay_group
     from stream_rita.backends.kafka.topics import delete_topics
-    from stream_rita.backends.store import RedisStore, connect_redis
+    from stream_rita.backends.redis.store import RedisStore, connect_redis
     from stream_rita.core.settings import MOST_SHARDS
+    from stream_rita.relay.transactions import delete_relay_group
 
     connection = connect(config)
     name = connection.config.experiment.name

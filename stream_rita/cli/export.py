@@ -15,7 +15,7 @@ from stream_rita.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from stream_rita.study.snapshot import OnProgress
+    from stream_rita.analysis.individuals import OnProgress
 
 
 def export(
@@ -28,8 +28,8 @@ def export(
     """Write a row for each individual and period, and a table of individuals."""
     import msgspec
 
-    from stream_rita.study import export as exporting
-    from stream_rita.study.export_files import Files
+    from stream_rita.analysis import export as exporting
+    from stream_rita.analysis.export_files import Files
 
     with stages() as on_progress:
         manifest = exporting.export(connect(config), out, on_progress)

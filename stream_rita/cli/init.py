@@ -25,8 +25,8 @@ def init(
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Write a commented config."""
-    from stream_rita.backends.config import config_from, load_config
-    from stream_rita.backends.kafka.acls import acl_commands
+    from stream_rita.admin.acls import acl_commands
+    from stream_rita.config import config_from, load_config
 
     arm_names = [arm.strip() for arm in arms.split(",")]
     checked = config_from(tomllib.loads(config_text(name, measure or "mean", arm_names, kafka, redis)))

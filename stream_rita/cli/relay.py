@@ -15,7 +15,7 @@ from stream_rita.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from stream_rita.backends.config import Config
+    from stream_rita.config import Config
 
 
 def relay(
@@ -32,9 +32,9 @@ def relay(
     as_json: JsonOption = False,
 ) -> None:
     """Copy outcomes from the app's own topic. Serves /metrics, /healthz and /readyz."""
-    from stream_rita.backends.config import load_config
-    from stream_rita.worker.process import run_process
-    from stream_rita.worker.relay import Relay
+    from stream_rita.config import load_config
+    from stream_rita.relay.service import Relay
+    from stream_rita.runtime.process import run_process
 
     if as_json and not preview:
         raise typer.BadParameter("--json goes with --preview")
@@ -54,8 +54,8 @@ def _preview(config: "Config", count: int) -> list[dict[str, Any]]:
     import msgspec
 
     from stream_rita.backends.kafka import KafkaLog
-    from stream_rita.backends.kafka.source import Source
-    from stream_rita.worker.relay import Translator, source_of
+    from stream_rita.relay.service import Translator, source_of
+    from stream_rita.relay.source import Source
 
     translator = Translator(config)
     messages = Source(KafkaLog(config), source_of(config).topic).newest(count)
@@ -74,7 +74,7 @@ def _preview(config: "Config", count: int) -> list[dict[str, Any]]:
 def _describe(rows: list[dict[str, Any]], config: "Config") -> str:
     import json
 
-    from stream_rita.worker.relay import source_of
+    from stream_rita.relay.service import source_of
 
     source = source_of(config)
     if not rows:

@@ -10,8 +10,8 @@ from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
-    from stream_rita.backends.experiment import Connection
-    from stream_rita.study.report.findings import Findings
+    from stream_rita.analysis.report.findings import Findings
+    from stream_rita.backends.connection import Connection
 
 DEFAULT_OUT = Path("report.html")
 
@@ -39,7 +39,7 @@ def report(
         raise RitaError(f"The report is a web page, and {out} is not named like one. End its name in .html.")
     out = out or (None if as_json else DEFAULT_OUT)
     findings = make_report(file or connect(config), out, reference)
-    from stream_rita.study.report.wording import verdict_of
+    from stream_rita.analysis.report.wording import verdict_of
 
     if as_json:
         print_json({"verdict": verdict_of(findings)} | vars(findings))
@@ -50,10 +50,10 @@ def report(
 def make_report(source: "Path | Connection", out: Path | None, reference: str | None = None) -> "Findings":
     """A live experiment goes by way of an export, so that a report on either says the same."""
     with study_extra("A report"):
-        from stream_rita.study.export import export
-        from stream_rita.study.report.evidence import open_evidence
-        from stream_rita.study.report.findings import find
-        from stream_rita.study.report.page import write_page
+        from stream_rita.analysis.export import export
+        from stream_rita.analysis.report.evidence import open_evidence
+        from stream_rita.analysis.report.findings import find
+        from stream_rita.analysis.report.page import write_page
 
     with stages() as on_progress, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
         path = source if isinstance(source, Path) else Path(scratch, "live.parquet")
@@ -68,7 +68,7 @@ def make_report(source: "Path | Connection", out: Path | None, reference: str | 
 
 
 def describe_report(findings: "Findings") -> str:
-    from stream_rita.study.report.wording import verdict_of
+    from stream_rita.analysis.report.wording import verdict_of
 
     verdict = verdict_of(findings)
     return "\n".join(map(printable, [verdict.sentence, verdict.arms, *verdict.caveats, *findings.notes]))

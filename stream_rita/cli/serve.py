@@ -9,9 +9,9 @@ def serve(
     config: ConfigOption = DEFAULT_CONFIG, port: PortOption = 8016, host: HostOption = "127.0.0.1"
 ) -> None:
     """Answer lookups over HTTP, in OpenFeature's OFREP. Also serves /healthz and /readyz."""
-    from stream_rita.backends.config import load_config
-    from stream_rita.worker.lookup import serve_lookups
-    from stream_rita.worker.monitoring import set_up_logs
+    from stream_rita.config import load_config
+    from stream_rita.runtime.monitoring import set_up_logs
+    from stream_rita.serve.lookup import serve_lookups
 
     loaded = load_config(config)
     set_up_logs(loaded.experiment.name)

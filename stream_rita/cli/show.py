@@ -40,7 +40,7 @@ def show(
     """Show an individual's state, and why they are on their arm."""
     import msgspec
 
-    from stream_rita.backends.experiment import refuse_fixed_changes
+    from stream_rita.backends.connection import refuse_fixed_changes
     from stream_rita.core.draws import shard_of
     from stream_rita.core.state.profile import profile_of
 

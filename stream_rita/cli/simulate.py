@@ -116,13 +116,13 @@ def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, 
 
     settings = {"name": NAME, **defaults}
     if config is not None:
-        from stream_rita.backends.config import load_config
+        from stream_rita.config import load_config
 
         settings = dict(load_config(config).experiment)
     try:
         return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
     except ValidationError as error:
-        from stream_rita.backends.config import not_valid
+        from stream_rita.config import not_valid
 
         raise not_valid("The experiment to simulate", Experiment, error) from None
 

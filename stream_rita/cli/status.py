@@ -18,7 +18,7 @@ from stream_rita.cli.common import (
 from stream_rita.core.errors import Unavailable
 
 if TYPE_CHECKING:
-    from stream_rita.backends.status import ShardStatus, Status
+    from stream_rita.admin.status import ShardStatus, Status
 
 WATCH_EVERY_S = 1.0
 
@@ -31,7 +31,7 @@ def status(
     """Show where the experiment stands, and what became of every record."""
     from rich.console import Console
 
-    from stream_rita.backends.status import read_status
+    from stream_rita.admin.status import read_status
 
     connection = connect(config)
     while True:

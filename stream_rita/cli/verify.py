@@ -20,11 +20,11 @@ _NOT_COMPARED = {
 
 def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
     """Recompute the experiment, and compare it with what was published and stored. Writes nothing."""
+    from stream_rita.admin.matching import Difference
+    from stream_rita.admin.verify import Verifier
     from stream_rita.backends.inbox import read_control
     from stream_rita.core.events.timeline import first_settings
-    from stream_rita.worker.matching import Difference
-    from stream_rita.worker.monitoring import set_up_logs
-    from stream_rita.worker.verify import Verifier
+    from stream_rita.runtime.monitoring import set_up_logs
 
     connection = connect(config)
     log, experiment = connection.log, connection.timeline().experiment

@@ -5,9 +5,9 @@ def worker(
     config: ConfigOption = DEFAULT_CONFIG, port: PortOption = 9464, host: HostOption = "127.0.0.1"
 ) -> None:
     """Run the experiment, or stand by. Serves /metrics, /healthz and /readyz."""
-    from stream_rita.backends.config import load_config
+    from stream_rita.config import load_config
+    from stream_rita.runtime.process import run_process
     from stream_rita.worker.metrics import WorkerCollector
-    from stream_rita.worker.process import run_process
     from stream_rita.worker.service import Worker
 
     service = Worker(load_config(config))

@@ -1,1 +1,1 @@
-"""Worlds, simulation, replay and analysis."""
+"""Simulated worlds, forecasts on real logs, and the load tool."""

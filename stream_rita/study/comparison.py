@@ -13,7 +13,7 @@ from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
 from stream_rita.study.worlds import Realisation, World
 
 if TYPE_CHECKING:
-    from stream_rita.study.diagnosis import Association
+    from stream_rita.core.estimates.diagnosis import Association
 
 BASELINE = "rct"
 
@@ -90,7 +90,7 @@ def compare(
 
 
 def _diagnosis(track: Track) -> "list[Association]":
-    from stream_rita.study.diagnosis import diagnose  # It needs the study extra.
+    from stream_rita.core.estimates.diagnosis import diagnose  # It needs the study extra.
 
     system, rows = track.system, track.responded
     return diagnose(system.experiment.arms, track.last_arms[rows], {"G": system.realisation.groups[rows]})

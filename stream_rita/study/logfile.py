@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_rita.backends.files.tables import open_columns
+from stream_rita.backends.files.times import read_times_ms
 from stream_rita.core.errors import RitaError
-from stream_rita.study.tables import open_columns
-from stream_rita.study.times import read_times_ms
 
 MAX_PERIODS = 100_000
 

@@ -10,7 +10,7 @@ from itertools import islice, repeat
 import msgspec
 import numpy as np
 
-from stream_rita.backends.experiment import Connection
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.watching import Summaries, Tail, wait_for_checkpoints
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.summary import FATES, Summary

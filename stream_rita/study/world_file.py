@@ -13,7 +13,7 @@ def load_world(name: str, **changes: Any) -> World:
     changes = {key: value for key, value in changes.items() if value is not None}
     if name in paper and not changes:
         return paper[name]
-    from stream_rita.backends.config import not_valid, read_toml  # Slow to import, as it brings in Redis.
+    from stream_rita.config import not_valid, read_toml  # Slow to import, as it brings in Redis.
 
     choices = "Give --world 1, 2, 3 or 4, or a TOML file."
     fields = dict(paper[name]) if name in paper else read_toml(name, "--world", choices)

@@ -1,1 +1,1 @@
-"""The service: shard ownership, steps, recovery and the services around them."""
+"""The worker, which owns shards, applies their outcomes and closes periods."""

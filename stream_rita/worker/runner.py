@@ -16,9 +16,9 @@ from stream_rita.core.formats.checkpoint import Header, Position
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.core.state.assignment import Standing
-from stream_rita.worker import continuity
+from stream_rita.replica import continuity
+from stream_rita.replica.replica import Outputs, Replica
 from stream_rita.worker.checkpoints import Checkpoints, Loaded, load
-from stream_rita.worker.replica import Outputs, Replica
 
 LINGER_S = 0.01  # How long a step gathers outcomes once it has caught up.
 IDLE_LINGER_S, IDLE_AFTER_S = 0.1, 2.0  # Waking less often keeps an idle worker cheap.

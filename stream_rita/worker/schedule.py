@@ -8,9 +8,9 @@ from itertools import takewhile
 import structlog
 from cronsim import CronSim
 
-from stream_rita.backends.config import ScheduleConfig
-from stream_rita.backends.experiment import Connection
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import read_control
+from stream_rita.config import ScheduleConfig
 from stream_rita.core.events.fields import iso_time
 from stream_rita.core.events.timeline import Boundary, timeline_of
 

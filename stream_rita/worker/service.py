@@ -9,16 +9,16 @@ from typing import Any
 
 import structlog
 
-from stream_rita.backends.config import Config
-from stream_rita.backends.experiment import Connection, refuse_fixed_changes
+from stream_rita.backends.connection import Connection, refuse_fixed_changes
 from stream_rita.backends.inbox import read_control
 from stream_rita.backends.kafka import Membership, prepare_topics
-from stream_rita.backends.store import connect_redis, refuse_eviction
+from stream_rita.backends.redis.store import connect_redis, refuse_eviction
+from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.timeline import Settings, first_settings, timeline_of
 from stream_rita.core.settings import Experiment
-from stream_rita.worker import continuity
-from stream_rita.worker.retrying import Service
+from stream_rita.replica import continuity
+from stream_rita.runtime.retrying import Service
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 

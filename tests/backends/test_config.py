@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from stream_rita.backends.config import load_config
+from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
 
 MINIMAL = '[experiment]\nname = "hints"\narms = ["A", "B"]\nmeasure = "mean"\n'

@@ -9,7 +9,7 @@ import redis
 
 from stream_rita.backends.inbox import WAIT_S, read_batches
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
-from stream_rita.backends.store import RedisStore
+from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.errors import Unavailable
 from tests.simulated.log import Broker, MemoryLog
 from tests.simulated.store import Client, Server

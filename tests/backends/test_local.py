@@ -14,13 +14,13 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 from redis import Redis
 
-from stream_rita.backends.local import KafkaServer, RedisServer, free_port, program, running
-from stream_rita.backends.local.install import install_once, java, kafka_jars
 from stream_rita.core.errors import RitaError
+from stream_rita.local import KafkaServer, RedisServer, free_port, program, running
+from stream_rita.local.install import install_once, java, kafka_jars
 from tests.support.servers import kafka_cluster, wait_until
 
 PARENT = """
-from stream_rita.backends.local import RedisServer, local_servers
+from stream_rita.local import RedisServer, local_servers
 with {}:
     print("up", flush=True)
     input()
@@ -36,7 +36,7 @@ def alive(process):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("stream_rita.backends.local.install._cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr("stream_rita.local.install._cache", lambda: tmp_path / "cache")
     return tmp_path / "cache"
 
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from stream_rita.backends.config import load_config
-from stream_rita.backends.local import free_port
+from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
+from stream_rita.local import free_port
 from tests.support.live import COMMAND
 
 

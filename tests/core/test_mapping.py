@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stream_rita.backends.config import config_from
+from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError
 from stream_rita.core.mapping.mapper import Mapper
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import yaml
 
-from stream_rita.backends.config import Config
+from stream_rita.config import Config
+from stream_rita.relay import service as relay
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
-from stream_rita.worker import relay
 from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector
 from stream_rita.worker.runner import Gauges
 from tests.deploy.tools import ALERTS, ROOT, RULES, promtool

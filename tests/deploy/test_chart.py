@@ -10,10 +10,10 @@ import pytest
 import yaml
 from kubernetes_validate.utils import latest_version, validate
 
-from stream_rita.backends.local import free_port
-from stream_rita.backends.local.server import HOST
-from stream_rita.backends.local.workspace import Workspace
 from stream_rita.cli.init import config_text
+from stream_rita.local import free_port
+from stream_rita.local.server import HOST
+from stream_rita.local.workspace import Workspace
 from tests.deploy.tools import CHART, DASHBOARD, RULES, helm, promtool
 from tests.support.live import COMMAND
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from stream_rita.backends.config import load_config
-from stream_rita.backends.local import free_port, program
-from stream_rita.backends.local.install import KAFKA_VERSION, java, kafka_jars
-from stream_rita.backends.local.server import HOST
-from stream_rita.backends.local.workspace import Workspace
+from stream_rita.config import load_config
+from stream_rita.local import free_port, program
+from stream_rita.local.install import KAFKA_VERSION, java, kafka_jars
+from stream_rita.local.server import HOST
+from stream_rita.local.workspace import Workspace
 from tests.deploy.tools import ROOT, compose_services, promtool, run
 from tests.support.live import COMMAND, PATIENCE_S
 from tests.support.servers import wait_until

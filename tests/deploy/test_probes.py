@@ -11,9 +11,9 @@ import pytest
 import structlog
 
 from stream_rita.core.closing.close import Closing
+from stream_rita.runtime.monitoring import serve_monitoring, set_up_logs
 from stream_rita.worker import service
 from stream_rita.worker.metrics import WorkerCollector
-from stream_rita.worker.monitoring import serve_monitoring, set_up_logs
 from tests.support.live import PATIENCE_S
 
 

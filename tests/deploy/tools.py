@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stream_rita.backends.local import program
-from stream_rita.backends.local.install import install_once
-from stream_rita.backends.local.server import HOST, Server
+from stream_rita.local import program
+from stream_rita.local.install import install_once
+from stream_rita.local.server import HOST, Server
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy" / "chart"

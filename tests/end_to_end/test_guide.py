@@ -11,7 +11,7 @@ from pathlib import Path
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 
-from stream_rita.backends.local import free_port
+from stream_rita.local import free_port
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "guide.md").read_text()
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import redis
 
-from stream_rita.backends.experiment import Connection
-from stream_rita.backends.store import keys_of
+from stream_rita.backends.connection import Connection
+from stream_rita.backends.redis.store import keys_of
 
 
 def send_period(live, period):

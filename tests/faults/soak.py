@@ -17,7 +17,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from stream_rita.backends.local import KafkaServer
+from stream_rita.local import KafkaServer
 from tests.faults.table import FAULTS, suffer
 from tests.faults.trial import Setup, trial_on
 

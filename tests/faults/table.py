@@ -13,7 +13,7 @@ from typing import NamedTuple
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic
 
-from stream_rita.backends.store import keys_of
+from stream_rita.backends.redis.store import keys_of
 from tests.faults.trial import ATTEMPTS, LIVE, PATIENCE_S, RECOVERING, freeze, state_of, thaw
 from tests.support.servers import back_up, restore, send
 

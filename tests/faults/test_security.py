@@ -21,7 +21,7 @@ from confluent_kafka.admin import (
 )
 
 from stream_rita.backends.kafka.log import TOPICS
-from stream_rita.backends.local import RedisServer, Servers, running
+from stream_rita.local import RedisServer, Servers, running
 from tests.faults.checking import assert_fault_free
 from tests.support.live import Live
 from tests.support.servers import SecureKafka, SecureRedis, wait_until

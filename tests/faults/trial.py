@@ -13,9 +13,9 @@ from typing import NamedTuple
 from confluent_kafka import Consumer, IsolationLevel, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
-from stream_rita.backends.local import KafkaServer, RedisServer, Servers
-from stream_rita.backends.store import keys_of
+from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.errors import Unavailable
+from stream_rita.local import KafkaServer, RedisServer, Servers
 from tests.faults.checking import assert_fault_free
 from tests.support.live import Live
 from tests.support.servers import kafka_cluster, redis_cluster, wait_until

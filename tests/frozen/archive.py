@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from stream_rita.backends.store import RedisStore
+from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.settings import Experiment
 from stream_rita.worker.runner import Runner
 from tests.simulated.log import Broker, Entry, MemoryLog, Transaction

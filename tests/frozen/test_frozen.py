@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from stream_rita.admin.verify import Verifier
 from stream_rita.core.draws import shard_of
 from stream_rita.core.formats.checkpoint import Notice
 from stream_rita.core.formats.journal import FORMAT_VERSION, unpack
 from stream_rita.core.state.lookup import ArmReader
 from stream_rita.core.state.population import Reason
-from stream_rita.worker.verify import Verifier
 from tests.frozen.archive import FOLDER, OUTPUTS, Archive, Stack
 from tests.simulated.checkers import streams
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import lru_cache
 from itertools import chain
 
-from stream_rita.backends.store import keys_of
+from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.checkpoint import Header, take_changes

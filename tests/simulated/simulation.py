@@ -9,12 +9,13 @@ from unittest.mock import patch
 import structlog
 from greenlet import getcurrent, greenlet
 
+from stream_rita.admin import verify
 from stream_rita.backends import inbox
-from stream_rita.backends.store import RedisStore
+from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats import checkpoint, journal, outputs
 from stream_rita.core.settings import Experiment
-from stream_rita.worker import checkpoints, runner, verify
+from stream_rita.worker import checkpoints, runner
 from tests.simulated import checkers
 from tests.simulated.inputs import Upstream
 from tests.simulated.log import Broker, MemoryLog

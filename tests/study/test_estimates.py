@@ -4,8 +4,8 @@ import statsmodels.api as sm
 from scipy import stats
 
 from benchmarks import coverage
+from stream_rita.core.estimates.diagnosis import diagnose
 from stream_rita.core.estimates.estimates import POLICY, against_holdout, alpha_at, arm_effects, is_balanced
-from stream_rita.study.diagnosis import diagnose
 
 GROUPS = np.repeat([POLICY, 0, 1], [400, 40, 60])
 

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import duckdb
 import pytest
 
+from stream_rita.analysis import export_files
+from stream_rita.analysis.export import export
+from stream_rita.analysis.export_files import Files, database, open_export
 from stream_rita.backends.ports import Moved
-from stream_rita.backends.store import RedisStore, connect_redis, keys_of
+from stream_rita.backends.redis.store import RedisStore, connect_redis, keys_of
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment
-from stream_rita.study import export_files
-from stream_rita.study.export import export
-from stream_rita.study.export_files import Files, database, open_export
 from stream_rita.study.simulation import Simulator
 from stream_rita.study.worlds import PAPER_WORLDS
 from tests.support.exported import export_shard, simulate

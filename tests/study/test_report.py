@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from stream_rita.analysis.report.page import render
+from stream_rita.analysis.report.wording import verdict_of
 from stream_rita.cli import app
 from stream_rita.cli.demo import write_report
 from stream_rita.cli.report import make_report
@@ -17,8 +19,6 @@ from stream_rita.core.events.timeline import Boundary, End
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.study.report.page import render
-from stream_rita.study.report.wording import verdict_of
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, World
 from tests.support.browser import ask_browser
 from tests.support.exported import export_shard, simulate
@@ -222,7 +222,7 @@ def test_the_demos_report_takes_a_free_name_and_needs_no_extra_to_succeed(tmp_pa
     assert Path("report.html").read_text() == "mine"
     script = (
         "import sys, pathlib; sys.modules.update(dict.fromkeys(['scipy', 'pandas', 'pyarrow', 'jinja2']))\n"
-        "import stream_rita.study.export, stream_rita.cli.demo as demo\n"
+        "import stream_rita.analysis.export, stream_rita.cli.demo as demo\n"
         "print(demo.write_report(pathlib.Path('trial.csv')))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -5,9 +5,9 @@ import duckdb
 import numpy as np
 import pytest
 
+from stream_rita.backends.files.tables import open_columns
+from stream_rita.backends.files.times import read_times_ms
 from stream_rita.core.errors import RitaError
-from stream_rita.study.tables import open_columns
-from stream_rita.study.times import read_times_ms
 
 KINDS = {"id": "text", "at": "time", "score": "number"}
 CLEAN = "id,at,score\n042,2024-01-13 09:30,0.5\n42,2024-02-01 00:00,1\n"

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from stream_rita.backends.local.install import program
+from stream_rita.local.install import program
 
 PATIENCE_S = 120
 _CHROMIUMS = ("chromium", "chromium-browser", "google-chrome")

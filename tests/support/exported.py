@@ -2,10 +2,10 @@
 
 import json
 
-from stream_rita.study.export import write_export
-from stream_rita.study.export_files import Files
+from stream_rita.analysis.export import write_export
+from stream_rita.analysis.export_files import Files
+from stream_rita.analysis.individuals import Snapshot
 from stream_rita.study.simulation import experiment_for, steps
-from stream_rita.study.snapshot import Snapshot
 from stream_rita.study.worlds import Realisation
 
 

@@ -15,11 +15,11 @@ from confluent_kafka import Consumer, IsolationLevel, Producer, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
-from stream_rita.backends.config import load_config
-from stream_rita.backends.experiment import Connection
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.topics import delete_topics
-from stream_rita.backends.local import free_port
+from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
+from stream_rita.local import free_port
 from tests.support.servers import wait_until
 
 COMMAND = [sys.executable, "-m", "stream_rita"]

@@ -16,8 +16,8 @@ from confluent_kafka.admin import (
 from cryptography.hazmat.primitives import serialization
 from redis import Redis
 
-from stream_rita.backends.local import KafkaServer, RedisServer, free_port, running
-from stream_rita.backends.local.server import HOST
+from stream_rita.local import KafkaServer, RedisServer, free_port, running
+from stream_rita.local.server import HOST
 
 CLUSTER_SLOTS = 16384
 

@@ -15,7 +15,7 @@ from openfeature.evaluation_context import EvaluationContext
 from openfeature.exception import ErrorCode
 
 from stream_rita import Client, RitaError, Unavailable
-from stream_rita.backends.local import RedisServer, Servers
+from stream_rita.local import RedisServer, Servers
 from tests.support.live import Live
 from tests.support.servers import redis_cluster
 

@@ -7,8 +7,8 @@ STUCK = """
 import os, signal, threading
 from confluent_kafka import Producer
 from prometheus_client import CollectorRegistry
-from stream_rita.worker import process
-from stream_rita.worker.retrying import Service
+from stream_rita.runtime import process
+from stream_rita.runtime.retrying import Service
 
 class Stuck(Service):
     is_ready = is_healthy = lambda self: True

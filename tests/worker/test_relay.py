@@ -14,12 +14,12 @@ import pytest
 from confluent_kafka import KafkaException, Producer, TopicPartition, murmur2
 from confluent_kafka.admin import NewPartitions, NewTopic
 
-from stream_rita.backends.config import load_config
-from stream_rita.backends.kafka.relaying import Bookmark, RelayGroup, RelayWriter, delete_relay_group
-from stream_rita.backends.kafka.source import Source
+from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.mapping.mapper import Mapped
-from stream_rita.worker.relay import Relay
+from stream_rita.relay.service import Relay
+from stream_rita.relay.source import Source
+from stream_rita.relay.transactions import Bookmark, RelayGroup, RelayWriter, delete_relay_group
 
 FIELDS = {"individual": "userId", "value": "result.correct", "id": "n"}
 

@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 import pytest
 from structlog.testing import capture_logs
 
-from stream_rita.backends.config import ScheduleConfig
+from stream_rita.config import ScheduleConfig
 from stream_rita.core.events.timeline import Settings
 from stream_rita.worker.schedule import Scheduler, ticks_after
 

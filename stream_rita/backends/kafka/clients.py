@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
-from stream_rita.backends.config import Config
+from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 
 T = TypeVar("T")

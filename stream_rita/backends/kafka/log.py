@@ -10,11 +10,11 @@ from typing import Any, TypeVar, get_args
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
-from stream_rita.backends.config import Config
 from stream_rita.backends.kafka.clients import Clients, Denied, failure
 from stream_rita.backends.kafka.producing import KafkaWriter
 from stream_rita.backends.kafka.reading import KafkaReader
 from stream_rita.backends.ports import TopicInfo
+from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.records import Topic
 

@@ -7,9 +7,9 @@ from confluent_kafka import KafkaError
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from stream_rita.backends.config import Config
 from stream_rita.backends.kafka.clients import Denied, kafka_errors
 from stream_rita.backends.kafka.log import TOPICS, KafkaLog, error_code
+from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.records import Topic
 

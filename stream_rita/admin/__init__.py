@@ -1,0 +1,1 @@
+"""What operators run against an experiment: apply, close, status and verify."""

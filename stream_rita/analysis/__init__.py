@@ -1,0 +1,1 @@
+"""Exports an experiment, and reports whether its policy helped."""

@@ -1,0 +1,67 @@
+"""An experiment as the commands see it: its recorded settings, its state in Redis, a way to send to it."""
+
+from functools import cached_property
+
+from stream_rita.backends.inbox import read_control
+from stream_rita.backends.kafka import KafkaLog, Sender, prepare_topics
+from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.redis.store import RedisStore, connect_redis
+from stream_rita.config import Config
+from stream_rita.core.errors import RitaError
+from stream_rita.core.events.timeline import Command, Timeline, timeline_of
+from stream_rita.core.formats.checkpoint import Header
+from stream_rita.core.settings import Experiment
+
+
+def refuse_fixed_changes(configured: Experiment, recorded: Experiment) -> None:
+    if changes := configured.fixed_changes(recorded):
+        raise RitaError(
+            f"A fixed setting has changed: {changes}. Put it back, or give this experiment a new name."
+        )
+
+
+class Connection:
+    """Connects to each server when it is first needed."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @cached_property
+    def log(self) -> KafkaLog:
+        return KafkaLog(self.config)
+
+    @cached_property
+    def sender(self) -> Sender:
+        return Sender(self.log.clients)
+
+    @cached_property
+    def stores(self) -> list[RedisStore]:
+        client, experiment = connect_redis(self.config), self.config.experiment
+        return [RedisStore(client, experiment.name, shard) for shard in range(experiment.shards)]
+
+    def prepare(self) -> Timeline:
+        """Creates missing topics, and returns where the experiment stands."""
+        prepare_topics(self.log, self.config)
+        return self.timeline()
+
+    def timeline(self) -> Timeline:
+        """Where the experiment stands once the workers have read all of `.control`."""
+        existing = self.log.describe()
+        if missing := [self.log.clients.topic(topic) for topic in TOPICS if topic not in existing]:
+            raise RitaError(
+                f"Kafka at {self.log.clients.servers} has no topic {missing[0]}. "
+                "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
+            )
+        timeline = timeline_of(read_control(self.log), self.config.experiment)
+        refuse_fixed_changes(self.config.experiment, timeline.experiment)
+        return timeline
+
+    def command(self, command: Command) -> None:
+        self.sender.command(command.encode())
+
+    def headers(self) -> list[Header | None]:
+        """Each shard's last checkpoint."""
+        headers = [store.inspect([])[0] for store in self.stores]
+        for header in filter(None, headers):
+            refuse_fixed_changes(self.config.experiment, header.standing.timeline.experiment)
+        return headers

@@ -1,0 +1,1 @@
+"""Reads users' CSV, TSV, JSON Lines and Parquet files through DuckDB."""

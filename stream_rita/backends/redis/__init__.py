@@ -1,0 +1,1 @@
+"""Checkpoints and lookups in Redis, on one server or a cluster."""

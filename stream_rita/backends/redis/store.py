@@ -1,0 +1,180 @@
+"""Checkpoints in Redis, one server or a cluster."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+import redis
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisClusterException, RedisError
+from redis.retry import Retry
+
+from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
+from stream_rita.config import Config
+from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.formats.checkpoint import Fields, Header
+from stream_rita.core.formats.journal import unpack
+
+TIMEOUT_S = 10.0
+_SCAN_COUNT = 2_000
+_WRITE = files(__package__).joinpath("checkpoint.lua").read_text()
+# One script, so that the records cannot come from after a flush and the head from before it.
+_READ = """
+local head = redis.call('HGET', KEYS[1], ARGV[1])
+return {head, head and #ARGV > 1 and redis.call('HMGET', KEYS[2], unpack(ARGV, 2)) or {}}
+"""
+MOST_READ_AT_ONCE = 2_000
+
+Client = redis.Redis | redis.RedisCluster
+
+
+@contextmanager
+def redis_errors() -> Iterator[None]:
+    try:
+        yield
+    except (AuthenticationError, NoPermissionError) as error:
+        raise Unavailable(f"Redis refused us ({error}). Check the user and password in redis.url.") from None
+    except redis.OutOfMemoryError:
+        raise Unavailable("Redis is full. Raise its maxmemory, or free some of it.") from None
+    except (RedisError, RedisClusterException) as error:
+        # Redis quotes the arguments of a command that it does not know, and those of HELLO hold the password.
+        why = str(error).partition(", with args")[0]
+        raise Unavailable(f"Redis failed ({why}). Check redis.url, and that the server is up.") from None
+
+
+def connect_redis(config: Config, timeout_s: float = TIMEOUT_S) -> Client:
+    """Asks the server whether it is part of a cluster, so that one URL serves for both."""
+    url = config.redis.url.get_secret_value()
+    options: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+    with redis_errors():
+        try:
+            # One retry replaces a connection that a restart closed. Every command of ours is safe to repeat.
+            client = redis.Redis.from_url(
+                url, retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **options
+            )
+            clustered = client.info("cluster").get("cluster_enabled")
+        except TypeError:
+            raise RitaError("redis.url has an option after `?` that redis-py does not know.") from None
+        if not clustered:
+            return client
+        client.close()
+        return redis.RedisCluster.from_url(url, require_full_coverage=False, **options)
+
+
+def refuse_eviction(client: Client) -> None:
+    """Our keys never expire, so only the allkeys policies can evict them. INFO works where CONFIG is off."""
+    with redis_errors():
+        nodes: list[Any] = [client]
+        if isinstance(client, redis.RedisCluster):
+            nodes = list(map(client.get_redis_connection, client.get_primaries()))  # type: ignore[no-untyped-call]
+        policies = {str(node.info("memory").get("maxmemory_policy")) for node in nodes}
+    for policy in policies:
+        if policy.startswith("allkeys"):
+            raise RitaError(
+                f"Redis has maxmemory-policy {policy}, which can evict an experiment's state. "
+                "Set it to noeviction or to a volatile- policy."
+            )
+
+
+def keys_of(experiment_name: str, shard: int) -> list[str]:
+    """Head, records and staged chunks. The braces keep a shard's keys on one node of a cluster."""
+    return [f"rita:{{{experiment_name}:{shard}}}:{part}" for part in ("head", "records", "staged")]
+
+
+class RedisStore:
+    """The `Store` of one shard, and the reads that lookups and commands make of it."""
+
+    def __init__(self, client: Client, experiment_name: str, shard: int) -> None:
+        self._client: Any = client
+        self._keys = keys_of(experiment_name, shard)
+        self._write, self._read = map(self._client.register_script, (_WRITE, _READ))
+
+    def settle(self) -> None:
+        while self._run("fold") == "more":
+            pass
+
+    def head(self) -> Stored | None:
+        with redis_errors():
+            stamp, header, sealed = self._client.hmget(self._keys[0], "stamp", "header", "sealed_header")
+        if sealed:
+            raise Moved("A checkpoint is being folded in.")
+        return Stored(msgspec.json.decode(stamp, type=Stamp), header) if stamp else None
+
+    def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
+        cursor = None
+        while cursor not in (0, b"0"):
+            # The head comes with every chunk: a write and then a rollback leave the stamp as it was before.
+            with redis_errors(), self._client.pipeline(transaction=True) as both:
+                both.hmget(self._keys[0], "stamp", "sealed_header")
+                both.hscan(self._keys[1], cursor or 0, count=_SCAN_COUNT)
+                head, (cursor, chunk) = both.execute()
+            if stamp and head != [msgspec.json.encode(stamp), None]:
+                raise Moved("The checkpoint changed while it was read.")
+            # In a transaction, a cluster's client leaves the reply as Redis sent it.
+            yield chunk if isinstance(chunk, dict) else dict(zip(chunk[::2], chunk[1::2], strict=True))
+
+    def write(
+        self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes
+    ) -> None:
+        name, based_on = msgspec.json.encode(stamp), msgspec.json.encode(base) if base else b""
+        while (state := self._run("begin", name, based_on, stamp.journal_id, stamp.epoch)) == "unsettled":
+            self.settle()
+        if state == "done":
+            return
+        staged = 0
+        for keys, values in chunks:
+            self._run("stage", name, staged, _length_prefixed(keys, values))
+            staged += 1
+        self._run("seal", name, staged, based_on, header, notice)
+        self.settle()
+
+    def is_ready(self, stamp: Stamp, keys: int) -> bool:
+        with redis_errors():
+            stored, notice = self._client.hmget(self._keys[0], "stamp", "notice")
+            return bool(
+                notice and stored == msgspec.json.encode(stamp) and self._client.hlen(self._keys[1]) == keys
+            )
+
+    def withdraw(self) -> None:
+        with redis_errors():
+            self._client.hdel(self._keys[0], "notice")
+
+    def look_up(self, individuals: list[str]) -> tuple[bytes | None, list[bytes | None]]:
+        """The packed `Notice`, None unless the shard is ready, and up to `MOST_READ_AT_ONCE` records."""
+        with redis_errors():
+            notice, values = self._read(self._keys[:2], ["notice", *individuals])
+        return notice or None, values
+
+    def inspect(self, individuals: list[str]) -> tuple[Header | None, list[bytes | None]]:
+        """The last whole checkpoint's header, ready or not, and these individuals' records."""
+        with redis_errors():
+            header, values = self._read(self._keys[:2], ["header", *individuals])
+        return (unpack(header, Header, "The checkpoint in Redis") if header else None), values
+
+    def delete(self) -> int:
+        with redis_errors():
+            return int(self._client.unlink(*self._keys))
+
+    def _run(self, *arguments: str | bytes | int) -> str:
+        with redis_errors():
+            state: str = self._write(self._keys, arguments).decode()
+        if state == "superseded":
+            raise Superseded("Another worker has taken this shard.")
+        if state == "rolled_back":
+            raise RolledBack("Redis lost the last checkpoint.")
+        if state == "interrupted":
+            raise Unavailable("Redis lost part of a checkpoint, or another worker began one.")
+        return state
+
+
+def _length_prefixed(keys: list[bytes], values: list[bytes]) -> bytes:
+    """One argument in place of thousands, which costs Python and Redis a fraction of the time."""
+
+    def lengths(items: list[bytes]) -> Any:
+        return np.fromiter(map(len, items), "<u2", len(items)).view("V2").tolist()
+
+    return b"".join(chain.from_iterable(zip(lengths(keys), keys, lengths(values), values, strict=True)))

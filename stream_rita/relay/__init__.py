@@ -1,0 +1,1 @@
+"""The relay, which copies outcomes from an app's own topic."""

@@ -1,0 +1,1 @@
+"""Rebuilds a shard from its topics. The worker and `verify` share it."""

@@ -1,0 +1,1 @@
+"""What every service shares: its process, retries, logs and probes."""
