@@ -79,7 +79,7 @@ class Run:
             yield shard.population["lifetime_total"][: shard.population.size]
 
     def _weigh(self, rows: np.ndarray, arms: np.ndarray, responses: np.ndarray) -> None:
-        weights = CERTAIN / self.simulator.shard.population["chances"][rows, arms]
+        weights = CERTAIN / self.simulator.shard.population["ppm"][rows, arms]
         self.weights[rows, arms] += weights
         self.sums[rows, arms] += weights * responses
         self.plain_weights[rows, arms] += 1

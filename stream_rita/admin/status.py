@@ -48,13 +48,13 @@ def read_status(connection: Connection) -> Status:
     for number, header in enumerate(headers):
         read_to = starts | (header.position.outcomes if header else {})
         lag = sum(max(0, ends[p] - read_to[p]) for p in partitions[number :: experiment.shards])
-        period = header.standing.timeline.period if header else None
+        period = header.state.timeline.period if header else None
         age_s = round(max(0.0, time.time() - header.time_s), 1) if header else None
         shards.append(ShardStatus(number, owners.get(number), period, age_s, lag))
         if header:
-            events.update(header.standing.events)
-            rejections.update(header.standing.rejections)
-            arms.update(dict(zip(experiment.arms, header.standing.on_arm, strict=True)))
+            events.update(header.state.events)
+            rejections.update(header.state.rejections)
+            arms.update(dict(zip(experiment.arms, header.state.on_arm, strict=True)))
     # Only its shard can tell that an override is of someone forgotten, so the timeline took it as applied.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
@@ -72,7 +72,7 @@ def read_status(connection: Connection) -> Status:
         commands=dict(+commands),
         lag=sum(shard.lag for shard in shards),
         shards=shards,
-        last_period=headers[0].standing.summary if headers[0] else None,
+        last_period=headers[0].state.summary if headers[0] else None,
         settings=experiment,
         coming_settings=timeline.coming,
     )

@@ -77,7 +77,7 @@ class Verifier:
                 replays[number] = resources.enter_context(closing(replay))
             yield from ("Recomputing" for _ in self._compare(replays))
         self.report.decisions, self.report.summaries = (self._matchers[topic].matched for topic in _OUTPUTS)
-        self.report.records = sum(sum(replica.shard.standing.events.values()) for replica in self._replicas)
+        self.report.records = sum(sum(replica.shard.state.events.values()) for replica in self._replicas)
 
     def _refuse_aged_out(self) -> None:
         topics = self._log.describe()
@@ -154,13 +154,13 @@ class Verifier:
 
         def plain(header: Header) -> dict[str, object]:
             outcomes = {partition: offset for partition, offset in header.position.outcomes.items() if offset}
-            standing = msgspec.to_builtins(header.standing, enc_hook=to_plain, order="sorted")
+            state = msgspec.to_builtins(header.state, enc_hook=to_plain, order="sorted")
             offsets = {"outcomes": sorted(outcomes.items()), "control": header.position.control}
-            return {**standing, **offsets, "keys": header.keys}
+            return {**state, **offsets, "keys": header.keys}
 
         header, expected = (
             plain(snapshot.header),
-            plain(Header(replica.position, shard.standing, count, 0, 0)),
+            plain(Header(replica.position, shard.state, count, 0, 0)),
         )
         if header != expected:
             raise Difference(f"{where}: the header is changed: {changed_fields(header, expected)}.")

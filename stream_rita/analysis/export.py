@@ -64,7 +64,7 @@ def write_export(
     files: Files, snapshot: Snapshot, decisions: Iterable[list[bytes]], notes: list[str]
 ) -> Manifest:
     """Takes the records of `.decisions` in batches, each individual's in order."""
-    timeline, first_periods = snapshot.standing.timeline, dict[str, int]()
+    timeline, first_periods = snapshot.state.timeline, dict[str, int]()
     for population in snapshot.populations:
         columns = population.gather(("individual", "first_period"), population.where("present"))
         first_periods.update(zip(*(column.tolist() for column in columns.values()), strict=True))
@@ -85,7 +85,7 @@ def write_export(
     manifest = Manifest(
         experiment=timeline.experiment,
         periods=timeline.period - 1,
-        ended_in=snapshot.standing.ended_in,
+        ended_in=snapshot.state.ended_in,
         rows=row_count,
         individuals=export_files.write_table(files.individuals, INDIVIDUAL_COLUMNS, individuals),
         notes=notes,

@@ -17,7 +17,7 @@ from stream_rita.core.events.timeline import Forget
 from stream_rita.core.formats.checkpoint import Header, restore
 from stream_rita.core.formats.journal import unpack
 from stream_rita.core.records import Records, Topic
-from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population
 
@@ -29,7 +29,7 @@ OnProgress = Callable[[str, int, int], object]  # What is being done, how much o
 
 @dataclass(frozen=True)
 class Snapshot:
-    standing: Standing  # Shard 0's. All agree on the open period and on the end.
+    state: ShardState  # Shard 0's. All agree on the open period and on the end.
     populations: list[Population]
     behind: int  # Boundaries in `.control` that Redis does not show yet.
 
@@ -62,25 +62,23 @@ def take_snapshot(
     for header, population in shards:
         rows = population.find(list(set(_forgotten_since(connection, header))))
         population.wipe(rows[rows != NO_ROW].tolist())
-    standing = shards[0][0].standing
-    return Snapshot(
-        standing, [population for _, population in shards], max(period - standing.timeline.period, 0)
-    )
+    state = shards[0][0].state
+    return Snapshot(state, [population for _, population in shards], max(period - state.timeline.period, 0))
 
 
 def _moment(header: Header) -> tuple[int, int | None]:
-    return header.standing.timeline.period, header.standing.ended_in
+    return header.state.timeline.period, header.state.ended_in
 
 
 def _read_shard(
     connection: Connection, store: RedisStore, on_progress: OnProgress
 ) -> tuple[Header, Population]:
     header, epoch = _settled(store)
-    refuse_fixed_changes(connection.config.experiment, header.standing.timeline.experiment)
+    refuse_fixed_changes(connection.config.experiment, header.state.timeline.experiment)
     ids = {str(topic): info.id for topic, info in connection.log.describe().items()}
     if not header.position.topic_ids.items() <= ids.items():
         raise _Moved("it holds the state of other topics with this experiment's name")
-    population = Population(header.standing.timeline.experiment)
+    population = Population(header.state.timeline.experiment)
     for chunk in store.scan():
         _refuse_unready(store)
         restore(population, chunk)
@@ -110,7 +108,7 @@ def _refuse_unready(store: RedisStore) -> None:
 
 def _forgotten_since(connection: Connection, header: Header) -> Iterator[str]:
     """Those whom Kafka has been asked to forget since this checkpoint, even if no worker has seen it."""
-    timeline, log = header.standing.timeline, connection.log
+    timeline, log = header.state.timeline, connection.log
 
     def unread(topic: Topic, offsets: dict[int, int]) -> Iterator[Records]:
         starts = {p: max(start, offsets[p]) for p, start in log.starts(topic, offsets).items()}

@@ -63,5 +63,5 @@ class Connection:
         """Each shard's last checkpoint."""
         headers = [store.inspect([])[0] for store in self.stores]
         for header in filter(None, headers):
-            refuse_fixed_changes(self.config.experiment, header.standing.timeline.experiment)
+            refuse_fixed_changes(self.config.experiment, header.state.timeline.experiment)
         return headers

@@ -73,7 +73,7 @@ def wait_for_checkpoints(connection: Connection, period: int) -> None:
     deadline = time.monotonic() + CHECKPOINT_PATIENCE_S
     with suppress(Unavailable):
         while time.monotonic() < deadline:
-            if all(header and header.standing.timeline.period > period for header in connection.headers()):
+            if all(header and header.state.timeline.period > period for header in connection.headers()):
                 return
             time.sleep(WAIT_S)
 

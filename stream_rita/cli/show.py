@@ -49,13 +49,13 @@ def show(
     header, values = connection.stores[shard_of(individual, experiment.shards)].inspect([individual])
     if header is None:
         raise RitaError(f"Redis has no checkpoint of {experiment.name}. Start a worker, or let it catch up.")
-    refuse_fixed_changes(experiment, header.standing.timeline.experiment)
+    refuse_fixed_changes(experiment, header.state.timeline.experiment)
     if values[0] is None:
         raise RitaError(
             f"{printable(individual)} is not enrolled: they have sent nothing, were forgotten, or came in "
             "the last few seconds. Check the id's spelling."
         )
-    profile = profile_of(header.standing, individual, values[0])
+    profile = profile_of(header.state, individual, values[0])
     if as_json:
         print_json(msgspec.structs.asdict(profile) | {"why": _why(profile)})
     else:

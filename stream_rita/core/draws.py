@@ -35,38 +35,38 @@ def mix(seeds: Array, draw: int) -> Array:
     return mixed
 
 
-def to_chances(probabilities: Floats) -> Ints:
+def to_ppm(probabilities: Floats) -> Ints:
     """Rounds each row of probabilities to millionths that add up to exactly `CERTAIN`."""
-    chances: Ints = np.empty(probabilities.shape, np.uint32)
-    running, given = np.zeros(len(chances)), np.zeros(len(chances))
-    for arm in range(chances.shape[1] - 1):
+    ppm: Ints = np.empty(probabilities.shape, np.uint32)
+    running, given = np.zeros(len(ppm)), np.zeros(len(ppm))
+    for arm in range(ppm.shape[1] - 1):
         running += probabilities[:, arm]
         reached = np.rint(running * CERTAIN)
-        chances[:, arm], given = reached - given, reached
-    chances[:, -1] = CERTAIN - given
-    return chances
+        ppm[:, arm], given = reached - given, reached
+    ppm[:, -1] = CERTAIN - given
+    return ppm
 
 
-def even_chances(count: int, arms: int) -> Ints:
-    return np.repeat(to_chances(np.full((1, arms), 1 / arms)), count, axis=0)
+def even_ppm(count: int, arms: int) -> Ints:
+    return np.repeat(to_ppm(np.full((1, arms), 1 / arms)), count, axis=0)
 
 
-def certain_chances(chosen: Ints, arms: int) -> Ints:
+def certain_ppm(chosen: Ints, arms: int) -> Ints:
     return (np.eye(arms, dtype=np.uint32) * CERTAIN).take(chosen, axis=0)
 
 
-def draw_arms(seeds: Array, period: int, chances: Ints) -> Ints:
+def draw_arms(seeds: Array, period: int, ppm: Ints) -> Ints:
     """The arm drawn for `period`. Period 0 draws the first arm."""
     ticket = (mix(seeds, period) % CERTAIN).astype(np.int64)
     arms = np.zeros(len(seeds), np.uint8)
-    for arm in range(chances.shape[1] - 1):
-        ticket -= chances[:, arm]
+    for arm in range(ppm.shape[1] - 1):
+        ticket -= ppm[:, arm]
         arms += ticket >= 0
     return arms
 
 
 def first_arms(seeds: Array, arms: int) -> Ints:
-    return draw_arms(seeds, 0, even_chances(len(seeds), arms))
+    return draw_arms(seeds, 0, even_ppm(len(seeds), arms))
 
 
 def held_out(seeds: Array, holdout: float) -> Mask:

@@ -17,7 +17,7 @@ from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.policies import load_policy
 from stream_rita.core.records import Record, Records, Topic
 from stream_rita.core.settings import BEST, Experiment
-from stream_rita.core.state.assignment import Standing, assign, count_on_arms, opening
+from stream_rita.core.state.assignment import ShardState, assign, count_on_arms, opening
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population, Reason
 
@@ -27,13 +27,13 @@ Output = Decisions | Rejections
 
 
 class Shard:
-    def __init__(self, number: int, standing: Standing, population: Population) -> None:
-        self.number, self.standing, self.population = number, standing, population
-        self.timeline = standing.timeline
+    def __init__(self, number: int, state: ShardState, population: Population) -> None:
+        self.number, self.state, self.population = number, state, population
+        self.timeline = state.timeline
 
     @classmethod
     def at_start(cls, experiment: Experiment, number: int = 0) -> Self:
-        return cls(number, Standing.at_start(experiment), Population(experiment))
+        return cls(number, ShardState.at_start(experiment), Population(experiment))
 
     @property
     def experiment(self) -> Experiment:
@@ -49,7 +49,7 @@ class Shard:
         time_s = record.timestamp_ms / 1000
         match effect := self.timeline.accept(record):
             case Close():
-                return Closing(self.population, self.standing, effect)
+                return Closing(self.population, self.state, effect)
             case Problem() if self.number == 0:
                 return [self._reject("control", Records.of([record]), {0: effect})]
             case Override(str(individual), arm) if self._owns(individual):
@@ -64,10 +64,10 @@ class Shard:
     def enroll(self, individuals: list[str]) -> Decisions:
         """Enrols individuals who are all new, in the next rows."""
         population, rows = self.population, self.population.extend(individuals)
-        arms, chances, reasons = opening(self.experiment, self.standing.final_arm, population["seed"][rows])
+        arms, ppm, reasons = opening(self.experiment, self.state.final_arm, population["seed"][rows])
         population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
-        count_on_arms(self.standing, arms, +1)
-        return assign(population, self.standing, rows, arms, chances, reasons, time_s=0)
+        count_on_arms(self.state, arms, +1)
+        return assign(population, self.state, rows, arms, ppm, reasons, time_s=0)
 
     def _take_outcomes(self, records: Records) -> list[Output]:
         population, outputs = self.population, list[Output]()
@@ -92,21 +92,21 @@ class Shard:
         fates = Counter(wrong_arm=wrong_arm, late=late, repeat=len(repeats), forgotten=admission.dropped)
         fates["rejected"] = len(events.problems)
         fates["applied"] = len(records) - fates.total()
-        self.standing.events = dict(Counter(self.standing.events) + fates)
+        self.state.events = dict(Counter(self.state.events) + fates)
         if events.problems:
             outputs.append(self._reject("outcomes", records, events.problems))
         return outputs
 
     def _remove(self, rows: list[int]) -> None:
         if rows:
-            count_on_arms(self.standing, self.population["arm"][rows], -1)
+            count_on_arms(self.state, self.population["arm"][rows], -1)
             self.population.wipe(rows)
 
     def _reject(self, topic: Topic, records: Records, problems: dict[int, Problem]) -> Rejections:
         positions = sorted(problems)
         ordered = [problems[position] for position in positions]
         reasons = Counter(problem.reason for problem in ordered)
-        self.standing.rejections = dict(Counter(self.standing.rejections) + reasons)
+        self.state.rejections = dict(Counter(self.state.rejections) + reasons)
         return Rejections(f"{self.experiment.name}.{topic}", records[np.array(positions)], ordered)
 
     def _owns(self, individual: str) -> bool:
@@ -133,29 +133,29 @@ class Shard:
         """Hands someone back to whatever would have held without their override."""
         if self.timeline.ended is not None:
             return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
-        arms, chances, reasons = opening(self.experiment, None, self.population["seed"][rows])
+        arms, ppm, reasons = opening(self.experiment, None, self.population["seed"][rows])
         if reasons[0] == Reason.holdout:
-            return assign(self.population, self.standing, rows, arms, chances, reasons, time_s)
+            return assign(self.population, self.state, rows, arms, ppm, reasons, time_s)
         return self._put(rows, self.population["arm"][rows], Reason.released, time_s)
 
     def _end(self, time_s: float) -> Decisions:
         population, everyone = self.population, self.population.where("present")
         rows = everyone[population["reason"][everyone] != Reason.override]
-        if self.standing.ended_in is None:
-            self.standing.ended_in = self.timeline.period
+        if self.state.ended_in is None:
+            self.state.ended_in = self.timeline.period
             settle_period(population, rows, keep=True)
         drop_responses(population, rows)
         return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
 
     def _final_arms(self, rows: Ints) -> Ints:
-        usual = self.standing.final_arm
+        usual = self.state.final_arm
         if self.timeline.ended != BEST:
             return np.full(len(rows), usual, np.uint8)
         memory = self.population.gather(self.population.memory_fields, rows)
-        merits = load_policy(self.experiment).merits(self.standing.common, memory)
+        merits = load_policy(self.experiment).merits(self.state.common, memory)
         return np.where(merits[:, usual] >= merits.max(axis=1), np.array(usual), merits.argmax(axis=1))
 
     def _put(self, rows: Ints, arms: Ints, reason: Reason, time_s: float) -> Decisions:
-        chances = draws.certain_chances(arms, len(self.experiment.arms))
+        ppm = draws.certain_ppm(arms, len(self.experiment.arms))
         reasons = np.full(len(rows), reason, np.uint8)
-        return assign(self.population, self.standing, rows, arms, chances, reasons, time_s)
+        return assign(self.population, self.state, rows, arms, ppm, reasons, time_s)

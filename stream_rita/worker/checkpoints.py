@@ -35,12 +35,12 @@ def load(store: Store, number: int) -> Generator[None, None, Loaded | None]:
             if (stored := store.head()) is None:
                 return None
             header: Header = unpack(stored.header, Header, "The checkpoint in Redis")
-            population = Population(header.standing.timeline.experiment)
+            population = Population(header.state.timeline.experiment)
             for chunk in store.scan(stored.stamp):
                 restore(population, chunk)
                 yield
             whole = len(population) + len(population.tombstones) == header.keys
-            return Loaded(stored.stamp, header, Shard(number, header.standing, population)) if whole else None
+            return Loaded(stored.stamp, header, Shard(number, header.state, population)) if whole else None
 
 
 class _Write(NamedTuple):
@@ -94,7 +94,7 @@ class Checkpoints:
             self._base,
             take_changes(shard.population, everything=self._base is None),
             pack(header),
-            pack(Notice(shard.experiment, shard.timeline.period, shard.standing.final_arm)),
+            pack(Notice(shard.experiment, shard.timeline.period, shard.state.final_arm)),
             header.keys,
             self._changed_s or header.time_s,
         )

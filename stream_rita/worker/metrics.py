@@ -87,27 +87,27 @@ class WorkerCollector(Collector):
                 yield from self._of_experiment(gauges)
 
     def _of_experiment(self, gauges: Gauges) -> Iterator[Sample]:
-        standing, schedule = gauges.standing, self._worker.config.schedule
-        yield "paused", standing.timeline.paused, {}
-        yield "ended", standing.timeline.ended is not None, {}
-        boundary_s = max(standing.timeline.boundary_s or 0, self._worker.began_s or 0)
+        state, schedule = gauges.state, self._worker.config.schedule
+        yield "paused", state.timeline.paused, {}
+        yield "ended", state.timeline.ended is not None, {}
+        boundary_s = max(state.timeline.boundary_s or 0, self._worker.began_s or 0)
         yield "last_boundary_timestamp_seconds", boundary_s, {}
         if schedule:
             yield "next_boundary_timestamp_seconds", next(ticks_after(schedule, boundary_s), float("inf")), {}
-        if standing.summary:
-            yield from _of_period(standing.summary)
+        if state.summary:
+            yield from _of_period(state.summary)
 
 
 def _of_shard(gauges: Gauges) -> Iterator[Sample]:
-    standing, now_s = gauges.standing, time.time()
-    yield "period", standing.timeline.period, {}
-    for arm, count in zip(standing.timeline.experiment.arms, standing.on_arm, strict=True):
+    state, now_s = gauges.state, time.time()
+    yield "period", state.timeline.period, {}
+    for arm, count in zip(state.timeline.experiment.arms, state.on_arm, strict=True):
         yield "enrolled", count, {"arm": arm}
-        if any(standing.on_arm):
-            yield "enrolled_share", count / sum(standing.on_arm), {"arm": arm}
+        if any(state.on_arm):
+            yield "enrolled_share", count / sum(state.on_arm), {"arm": arm}
     for fate in FATES:
-        yield "events_total", standing.events.get(fate, 0), {"fate": fate}
-    for reason, count in standing.rejections.items():
+        yield "events_total", state.events.get(fate, 0), {"fate": fate}
+    for reason, count in state.rejections.items():
         yield "rejections_total", count, {"reason": reason}
     yield "lag_records", gauges.lag_records, {}
     yield "lag_seconds", gauges.lag_s, {}

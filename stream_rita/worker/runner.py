@@ -15,7 +15,7 @@ from stream_rita.core.formats import journal
 from stream_rita.core.formats.checkpoint import Header, Position
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.replica import continuity
 from stream_rita.replica.replica import Outputs, Replica
 from stream_rita.worker.checkpoints import Checkpoints, Loaded, load
@@ -35,7 +35,7 @@ logger = structlog.get_logger()
 class Gauges:
     """What other threads may read of a live shard."""
 
-    standing: Standing  # As last committed.
+    state: ShardState  # As last committed.
     close_duration_s: float | None
     lag_records: int = 0
     lag_s: float = 0.0
@@ -109,7 +109,7 @@ class Runner:
                 withdrawn = True
             if self._clock() > told_s + 5:
                 told_s = self._clock()
-                events = sum(self._replica.shard.standing.events.values())
+                events = sum(self._replica.shard.state.events.values())
                 self._logger.info("Rebuilding from Kafka.", period=timeline.period, events=events)
             yield
 
@@ -121,7 +121,7 @@ class Runner:
         stamp = Stamp(position.topic_ids["journal"], position.journal, 0)
         base = loaded.stamp if loaded else None
         self._checkpoints = Checkpoints(self._store, self._executor, self._clock, stamp, base)
-        self._gauges = Gauges(_snapshot(shard.standing), loaded.header.close_duration_s if loaded else None)
+        self._gauges = Gauges(_snapshot(shard.state), loaded.header.close_duration_s if loaded else None)
         self.gauges = self._gauges
         self._control_end = self._log.ends("control", [0])  # Replay may have read outcomes ahead.
         self._logger.info("Live.", period=shard.timeline.period, individuals=len(shard.population))
@@ -217,7 +217,7 @@ class Runner:
         if self._entries:
             self._replica.position.journal = self._writer.commit(list(map(journal.pack, self._entries)))
             self._entries, self._published, self._committed_s = [], False, self._clock()
-            self._gauges.standing = _snapshot(self._replica.shard.standing)
+            self._gauges.state = _snapshot(self._replica.shard.state)
 
     def _checkpoint(self, every_s: float, under_load: bool = False) -> None:
         if self._checkpoints.is_due(every_s, under_load):
@@ -225,7 +225,7 @@ class Runner:
             replica, population = self._replica, self._replica.shard.population
             replica.position.peers = replica.peers.offsets
             keys, duration_s = len(population) + len(population.tombstones), self._gauges.close_duration_s
-            header = Header(replica.position, replica.shard.standing, keys, self._clock(), duration_s)
+            header = Header(replica.position, replica.shard.state, keys, self._clock(), duration_s)
             self._checkpoints.save(replica.shard, header)
             self._writer.note_progress(replica.position.outcomes)
         self._gauges.unsaved_since_s = self._checkpoints.unsaved_since_s
@@ -243,8 +243,8 @@ class Runner:
         )
 
 
-def _snapshot(standing: Standing) -> Standing:
+def _snapshot(state: ShardState) -> ShardState:
     """Shallow, because the core replaces a standing's lists and dicts and never changes them in place."""
-    snapshot = copy(standing)
-    snapshot.timeline = copy(standing.timeline)
+    snapshot = copy(state)
+    snapshot.timeline = copy(state.timeline)
     return snapshot

@@ -19,7 +19,7 @@ def seeds():
 
 
 def draw(seeds, period, *probabilities):
-    return draws.draw_arms(seeds, period, draws.to_chances(np.tile(probabilities, (len(seeds), 1))))
+    return draws.draw_arms(seeds, period, draws.to_ppm(np.tile(probabilities, (len(seeds), 1))))
 
 
 def assert_share(happened, expected):
@@ -99,5 +99,5 @@ def test_salt_and_individual_do_not_run_together():
 
 
 def test_chances_are_millionths_that_add_up():
-    chances = draws.to_chances(np.array([[1 / 3, 1 / 3, 1 / 3], [0.1234564, 0, 0.8765436]]))
-    assert chances.tolist() == [[333_333, 333_334, 333_333], [123_456, 0, 876_544]]
+    ppm = draws.to_ppm(np.array([[1 / 3, 1 / 3, 1 / 3], [0.1234564, 0, 0.8765436]]))
+    assert ppm.tolist() == [[333_333, 333_334, 333_333], [123_456, 0, 876_544]]

@@ -40,7 +40,7 @@ def exported(world, silenced=0.0, **settings):
     """What a worker exports after this world. In its last period, a share of the first arm sends nothing."""
     experiment, realisation = experiment_for(world, name="hints", **settings), Realisation(world, seed=0)
     simulator, by_period = Simulator(experiment), defaultdict(list)
-    runner = SimpleNamespace(number=0, gauges=Gauges(simulator.shard.standing, None))
+    runner = SimpleNamespace(number=0, gauges=Gauges(simulator.shard.state, None))
     config = Config(experiment=experiment)
     worker = SimpleNamespace(config=config, restarts=0, retention_s=None, began_s=0, runners=[runner])
     simulator.shard.enroll(realisation.names)

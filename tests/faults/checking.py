@@ -61,7 +61,7 @@ def assert_fault_free(live):
 
     assert_same("Redis", stored_records(live), expected.stores[0])
     for fate, count in expected.fates.items():
-        assert sum(header.standing.events.get(fate, 0) for header in headers) == count, fate
+        assert sum(header.state.events.get(fate, 0) for header in headers) == count, fate
     assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"
     return expected
 

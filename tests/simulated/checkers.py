@@ -54,8 +54,8 @@ class Model:
     def _keep(self, shard, offset):
         chunks = take_changes(shard.population, everything=True).chunks()
         records = {key: value for chunk in chunks for key, value in zip(*chunk, strict=True) if value}
-        standing = journal.unpack(journal.pack(shard.standing), type(shard.standing), "A copy")
-        self.states[shard.number][offset] = standing, records
+        state = journal.unpack(journal.pack(shard.state), type(shard.state), "A copy")
+        self.states[shard.number][offset] = state, records
 
     def _publish(self, outputs):
         for output in outputs:
@@ -129,7 +129,7 @@ def check_store_history(history, experiment, shard, states):
         assert all(header.position.journal in states for header in headers), "A checkpoint is not committed."
         wholes = [states[header.position.journal] for header in headers]
         if b"stamp" in head and b"sealed_header" not in head:
-            assert (headers[0].standing, records) == wholes[0], "A loadable checkpoint is no committed state."
+            assert (headers[0].state, records) == wholes[0], "A loadable checkpoint is no committed state."
         if b"notice" in head:
             for key in wholes[0][1].keys() | records.keys():
                 allowed = [whole.get(key) for _, whole in wholes]
@@ -154,7 +154,7 @@ def check(broker, history, experiment, ordered):
         check_published(broker, model, against)
         for shard in shards:
             head, records = stored(history[-1], experiment, shard)
-            final = header_of(head[b"header"]).standing, records
+            final = header_of(head[b"header"]).state, records
             assert final == model.states[shard][None], f"The final store differs from {against}."
     for shard in shards:
         check_store_history(history, experiment, shard, models["its journal"].states[shard])

@@ -11,7 +11,7 @@ from stream_rita.core.formats import checkpoint, journal
 from stream_rita.core.records import Record, Records
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.population import Population
 from stream_rita.core.state.profile import profile_of
 from tests.support.reference import Change, Event
@@ -84,21 +84,21 @@ class Driver:
         """Checkpoints, and carries on from nothing but what was stored."""
         self.checkpoint(everything)
         for number, store in enumerate(self.stores):
-            standing = _stored(self.shards[number].standing, Standing)
-            population = Population(standing.timeline.experiment)
+            state = _stored(self.shards[number].state, ShardState)
+            population = Population(state.timeline.experiment)
             checkpoint.restore(population, dict(sorted(store.items())))  # Redis keeps no order.
-            self.shards[number] = Shard(number, standing, population)
+            self.shards[number] = Shard(number, state, population)
 
     def profile(self, individual):
         """What a lookup sees after a checkpoint, or None."""
         self.checkpoint()
         number = shard_of(individual, len(self.shards))
         value = self.stores[number].get(individual.encode())
-        return value and profile_of(self.shards[number].standing, individual, value)
+        return value and profile_of(self.shards[number].state, individual, value)
 
     @property
     def fates(self):
-        return sum((Counter(shard.standing.events) for shard in self.shards), Counter())
+        return sum((Counter(shard.state.events) for shard in self.shards), Counter())
 
     @property
     def histories(self):

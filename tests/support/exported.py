@@ -21,5 +21,5 @@ def simulate(world, attributes=lambda number, group: {"G": group}, **settings):
 
 
 def export_shard(path, shard, batches):
-    write_export(Files.of(path), Snapshot(shard.standing, [shard.population], 0), batches, [])
+    write_export(Files.of(path), Snapshot(shard.state, [shard.population], 0), batches, [])
     return path

@@ -216,8 +216,8 @@ class Live:
         def reached():
             headers = self.connection.headers()
             return (
-                all(header and header.standing.timeline.period > period for header in headers)
-                and sum(sum(header.standing.events.values()) for header in headers) >= records
+                all(header and header.state.timeline.period > period for header in headers)
+                and sum(sum(header.state.events.values()) for header in headers) >= records
             )
 
         self.wait_until(reached)

@@ -11,10 +11,10 @@ from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, Tally, s
 from stream_rita.core.draws import CERTAIN
 from stream_rita.core.events.crediting import settle_period
 from stream_rita.core.events.timeline import Close
-from stream_rita.core.formats.outputs import Decisions, Responses, chance_of
+from stream_rita.core.formats.outputs import Decisions, Responses, ppm_of
 from stream_rita.core.policies import load_policy
 from stream_rita.core.policies.base import Cohort
-from stream_rita.core.state.assignment import Standing, assign
+from stream_rita.core.state.assignment import ShardState, assign
 from stream_rita.core.state.population import Population, Reason
 
 _CHUNK = 16_384  # Rows decided at a time, so that the working columns stay in cache.
@@ -30,9 +30,9 @@ _REASON_FOR = {
 class Closing:
     """Share `ballot` with every shard, `decide` on all of theirs, and `summarise` all their tallies."""
 
-    def __init__(self, population: Population, standing: Standing, close: Close) -> None:
-        self.close, self._population, self._standing = close, population, standing
-        self._experiment = experiment = standing.timeline.experiment
+    def __init__(self, population: Population, state: ShardState, close: Close) -> None:
+        self.close, self._population, self._state = close, population, state
+        self._experiment = experiment = state.timeline.experiment
         self._policy = load_policy(experiment)
         self._took_part = population.where("last_period", close.period)
         self._rows = rows = self._took_part[population["count"][self._took_part] > 0]
@@ -44,18 +44,18 @@ class Closing:
         self.ballot = cast_ballot(population, self._policy, close.period, rows[self._pooled], self._scores)
 
     def decide(self, ballots: list[Ballot]) -> tuple[list[Decisions], Tally]:
-        standing, arm_count = self._standing, len(self._experiment.arms)
+        state, arm_count = self._state, len(self._experiment.arms)
         self._pool = pool = Pool(ballots)
         self._status = self._status_of(pool)
         ranks = np.full(len(self._rows), np.nan)
         if self._status == "ranked":
             ranks[self._pooled] = pool.ranks(self._scores)
             sample = pool.sample(self._policy, self.close.period)
-            standing.common = self._policy.survey(standing.common, sample, pool.scores)
-            standing.favourite = int(np.argmax([len(scores) for scores in pool.by_arm]))
+            state.common = self._policy.survey(state.common, sample, pool.scores)
+            state.favourite = int(np.argmax([len(scores) for scores in pool.by_arm]))
 
         tally = Tally(
-            events=dict(Counter(standing.events) - Counter(standing.events_before)),
+            events=dict(Counter(state.events) - Counter(state.events_before)),
             enrolled=[],
             expected=[0] * arm_count,
             variance=[0] * arm_count,
@@ -66,15 +66,15 @@ class Closing:
         decisions = [self._decide(part, ranks[part], tally) for part in parts]
         # After the end everyone is on a chosen arm, and their outcomes would only blur the comparison.
         settle_period(self._population, self._took_part, keep=self._status not in ("discarded", "ended"))
-        tally.enrolled, standing.events_before = standing.on_arm, dict(standing.events)
+        tally.enrolled, state.events_before = state.on_arm, dict(state.events)
         return decisions, tally
 
     def summarise(self, tallies: list[Tally]) -> Summary:
-        self._standing.summary = summarise(self._experiment, self.close, self._status, self._pool, tallies)
-        return self._standing.summary
+        self._state.summary = summarise(self._experiment, self.close, self._status, self._pool, tallies)
+        return self._state.summary
 
     def _status_of(self, pool: Pool) -> str:
-        timeline = self._standing.timeline
+        timeline = self._state.timeline
         if timeline.ended is not None:
             return "ended"
         if self.close.discard:
@@ -85,54 +85,50 @@ class Closing:
 
     def _decide(self, part: slice, ranks: Floats, tally: Tally) -> Decisions:
         population, rows, arm_count = self._population, self._rows[part], len(self._experiment.arms)
-        was = population.gather(("arm", "previous_arm", "chances", "count"), rows)
+        was = population.gather(("arm", "previous_arm", "ppm", "count"), rows)
         responses = np.full(len(rows), np.nan) if self.close.discard else self._responses[part]
-        previous = Responses(
-            was["arm"], chance_of(was["chances"], was["arm"]), responses, ranks, was["count"]
-        )
+        previous = Responses(was["arm"], ppm_of(was["ppm"], was["arm"]), responses, ranks, was["count"])
 
         # Unless they are ranked, everyone keeps their arm.
-        arms, chances = was["arm"].copy(), draws.certain_chances(was["arm"], arm_count)
+        arms, ppm = was["arm"].copy(), draws.certain_ppm(was["arm"], arm_count)
         reasons = np.full(len(rows), _REASON_FOR[self._status], np.uint8)
         if self._status != "ended":
             held_out = np.flatnonzero(self._held_out[part] & ~self._overridden[part])
-            reasons[held_out], chances[held_out] = Reason.holdout, draws.even_chances(1, arm_count)
+            reasons[held_out], ppm[held_out] = Reason.holdout, draws.even_ppm(1, arm_count)
         reasons[self._overridden[part]] = Reason.override
 
         if self._status == "ranked":
             pooled = self._pooled[part]
             ranked: slice | Ints = slice(None) if pooled.all() else np.flatnonzero(pooled)
             scores = responses[ranked] * self._experiment.sign
-            chances[ranked], held = self._learn(rows[ranked], was["arm"][ranked], scores, ranks[ranked])
+            ppm[ranked], held = self._learn(rows[ranked], was["arm"][ranked], scores, ranks[ranked])
             seeds = population["seed"][rows[ranked]]
-            arms[ranked] = draws.draw_arms(seeds, self.close.period + 1, chances[ranked])
+            arms[ranked] = draws.draw_arms(seeds, self.close.period + 1, ppm[ranked])
             reasons[ranked] = np.where(held, Reason.caliper, Reason.policy)
             switched = arms != was["arm"]
             tally.switched += int(np.count_nonzero(switched))
             tally.switched_back += int(np.count_nonzero(switched & (arms == was["previous_arm"])))
             tally.held += int(np.count_nonzero(held))
-            _tally_chances(tally, was["chances"][ranked], chances[ranked])
-        return assign(population, self._standing, rows, arms, chances, reasons, self.close.time_s, previous)
+            _tally_probabilities(tally, was["ppm"][ranked], ppm[ranked])
+        return assign(population, self._state, rows, arms, ppm, reasons, self.close.time_s, previous)
 
     def _learn(self, rows: Ints, arms: Ints, scores: Floats, ranks: Floats) -> tuple[Ints, Mask]:
         """The policy's chances after the caliper, and where the caliper changed them."""
-        population, policy, common = self._population, self._policy, self._standing.common
+        population, policy, common = self._population, self._policy, self._state.common
         memory = population.gather(population.memory_fields, rows)
-        chances = draws.to_chances(
-            policy.learn(common, Cohort(self.close.period, arms, scores, ranks, memory))
-        )
+        ppm = draws.to_ppm(policy.learn(common, Cohort(self.close.period, arms, scores, ranks, memory)))
         population.scatter(memory, rows)
         if self._experiment.caliper is None:
-            return chances, np.zeros(len(rows), bool)
+            return ppm, np.zeros(len(rows), bool)
         merits = policy.merits(common, memory)
         # The current arm's own lead is 0, which never beats a caliper.
         lead = np.maximum.reduce(list(merits.T)) - merits[np.arange(len(rows)), arms]
-        staying = draws.to_chances(policy.staying()).take(arms, axis=0)
-        held = (np.round(lead, 9) <= self._experiment.caliper) & (staying != chances).any(axis=1)
-        return np.where(held[:, None], staying, chances), held
+        staying = draws.to_ppm(policy.staying()).take(arms, axis=0)
+        held = (np.round(lead, 9) <= self._experiment.caliper) & (staying != ppm).any(axis=1)
+        return np.where(held[:, None], staying, ppm), held
 
 
-def _tally_chances(tally: Tally, drawn_with: Ints, new: Ints) -> None:
+def _tally_probabilities(tally: Tally, drawn_with: Ints, new: Ints) -> None:
     for arm in range(new.shape[1]):
         chance = drawn_with[:, arm].astype(np.int64)
         tally.expected[arm] += int(chance.sum())

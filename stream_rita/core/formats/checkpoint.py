@@ -13,7 +13,7 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.repeats import Rings
 from stream_rita.core.formats.journal import FORMAT_VERSION, check_version
 from stream_rita.core.settings import Experiment
-from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population
 
@@ -34,9 +34,9 @@ class Position(msgspec.Struct):
     topic_ids: dict[str, str] = {}
 
 
-class Header(msgspec.Struct):
+class Header(msgspec.Struct, rename={"state": "standing"}):
     position: Position
-    standing: Standing
+    state: ShardState
     keys: int  # Individuals and tombstones.
     time_s: float
     close_duration_s: float | None

@@ -56,9 +56,9 @@ class Rejection(msgspec.Struct, gc=False):
     original: str | None
 
 
-def chance_of(chances: Ints, arms: Ints) -> Ints:
+def ppm_of(ppm: Ints, arms: Ints) -> Ints:
     """Each row's chance of its own arm."""
-    own: Ints = chances.take(np.arange(len(arms)) * chances.shape[1] + arms)
+    own: Ints = ppm.take(np.arange(len(arms)) * ppm.shape[1] + arms)
     return own
 
 
@@ -76,7 +76,7 @@ class Responses:
     """The closed period behind some decisions."""
 
     arms: Ints
-    chances: Ints  # Of the arm they were on.
+    ppm: Ints  # Of the arm they were on.
     responses: Floats  # NaN if discarded.
     ranks: Floats  # NaN if not ranked.
     outcomes: Ints
@@ -91,7 +91,7 @@ class Decisions:
     rows: Ints
     individuals: Array
     arms: Ints
-    chances: Ints
+    ppm: Ints
     reasons: Ints
     switched: Mask
     previous: Responses | None = None
@@ -103,14 +103,14 @@ class Decisions:
         names = np.array(self.arm_names, object)
         for start in range(0, len(self), _CHUNK):
             part = slice(start, start + _CHUNK)
-            individuals, chances = self.individuals[part].tolist(), self.chances[part]
+            individuals, ppm = self.individuals[part].tolist(), self.ppm[part]
             decisions = map(
                 Decision,
                 individuals,
                 repeat(self.period),
                 names[self.arms[part]].tolist(),
-                (chance_of(chances, self.arms[part]) / CERTAIN).tolist(),
-                map(_probabilities_type(self.arm_names), *(chances.T / CERTAIN).tolist()),
+                (ppm_of(ppm, self.arms[part]) / CERTAIN).tolist(),
+                map(_probabilities_type(self.arm_names), *(ppm.T / CERTAIN).tolist()),
                 _REASONS[self.reasons[part]].tolist(),
                 self.switched[part].tolist(),
                 self._previous(names, part),
@@ -124,7 +124,7 @@ class Decisions:
             Previous,
             repeat(self.period - 1),
             names[self.previous.arms[part]].tolist(),
-            (self.previous.chances[part] / CERTAIN).tolist(),
+            (self.previous.ppm[part] / CERTAIN).tolist(),
             self.previous.responses[part].tolist(),
             self.previous.ranks[part].tolist(),
             self.previous.outcomes[part].tolist(),

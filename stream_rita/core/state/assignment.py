@@ -15,7 +15,7 @@ from stream_rita.core.settings import BEST, Experiment
 from stream_rita.core.state.population import Population, Reason
 
 
-class Standing(msgspec.Struct):
+class ShardState(msgspec.Struct):
     """All that a shard knows beside its population."""
 
     timeline: Timeline
@@ -46,37 +46,37 @@ def opening(experiment: Experiment, final_arm: int | None, seeds: Array) -> tupl
     count, arm_count = len(seeds), len(experiment.arms)
     if final_arm is not None:
         arms = np.full(count, final_arm, np.uint8)
-        return arms, draws.certain_chances(arms, arm_count), np.full(count, Reason.ended, np.uint8)
+        return arms, draws.certain_ppm(arms, arm_count), np.full(count, Reason.ended, np.uint8)
     reasons = np.where(draws.held_out(seeds, experiment.holdout), Reason.holdout, Reason.enrolled)
-    return draws.first_arms(seeds, arm_count), draws.even_chances(count, arm_count), reasons
+    return draws.first_arms(seeds, arm_count), draws.even_ppm(count, arm_count), reasons
 
 
 def assign(
     population: Population,
-    standing: Standing,
+    state: ShardState,
     rows: Ints,
     arms: Ints,
-    chances: Ints,
+    ppm: Ints,
     reasons: Ints,
     time_s: float,
     previous: Responses | None = None,
 ) -> Decisions:
     """Makes these decisions stand from the open period, dating any switch at `time_s`."""
-    timeline, before = standing.timeline, population["arm"][rows]
+    timeline, before = state.timeline, population["arm"][rows]
     switched = arms != before
-    count_on_arms(standing, before[switched], -1)
-    count_on_arms(standing, arms[switched], +1)
+    count_on_arms(state, before[switched], -1)
+    count_on_arms(state, arms[switched], +1)
     population["switched_at_s"][rows[switched]] = time_s
-    population.scatter({"arm": arms, "previous_arm": before, "chances": chances, "reason": reasons}, rows)
+    population.scatter({"arm": arms, "previous_arm": before, "ppm": ppm, "reason": reasons}, rows)
     population["period"][rows] = timeline.period
     population["response"][rows] = np.nan if previous is None else previous.responses
     population["rank"][rows] = np.nan if previous is None else previous.ranks
     population["changed"][rows] = True
     individuals = population["individual"][rows]
     names = timeline.experiment.arms
-    return Decisions(names, timeline.period, rows, individuals, arms, chances, reasons, switched, previous)
+    return Decisions(names, timeline.period, rows, individuals, arms, ppm, reasons, switched, previous)
 
 
-def count_on_arms(standing: Standing, arms: Ints, change: int) -> None:
-    counts = np.bincount(arms, minlength=len(standing.on_arm))
-    standing.on_arm = (standing.on_arm + change * counts).tolist()
+def count_on_arms(state: ShardState, arms: Ints, change: int) -> None:
+    counts = np.bincount(arms, minlength=len(state.on_arm))
+    state.on_arm = (state.on_arm + change * counts).tolist()

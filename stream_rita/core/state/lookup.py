@@ -10,7 +10,7 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.fields import NAME_LIMIT, WANTED
 from stream_rita.core.formats.checkpoint import Notice, unpack_records
 from stream_rita.core.formats.journal import FORMAT_VERSION
-from stream_rita.core.formats.outputs import chance_of
+from stream_rita.core.formats.outputs import ppm_of
 from stream_rita.core.state.assignment import opening
 from stream_rita.core.state.population import Reason, record_layout
 
@@ -68,14 +68,14 @@ class ArmReader:
     def _stored_arm(self, record: bytes) -> Arm:
         if len(record) < self._size or record[0] != FORMAT_VERSION:
             unpack_records([record], self._layout)  # Raises, and says which it is.
-        _, arm, reason, period, *chances = self._unpack(record)
-        return Arm(self._notice.experiment.arms[arm], period, chances[arm] / draws.CERTAIN, _REASONS[reason])
+        _, arm, reason, period, *ppm = self._unpack(record)
+        return Arm(self._notice.experiment.arms[arm], period, ppm[arm] / draws.CERTAIN, _REASONS[reason])
 
     def _first_arms(self, individuals: list[str]) -> list[Arm]:
         experiment, period = self._notice.experiment, self._notice.period
         seeds = draws.seeds_of(experiment.salt, individuals)
-        arms, chances, reasons = opening(experiment, self._notice.final_arm, seeds)
-        rows = zip(arms.tolist(), chance_of(chances, arms).tolist(), reasons.tolist(), strict=True)
+        arms, ppm, reasons = opening(experiment, self._notice.final_arm, seeds)
+        rows = zip(arms.tolist(), ppm_of(ppm, arms).tolist(), reasons.tolist(), strict=True)
         return [
             Arm(experiment.arms[arm], period, chance / draws.CERTAIN, _REASONS[reason])
             for arm, chance, reason in rows

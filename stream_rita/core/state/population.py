@@ -38,7 +38,7 @@ def record_layout(experiment: Experiment) -> np.dtype[np.void]:
             ("arm", "u1"),
             ("reason", "u1"),
             ("period", "<u4"),
-            ("chances", "<u4", len(experiment.arms)),
+            ("ppm", "<u4", len(experiment.arms)),
             ("switched_at_s", "<f8"),
             # What led to it. NaN where there was no response or no rank.
             ("previous_arm", "u1"),

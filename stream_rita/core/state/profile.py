@@ -8,7 +8,7 @@ import msgspec
 from stream_rita.core import draws
 from stream_rita.core.formats.checkpoint import split_tail, unpack_records
 from stream_rita.core.policies import load_policy
-from stream_rita.core.state.assignment import Standing
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.population import Reason, record_layout
 
 
@@ -39,13 +39,13 @@ class Profile(msgspec.Struct):
     attributes: dict[str, Any]
 
 
-def profile_of(standing: Standing, individual: str, value: bytes) -> Profile:
-    experiment = standing.timeline.experiment
+def profile_of(state: ShardState, individual: str, value: bytes) -> Profile:
+    experiment = state.timeline.experiment
     layout, policy, arms = record_layout(experiment), load_policy(experiment), experiment.arms
     records = unpack_records([value], layout)
     stored = {name: records[name].tolist()[0] for name in layout.names or ()}
-    merits = policy.merits(standing.common, {column[0]: records[column[0]] for column in policy.columns()})
-    probabilities = [chance / draws.CERTAIN for chance in stored["chances"]]
+    merits = policy.merits(state.common, {column[0]: records[column[0]] for column in policy.columns()})
+    probabilities = [chance / draws.CERTAIN for chance in stored["ppm"]]
     return Profile(
         individual=individual,
         arm=arms[stored["arm"]],
@@ -63,6 +63,6 @@ def profile_of(standing: Standing, individual: str, value: bytes) -> Profile:
         last_period=stored["last_period"] or None,
         open_period=Totals(stored["total"], stored["count"], stored["uncredited_count"]),
         lifetime=Totals(stored["lifetime_total"], stored["lifetime_count"], stored["lifetime_uncredited"]),
-        level=stored.get("level") if stored["last_period"] > standing.timeline.discarded else None,
+        level=stored.get("level") if stored["last_period"] > state.timeline.discarded else None,
         attributes=msgspec.json.decode(split_tail(value, layout)[1] or b"{}"),
     )

@@ -58,8 +58,8 @@ def test_every_policy_takes_two_arms():
 def test_individuals_find_the_arm_that_suits_them_and_end_on_it(settings, goal):
     driver, arm_count = Driver(**settings, goal=goal), len(settings["arms"])
     last = play(driver, 8 + 2 * arm_count, 96, lambda values: values if goal == "maximize" else -values)
-    chances = [decision["probabilities"][suited_arm(driver, name)] for name, decision in last.items()]
-    assert np.mean(chances) > 0.8 * (1 - 0.05 * (arm_count - 1))
+    ppm = [decision["probabilities"][suited_arm(driver, name)] for name, decision in last.items()]
+    assert np.mean(ppm) > 0.8 * (1 - 0.05 * (arm_count - 1))
     final = driver.command("end", arm="best")
     assert np.mean([decision["arm"] == suited_arm(driver, name) for name, decision in final.items()]) > 0.9
     assert all(0 <= merit <= 1 for name in final for merit in driver.profile(name).merits.values())
@@ -72,20 +72,20 @@ def test_shards_and_restarts_change_no_decision(settings, monkeypatch):
     play(whole)
     play(split, between=split.restart)
     assert split.histories == whole.histories
-    assert all(shard.standing.common == whole.shards[0].standing.common for shard in split.shards)
+    assert all(shard.state.common == whole.shards[0].state.common for shard in split.shards)
 
 
 def test_no_grouping_of_rows_changes_a_bit(settings):
     driver = Driver(**settings, bounds=[0.01, 0.6])
     play(driver)
     (shard,), random = driver.shards, np.random.default_rng(1)
-    policy, common, population = load_policy(shard.experiment), shard.standing.common, shard.population
+    policy, common, population = load_policy(shard.experiment), shard.state.common, shard.population
     scores, ranks = random.normal(0.5, 1, 60), random.random(60)
 
     def learned(rows):
         memory = population.gather(population.memory_fields, rows)
-        chances = policy.learn(common, Cohort(6, population["arm"][rows], scores[rows], ranks[rows], memory))
-        tables = [chances, policy.merits(common, memory), *memory.values()]
+        ppm = policy.learn(common, Cohort(6, population["arm"][rows], scores[rows], ranks[rows], memory))
+        tables = [ppm, policy.merits(common, memory), *memory.values()]
         return {row: [table[at].tobytes() for table in tables] for at, row in enumerate(rows)}
 
     groups = np.split(random.permutation(60), [1, 2, 2, 5, 13, 30])
@@ -158,7 +158,7 @@ def test_one_extreme_individual_hardly_moves_the_odds_of_199_others(settings, ex
             simulator.send(rows[1:], values[1:])
             simulator.send(rows[: len(first_values)], np.array(first_values, float))
             simulator.close()
-            yield population["chances"][1:200] / 1e6
+            yield population["ppm"][1:200] / 1e6
 
     moves = np.subtract(list(odds_of_others(extreme)), list(odds_of_others()))
     assert np.abs(moves).mean() < 0.01
@@ -201,7 +201,7 @@ def test_a_pause_or_a_discarded_period_teaches_it_nothing(settings):
     play(driver, 3)
 
     def known():
-        return driver.shards[0].standing.common, [driver.profile(str(n)).merits for n in range(60)]
+        return driver.shards[0].state.common, [driver.profile(str(n)).merits for n in range(60)]
 
     before, responses = known(), {str(n): n for n in range(60)}
     driver.close(responses, discard=True)

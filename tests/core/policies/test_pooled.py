@@ -24,7 +24,7 @@ def played(world, policy="pooled", change=lambda period: None):
 
 
 def model_of(track):
-    return Model.of(track.system.simulator.shard.standing.common, track.system.arm_count)
+    return Model.of(track.system.simulator.shard.state.common, track.system.arm_count)
 
 
 def avoidable(track):
@@ -111,7 +111,7 @@ def test_merits_are_shares_of_the_ranking():
     shard = played(world).system.simulator.shard
     population, rows = shard.population, np.arange(world.individuals)
     memory = population.gather(population.memory_fields, rows)
-    merits = load_policy(shard.experiment).merits(shard.standing.common, memory)
+    merits = load_policy(shard.experiment).merits(shard.state.common, memory)
     assert np.abs(merits[rows, population["previous_arm"][rows]] - population["rank"][rows]).mean() < 0.05
 
 
@@ -124,7 +124,7 @@ def test_the_upper_bound_passes_its_excess_to_the_next_best_arm():
     for period in realisation.periods():
         simulator.send(rows, period.under(simulator.arms(rows)))
         simulator.close()
-    chances = simulator.shard.population["chances"][rows] / 1e6
+    chances = simulator.shard.population["ppm"][rows] / 1e6
     assert chances.min() >= 0.05 and chances.max() <= 0.4
     assert chances.mean(axis=0) == pytest.approx([0.05, 0.4, 0.15, 0.4], abs=0.005)
 
