@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from stream_rita.backends.inbox import WAIT_S, Inbox, read_batches
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.ports import Log
-from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import RitaError
 from stream_rita.core.records import Records, Topic
 

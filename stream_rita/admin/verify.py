@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from stream_rita.admin.matching import Difference, Matcher, changed_fields, quoted
+from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.ports import Log, Moved, Store
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, Header, Position, take_changes, unpack_records
@@ -53,7 +54,8 @@ class Verifier:
     ) -> None:
         self._log, self._stores, self._experiment, self._sleep = log, stores, first_settings, sleep
         self._replicas = [
-            Replica(log, Shard.at_start(first_settings, number), Position()) for number in range(len(stores))
+            Replica(log, Shard.at_start(first_settings, number, ownership(number, len(stores))), Position())
+            for number in range(len(stores))
         ]
         self.report = Report(0, 0, 0, 0, ["absent"] * len(stores))
 

@@ -41,7 +41,7 @@ def show(
     import msgspec
 
     from stream_rita.backends.connection import refuse_fixed_changes
-    from stream_rita.core.draws import shard_of
+    from stream_rita.backends.partitioning import shard_of
     from stream_rita.core.state.profile import profile_of
 
     connection = connect(config)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from confluent_kafka import murmur2
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from stream_rita.core.arrays import Array, Floats, Ints, Mask
@@ -19,11 +18,6 @@ def seeds_of(salt: str, individuals: Sequence[str]) -> Array:
 
 def tombstone_of(salt: str, individual: str) -> bytes:
     return xxh3_128_digest(individual.encode(), xxh3_64_intdigest(salt.encode()))
-
-
-def shard_of(individual: str, shards: int) -> int:
-    """The shard that Java's partitioner sends this key to, for any multiple of `shards` partitions."""
-    return murmur2(individual.encode(), shards)
 
 
 def mix(seeds: Array, draw: int) -> Array:

@@ -9,7 +9,6 @@ from stream_rita.core.policies import load_policy
 # Far above any real score, and low enough that no sum or square of values overflows.
 VALUE_LIMIT = 1e100
 MOST_SHARDS = 64
-MOST_ARMS = 100  # An arm is stored in one signed byte.
 BEST = "best"
 FIXED = ("name", "arms", "measure", "salt", "policy", "goal", "holdout", "shards")
 
@@ -22,7 +21,7 @@ class Experiment(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")
-    arms: tuple[Arm, ...] = Field(max_length=MOST_ARMS)
+    arms: tuple[Arm, ...]
     measure: Literal["level", "mean", "sum"]
     salt: str = Field(default="", max_length=1000)
     policy: str = "rita"

@@ -8,7 +8,7 @@ import numpy as np
 from stream_rita.core import draws
 from stream_rita.core.arrays import Ints
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.events.admission import admit
+from stream_rita.core.events.admission import Owns, admit
 from stream_rita.core.events.crediting import credit, drop_responses, settle_period
 from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.fields import Problem
@@ -27,13 +27,13 @@ Output = Decisions | Rejections
 
 
 class Shard:
-    def __init__(self, number: int, state: ShardState, population: Population) -> None:
-        self.number, self.state, self.population = number, state, population
+    def __init__(self, number: int, state: ShardState, population: Population, owns: Owns) -> None:
+        self.number, self.state, self.population, self._owns = number, state, population, owns
         self.timeline = state.timeline
 
     @classmethod
-    def at_start(cls, experiment: Experiment, number: int = 0) -> Self:
-        return cls(number, ShardState.at_start(experiment), Population(experiment))
+    def at_start(cls, experiment: Experiment, number: int = 0, owns: Owns = lambda _: True) -> Self:
+        return cls(number, ShardState.at_start(experiment), Population(experiment), owns)
 
     @property
     def experiment(self) -> Experiment:
@@ -72,7 +72,9 @@ class Shard:
     def _take_outcomes(self, records: Records) -> list[Output]:
         population, outputs = self.population, list[Output]()
         events = decode_events(records.values.tolist(), records.timestamps_ms, self.experiment)
-        admission = admit(population, events, records.timestamps_ms, self.number, self.experiment.shards)
+        admission = admit(
+            population, events, records.timestamps_ms, self._owns if self.experiment.shards > 1 else None
+        )
         if admission.newcomers:
             outputs.append(self.enroll(admission.newcomers))
         population["changed"][admission.described] = True
@@ -108,9 +110,6 @@ class Shard:
         reasons = Counter(problem.reason for problem in ordered)
         self.state.rejections = dict(Counter(self.state.rejections) + reasons)
         return Rejections(f"{self.experiment.name}.{topic}", records[np.array(positions)], ordered)
-
-    def _owns(self, individual: str) -> bool:
-        return draws.shard_of(individual, self.experiment.shards) == self.number
 
     def _override(self, record: Record, individual: str, arm: str | None) -> list[Output]:
         population, outputs = self.population, list[Output]()

@@ -18,9 +18,9 @@ from starlette.routing import Route
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from xxhash import xxh3_64_hexdigest
 
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.config import Config
-from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.state.lookup import Arm, individual_of
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import structlog
 
+from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Store, Superseded
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Changes, Header, Notice, restore, take_changes
@@ -40,7 +41,20 @@ def load(store: Store, number: int) -> Generator[None, None, Loaded | None]:
                 restore(population, chunk)
                 yield
             whole = len(population) + len(population.tombstones) == header.keys
-            return Loaded(stored.stamp, header, Shard(number, header.state, population)) if whole else None
+            return (
+                Loaded(
+                    stored.stamp,
+                    header,
+                    Shard(
+                        number,
+                        header.state,
+                        population,
+                        ownership(number, header.state.timeline.experiment.shards),
+                    ),
+                )
+                if whole
+                else None
+            )
 
 
 class _Write(NamedTuple):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import structlog
 
 from stream_rita.backends.inbox import WAIT_S, Taken
+from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.ports import Log, Stamp, Store
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.checkpoint import Header, Position
@@ -76,7 +77,13 @@ class Runner:
             loaded = self._if_ours(loaded)
             if loaded is None:  # Whatever is there is in part, or of another journal, and unfit for lookups.
                 self._store.withdraw()
-            shard = loaded.shard if loaded else Shard.at_start(self._first_settings, self.number)
+            shard = (
+                loaded.shard
+                if loaded
+                else Shard.at_start(
+                    self._first_settings, self.number, ownership(self.number, self._first_settings.shards)
+                )
+            )
             position = loaded.header.position if loaded else Position()
             self._replica = resources.enter_context(closing(Replica(self._log, shard, position)))
             yield from self._catch_up()

@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.core import draws
 from tests.support.driver import Driver
 
@@ -54,7 +55,7 @@ def test_the_mix_is_splitmix64():
 )
 def test_shards_follow_javas_partitioner(key, java_hash):
     for shards in (1, 2, 3, 4, 6):
-        assert draws.shard_of(key, shards) == (java_hash & 0x7FFFFFFF) % 12 % shards
+        assert shard_of(key, shards) == (java_hash & 0x7FFFFFFF) % 12 % shards
 
 
 def test_a_decision_uses_the_draw_of_the_period_it_holds_for(seeds):
@@ -81,7 +82,7 @@ def test_periods_salts_holdout_shards_and_neighbours_are_independent(seeds):
         *(draw(seeds, period, 0.5, 0.5) for period in (2, 3, 4, 1000)),
         draws.first_arms(draws.seeds_of("hints2", NAMES), 2),
         draws.held_out(seeds, 0.5),
-        np.array([draws.shard_of(name, 2) for name in NAMES]),
+        np.array([shard_of(name, 2) for name in NAMES]),
     ]
     for one, other in combinations(coins, 2):
         assert_share((one == 1) & (other == 1), 0.25)

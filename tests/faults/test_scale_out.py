@@ -2,7 +2,7 @@
 
 import json
 
-from stream_rita.core.draws import shard_of
+from stream_rita.backends.partitioning import shard_of
 from tests.faults.checking import assert_fault_free
 from tests.support.streams import random_log
 

@@ -5,7 +5,7 @@ import random
 import sys
 from itertools import count
 
-from stream_rita.core.draws import shard_of
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.events.timeline import Settings
 from stream_rita.core.formats.journal import FORMAT_VERSION
 from stream_rita.core.settings import Experiment

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from stream_rita.admin.verify import Verifier
-from stream_rita.core.draws import shard_of
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.formats.checkpoint import Notice
 from stream_rita.core.formats.journal import FORMAT_VERSION, unpack
 from stream_rita.core.state.lookup import ArmReader

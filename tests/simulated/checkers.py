@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import lru_cache
 from itertools import chain
 
+from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.formats import journal
@@ -29,7 +30,9 @@ class Model:
     def __init__(self, experiment, plans, offsets_wanted):
         self.published = defaultdict(list)
         self.states = [{} for _ in plans]  # Standing and records, by journal offset. The last is at None.
-        shards = [Shard.at_start(experiment, number) for number in range(len(plans))]
+        shards = [
+            Shard.at_start(experiment, number, ownership(number, len(plans))) for number in range(len(plans))
+        ]
         runs = list(map(self._run, shards, plans, offsets_wanted))
         while any(closings := [next(run, None) for run in runs]):
             assert all(closings), "The shards closed different periods."

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.ports import TopicInfo
-from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.records import Record, Records
 

@@ -9,8 +9,8 @@ import pytest
 
 from stream_rita.admin import verify
 from stream_rita.admin.matching import Difference, Matcher
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.store import RedisStore, keys_of
-from stream_rita.core.draws import shard_of
 from stream_rita.core.settings import Experiment
 from stream_rita.worker.runner import Runner
 from tests.simulated.log import MemoryLog

@@ -4,9 +4,9 @@ import json
 from collections import Counter, defaultdict
 from itertools import count, groupby
 
+from stream_rita.backends.partitioning import ownership, shard_of
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.ranking import Ballot
-from stream_rita.core.draws import shard_of
 from stream_rita.core.formats import checkpoint, journal
 from stream_rita.core.records import Record, Records
 from stream_rita.core.settings import Experiment
@@ -26,7 +26,10 @@ class Driver:
     def __init__(self, **settings):
         self.settings = BASIC_SETTINGS | settings
         experiment = Experiment(**self.settings)
-        self.shards = [Shard.at_start(experiment, number) for number in range(experiment.shards)]
+        self.shards = [
+            Shard.at_start(experiment, number, ownership(number, experiment.shards))
+            for number in range(experiment.shards)
+        ]
         self.stores = [{} for _ in self.shards]
         self.decisions, self.summaries, self.rejected = [], [], []
         self.now_ms = START_MS
@@ -87,7 +90,7 @@ class Driver:
             state = _stored(self.shards[number].state, ShardState)
             population = Population(state.timeline.experiment)
             checkpoint.restore(population, dict(sorted(store.items())))  # Redis keeps no order.
-            self.shards[number] = Shard(number, state, population)
+            self.shards[number] = Shard(number, state, population, ownership(number, len(self.shards)))
 
     def profile(self, individual):
         """What a lookup sees after a checkpoint, or None."""

@@ -1,9 +1,9 @@
 """Looks arms up in Redis, for `serve` and the Python client."""
 
 from stream_rita.backends.connection import refuse_fixed_changes
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, RedisStore, connect_redis
 from stream_rita.config import Config
-from stream_rita.core.draws import shard_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Notice
 from stream_rita.core.formats.journal import unpack

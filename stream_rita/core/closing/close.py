@@ -51,7 +51,7 @@ class Closing:
         if self._status == "ranked":
             ranks[self._pooled] = pool.ranks(self._scores)
             sample = pool.sample(self._policy, self.close.period)
-            state.common = self._policy.survey(state.common, sample, pool.scores)
+            state.common = self._policy.survey(state.common, sample)
             state.favourite = int(np.argmax([len(scores) for scores in pool.by_arm]))
 
         tally = Tally(

@@ -1,16 +1,18 @@
 """Finds the row for each event of a batch, following enrolments and forgets in log order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from stream_rita.core import draws
 from stream_rita.core.arrays import Ints
 from stream_rita.core.events import fields
 from stream_rita.core.events.decoding import Events
 from stream_rita.core.events.fields import Problem, Refused
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population
+
+Owns = Callable[[str], bool]  # Whether an individual belongs to this shard.
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Admission:
     described: list[int] = field(default_factory=list)  # Rows with new attributes.
 
 
-def admit(population: Population, events: Events, timestamps_ms: Ints, shard: int, shards: int) -> Admission:
+def admit(population: Population, events: Events, timestamps_ms: Ints, owns: Owns | None) -> Admission:
     """Adds to `events.problems` the newcomers that do not belong on this shard."""
     names, moved = events.individuals, dict[str, int]()  # The rows that this batch has given and taken.
     admission = Admission(population.find(names))
@@ -39,9 +41,9 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, shard: in
     def settle(position: int, found: int) -> int:
         name = names[position]
         row = moved.get(name, found)
-        if row == NO_ROW and (shards > 1 or len(name) > fields.NAME_LIMIT):
+        if row == NO_ROW and (owns or len(name) > fields.NAME_LIMIT):
             try:
-                _check_newcomer(name, shard, shards)
+                _check_newcomer(name, owns)
             except Refused as refused:
                 events.problems[position] = refused.problem
                 return NO_ROW
@@ -68,8 +70,9 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, shard: in
     return admission
 
 
-def _check_newcomer(name: str, shard: int, shards: int) -> None:
-    if draws.shard_of(fields.name_of(name), shards) != shard:
+def _check_newcomer(name: str, owns: Owns | None) -> None:
+    fields.name_of(name)
+    if owns and not owns(name):
         raise Refused(
             Problem(
                 "wrong_partition",

@@ -4,15 +4,12 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
-from stream_rita.core.policies.base import Policy
-
-if TYPE_CHECKING:
-    from stream_rita.core.settings import Experiment
+from stream_rita.core.policies.base import Policy, PolicySettings
 
 POLICIES = sorted(module.name for module in pkgutil.iter_modules(__path__) if module.name != "base")
 
 
-def load_policy(experiment: "Experiment") -> Policy:
+def load_policy(experiment: PolicySettings) -> Policy:
     if experiment.policy not in POLICIES:
         raise ValueError(f"policy {experiment.policy!r} is unknown; choose from {', '.join(POLICIES)}")
     policy: type[Policy] = importlib.import_module(f"{__name__}.{experiment.policy}").POLICY

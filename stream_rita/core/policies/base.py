@@ -2,15 +2,25 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from stream_rita.core.arrays import Columns, Floats, Ints
 
-if TYPE_CHECKING:
-    from stream_rita.core.settings import Experiment
-
 # What a policy has learned about the population as a whole. Empty at first, and the same on every shard.
 Common = list[float]
+
+
+class PolicySettings(Protocol):
+    """The part of an experiment's settings that a policy may read."""
+
+    @property
+    def policy(self) -> str: ...
+
+    @property
+    def arms(self) -> tuple[str, ...]: ...
+
+    @property
+    def bounds(self) -> tuple[float, float]: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ class Policy(ABC):
 
     sample_size: ClassVar[int] = 0
 
-    def __init__(self, experiment: "Experiment") -> None:
+    def __init__(self, experiment: PolicySettings) -> None:
         """Raises ValueError for settings that the policy cannot serve."""
         self.experiment = experiment
 
@@ -40,11 +50,11 @@ class Policy(ABC):
     def columns(self) -> list[tuple[Any, ...]]:
         """Its memory of one individual, as little-endian numpy fields. All zeros knows nothing."""
 
-    def survey(self, common: Common, sample: Cohort, scores: Floats) -> Common:
+    def survey(self, common: Common, sample: Cohort) -> Common:
         """Learns about the population, before `learn` sees the period.
 
-        `sample` is up to `sample_size` of the ranked, drawn afresh each period, and `scores` is everyone's,
-        sorted. Neither depends on the number of shards.
+        `sample` is up to `sample_size` of the ranked, drawn afresh each period. It does not depend on
+        the number of shards.
         """
         return common
 

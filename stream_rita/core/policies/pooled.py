@@ -13,15 +13,12 @@ square roots, and adds arms up with `_total`, so that no grouping of rows can ch
 import math
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats, Ints
-from stream_rita.core.policies.base import Cohort, Common, Policy
-
-if TYPE_CHECKING:
-    from stream_rita.core.settings import Experiment
+from stream_rita.core.policies.base import Cohort, Common, Policy, PolicySettings
 
 MOST_ARMS = 8
 
@@ -303,7 +300,7 @@ def _rescaled(model: Model, scores: Floats) -> Model:
 class Pooled(Policy):
     sample_size = 2048
 
-    def __init__(self, experiment: "Experiment") -> None:
+    def __init__(self, experiment: PolicySettings) -> None:
         self._arms = arms = len(experiment.arms)
         low, high = experiment.bounds
         if arms > MOST_ARMS:
@@ -320,7 +317,7 @@ class Pooled(Policy):
     def columns(self) -> list[tuple[Any, ...]]:
         return [("weight", "<f4", self._arms), ("mean", "<f4", self._arms), ("tried_in", "<u4", self._arms)]
 
-    def survey(self, common: Common, sample: Cohort, scores: Floats) -> Common:
+    def survey(self, common: Common, sample: Cohort) -> Common:
         model = _rescaled(Model.of(common, self._arms), sample.scores)
         return Evidence(model, sample).update(model).common() if model.unit else common
 

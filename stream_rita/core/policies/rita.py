@@ -5,21 +5,18 @@ treatment effects", npj Science of Learning, article s41539-021-00117-4. Ranking
 arm gives it a probability of 0.6, and doing so again gives 0.72.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats
-from stream_rita.core.policies.base import Cohort, Common, Policy
-
-if TYPE_CHECKING:
-    from stream_rita.core.settings import Experiment
+from stream_rita.core.policies.base import Cohort, Common, Policy, PolicySettings
 
 UNTRIED_RANK = 0.5
 
 
 class Rita(Policy):
-    def __init__(self, experiment: "Experiment") -> None:
+    def __init__(self, experiment: PolicySettings) -> None:
         if len(experiment.arms) != 2:
             raise ValueError(
                 f"RITA is defined for two arms, and arms names {len(experiment.arms)}; "
