@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from stream_rita.backends.watching import Summaries
-from stream_rita.core.events.timeline import Boundary
+from stream_rita.core.events.commands import Boundary
 from tests.support.live import Live
 
 SHIPPED_SESSIONS = {"session.timeout.ms": 8000, "heartbeat.interval.ms": 500}

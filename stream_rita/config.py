@@ -3,17 +3,13 @@
 import difflib
 import os
 import tomllib
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin
 from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo
 
 import redis.connection
-from cronsim import CronSim, CronSimError
 from pydantic import (
     BaseModel,
-    ConfigDict,
     Field,
     SecretStr,
     ValidationError,
@@ -24,8 +20,9 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from stream_rita.core.errors import RitaError
-from stream_rita.core.mapping.mapper import tree_of
-from stream_rita.core.settings import Experiment
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.mapping.source import Source
+from stream_rita.core.settings import Experiment, Retention, Schedule, Table
 
 ENV_PREFIX = "STREAM_RITA_"
 CONFIG_LIMIT_BYTES = 1024 * 1024
@@ -33,11 +30,7 @@ USUAL_PARTITIONS = 12
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
-
-
-class RedisConfig(_Table):
+class RedisConfig(Table):
     url: SecretStr = SecretStr("redis://localhost:6379/0")
 
     @field_validator("url")
@@ -58,70 +51,18 @@ class RedisConfig(_Table):
         return url
 
 
-class TopicsConfig(_Table):
+class TopicsConfig(Table):
     """How missing topics are created."""
 
     partitions: int | None = Field(default=None, ge=1, le=4096)
     replication: int | None = Field(default=None, ge=1)
-    retention_days: float | None = Field(default=None, gt=0, le=100_000)
+    retention_days: Retention | None = None
 
 
-class ScheduleConfig(_Table):
-    cron: str
-    timezone: ZoneInfo = ZoneInfo("UTC")
+class SourceConfig(Source):
+    """The `[source]` table. The registry's settings hold secrets, so they are never recorded."""
 
-    @field_validator("cron")
-    @classmethod
-    def _is_cron(cls, cron: str) -> str:
-        try:
-            next(CronSim(cron, datetime.now()))
-        except (CronSimError, StopIteration) as error:
-            raise ValueError(f'{str(error) or "it never fires"}; "0 0 * * *" is every midnight') from None
-        return cron
-
-
-class SourceFields(_Table):
-    """Where each outcome field is in the app's event, as a path with dots."""
-
-    individual: str
-    value: str
-    time: str | None = None
-    arm: str | None = None
-    id: str | None = None
-
-    @property
-    def paths(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True)
-
-
-class SourceConfig(_Table):
-    """The app's own topic, which `relay` reads."""
-
-    topic: str = Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")
-    fields: SourceFields
-    where: dict[str, tuple[Any, ...]] = {}  # The values that each path may have.
     schema_registry: dict[str, SecretStr] | None = None
-
-    @field_validator("where", mode="before")
-    @classmethod
-    def _values_by_path(cls, given: Any) -> Any:
-        """TOML nests `result.kind = "quiz"`, unless the key is in quotes."""
-        if not isinstance(given, dict):
-            return given
-        flat: dict[str, Any] = {}
-        for key, wanted in given.items():
-            if isinstance(wanted, dict) and wanted:
-                flat |= cls._values_by_path({f"{key}.{inner}": value for inner, value in wanted.items()})
-                continue
-            flat[key] = wanted if isinstance(wanted, list | tuple) else [wanted]
-            if not flat[key] or not all(isinstance(value, str | int | float) for value in flat[key]):
-                raise ValueError(f"give {key} text, a number, true or false, or a list of those to match")
-        return flat
-
-    @model_validator(mode="after")
-    def _paths_fit(self) -> Self:
-        tree_of([*self.fields.paths.values(), *self.where])
-        return self
 
     @field_validator("schema_registry", mode="before")
     @classmethod
@@ -129,8 +70,12 @@ class SourceConfig(_Table):
         given = {"url": given} if isinstance(given, str) else given
         return dotted(given) if isinstance(given, dict) else given
 
+    @property
+    def recorded(self) -> Source:
+        return Source(**{name: getattr(self, name) for name in Source.model_fields})
 
-class ServeConfig(_Table):
+
+class ServeConfig(Table):
     token: Annotated[SecretStr, Field(min_length=1)] | None = None
 
     @field_validator("token")
@@ -155,7 +100,7 @@ class Config(BaseSettings):
     kafka: dict[str, SecretStr] = Field(default={}, validate_default=True)
     redis: RedisConfig = RedisConfig()
     topics: TopicsConfig = TopicsConfig()
-    schedule: ScheduleConfig | None = None
+    schedule: Schedule | None = None
     source: SourceConfig | None = None
     serve: ServeConfig = ServeConfig()
 
@@ -180,6 +125,12 @@ class Config(BaseSettings):
     def partitions(self) -> int:
         """For `.outcomes` and `.decisions`: by default the first multiple of `shards` from 12."""
         return self.topics.partitions or USUAL_PARTITIONS + -USUAL_PARTITIONS % self.experiment.shards
+
+    @property
+    def settings(self) -> Settings:
+        """The part of this config that is recorded in `.control`."""
+        source = self.source.recorded if self.source else None
+        return Settings(self.experiment, source, self.schedule, self.topics.retention_days)
 
     @property
     def kafka_settings(self) -> dict[str, str]:

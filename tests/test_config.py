@@ -159,7 +159,7 @@ def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
         (MINIMAL.replace('"B"', '"B", "C"'), "RITA is defined for two arms"),
         (MINIMAL.replace('"B"', '"A"'), "two different arms"),
         (MINIMAL.replace('"B"', '"best"'), "give that arm another name"),
-        (MINIMAL.replace('"B"', ", ".join(f'"{number}"' for number in range(100))), "at most 100"),
+        (MINIMAL.replace('"B"', ", ".join(f'"{number}"' for number in range(100))), "defined for two arms"),
         (MINIMAL + 'policy = "os"', "policy 'os' is unknown"),
         (MINIMAL + "caliper = false", "leave it out"),
         (MINIMAL + "caliper = nan", "experiment.caliper"),

@@ -12,8 +12,8 @@ from stream_rita.backends.ports import Moved
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.events.commands import Forget
 from stream_rita.core.events.decoding import decode_events
-from stream_rita.core.events.timeline import Forget
 from stream_rita.core.formats.checkpoint import Header, restore
 from stream_rita.core.formats.journal import unpack
 from stream_rita.core.records import Records, Topic

@@ -5,10 +5,12 @@ from functools import cached_property
 from stream_rita.backends.inbox import read_control
 from stream_rita.backends.kafka import KafkaLog, Sender, prepare_topics
 from stream_rita.backends.kafka.log import TOPICS
-from stream_rita.backends.redis.store import RedisStore, connect_redis
+from stream_rita.backends.redis.client import connect_redis
+from stream_rita.backends.redis.store import RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.timeline import Command, Timeline, timeline_of
+from stream_rita.core.events.commands import Command
+from stream_rita.core.events.timeline import Timeline, timeline_of
 from stream_rita.core.formats.checkpoint import Header
 from stream_rita.core.settings import Experiment
 

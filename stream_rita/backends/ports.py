@@ -51,6 +51,9 @@ class Writer(Protocol):
 
     def publish(self, topic: Topic, messages: Messages) -> None: ...
 
+    def append(self, topic: Topic, values: Iterable[bytes]) -> None:
+        """Like `publish`, for a topic that has a partition for each shard: writes to this shard's."""
+
     def commit(self, journal: list[bytes]) -> int:
         """Commits what was published with these journal entries, and returns the journal's next offset."""
 

@@ -8,7 +8,7 @@ from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.core.closing.summary import Summary, decode_summary
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.events.timeline import Boundary
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.records import Topic
 
 NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a failure.

@@ -17,21 +17,21 @@ from stream_rita.cli.common import (
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
-    from stream_rita.core.events.timeline import Command
+    from stream_rita.core.events.commands import Command
 
 Individual = Annotated[str, typer.Argument(callback=checked_individual)]
 
 
 def pause(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
     """Stop learning. Arms stand, and responses are still published."""
-    from stream_rita.core.events.timeline import Pause
+    from stream_rita.core.events.commands import Pause
 
     _send(config, Pause(), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
 
 
 def resume(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
     """Learn again from the next close."""
-    from stream_rita.core.events.timeline import Resume
+    from stream_rita.core.events.commands import Resume
 
     _send(config, Resume(), as_json, "Resumed.")
 
@@ -44,7 +44,7 @@ def override(
     as_json: JsonOption = False,
 ) -> None:
     """Keep one individual on an arm, whatever else holds."""
-    from stream_rita.core.events.timeline import Override
+    from stream_rita.core.events.commands import Override
 
     if clear == (arm is not None):
         raise typer.BadParameter("give either an ARM or --clear")
@@ -58,7 +58,7 @@ def forget(
     individual: Individual, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
 ) -> None:
     """Remove an individual's state, and drop their later outcomes."""
-    from stream_rita.core.events.timeline import Forget
+    from stream_rita.core.events.commands import Forget
 
     done = f"Forgetting {printable(individual)}. Their records stay in Kafka until they age out."
     _send(config, Forget(individual), as_json, done)
@@ -70,7 +70,7 @@ def end(
     as_json: JsonOption = False,
 ) -> None:
     """End the experiment for good, and give everyone their final arm."""
-    from stream_rita.core.events.timeline import End
+    from stream_rita.core.events.commands import End
 
     _send(config, End(arm), as_json, "Ended. Keep a worker running, so that newcomers get the final arm.")
 
@@ -78,8 +78,8 @@ def end(
 def _send(config: Path, command: "Command", as_json: bool, done: str) -> None:
     import msgspec
 
+    from stream_rita.core.events.commands import Pause, Resume
     from stream_rita.core.events.fields import Problem
-    from stream_rita.core.events.timeline import Pause, Resume
     from stream_rita.core.records import Record
 
     connection = connect(config)

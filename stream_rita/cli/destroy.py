@@ -15,7 +15,8 @@ def destroy(
 ) -> None:
     """Delete the experiment's six topics, its relay's offsets and its Redis keys, for good."""
     from stream_rita.backends.kafka.topics import delete_topics
-    from stream_rita.backends.redis.store import RedisStore, connect_redis
+    from stream_rita.backends.redis.client import connect_redis
+    from stream_rita.backends.redis.store import RedisStore
     from stream_rita.core.settings import MOST_SHARDS
     from stream_rita.relay.transactions import delete_relay_group
 

@@ -1,7 +1,10 @@
 """The settings of one experiment."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from stream_rita.core.policies import load_policy
@@ -13,6 +16,31 @@ BEST = "best"
 FIXED = ("name", "arms", "measure", "salt", "policy", "goal", "holdout", "shards")
 
 Arm = Annotated[str, StringConstraints(min_length=1, max_length=100)]
+
+
+Retention = Annotated[float, Field(gt=0, le=100_000)] | Literal["unlimited"]  # In days.
+
+
+class Table(BaseModel):
+    """One table of the config. Errors quote no value, because some are secrets."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Schedule(Table):
+    """The `[schedule]` table."""
+
+    cron: str
+    timezone: ZoneInfo = ZoneInfo("UTC")
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        try:
+            next(CronSim(cron, datetime.now()))
+        except (CronSimError, StopIteration) as error:
+            raise ValueError(f'{str(error) or "it never fires"}; "0 0 * * *" is every midnight') from None
+        return cron
 
 
 class Experiment(BaseModel):
@@ -90,11 +118,11 @@ class Experiment(BaseModel):
         )
 
 
-def to_plain(experiment: Experiment) -> dict[str, Any]:
+def to_plain(settings: BaseModel) -> dict[str, Any]:
     """msgspec's `enc_hook` for settings inside a record."""
-    return experiment.model_dump(mode="json")
+    return settings.model_dump(mode="json")
 
 
-def from_plain(_kind: type, plain: Any) -> Experiment:
-    """msgspec's `dec_hook` for settings inside a record."""
-    return Experiment.model_validate(plain)
+def from_plain(kind: type[BaseModel], plain: Any) -> Any:
+    """msgspec's `dec_hook` for settings inside a record. A later release may have added some."""
+    return kind.model_validate(plain, extra="ignore")

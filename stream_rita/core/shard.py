@@ -9,10 +9,11 @@ from stream_rita.core import draws
 from stream_rita.core.arrays import Ints
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.events.admission import Owns, admit
+from stream_rita.core.events.commands import End, Forget, Override
 from stream_rita.core.events.crediting import credit, drop_responses, settle_period
 from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.fields import Problem
-from stream_rita.core.events.timeline import Close, End, Forget, Override
+from stream_rita.core.events.timeline import Close
 from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.policies import load_policy
 from stream_rita.core.records import Record, Records, Topic

@@ -15,9 +15,10 @@ from stream_rita.backends.watching import Summaries, Tail, wait_for_checkpoints
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.summary import FATES, Summary
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.decoding import Event
 from stream_rita.core.events.fields import iso_time
-from stream_rita.core.events.timeline import Boundary, Timeline
+from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import Rct, System
 from stream_rita.study.logfile import OutcomeLog

@@ -10,8 +10,8 @@ import numpy as np
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.summary import Summary, Tally
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.crediting import credit
-from stream_rita.core.events.timeline import Boundary
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment

@@ -10,15 +10,16 @@ from cronsim import CronSim
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import read_control
-from stream_rita.config import ScheduleConfig
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.fields import iso_time
-from stream_rita.core.events.timeline import Boundary, timeline_of
+from stream_rita.core.events.timeline import timeline_of
+from stream_rita.core.settings import Schedule
 
 _RESEND_AFTER_S = 30.0
 logger = structlog.get_logger()
 
 
-def ticks_after(schedule: ScheduleConfig, time_s: float) -> Iterator[float]:
+def ticks_after(schedule: Schedule, time_s: float) -> Iterator[float]:
     """Like cron: a time that daylight saving skips fires after the gap, and one it repeats fires once."""
     start = datetime.fromtimestamp(time_s // 60 * 60 - 1, schedule.timezone)
     seconds = sorted(CronSim(schedule.cron, start).seconds)
@@ -33,7 +34,7 @@ def ticks_after(schedule: ScheduleConfig, time_s: float) -> Iterator[float]:
 class Scheduler:
     """Keeps no state of its own: `.control` says whether a tick has been served, so any worker may run it."""
 
-    def __init__(self, connection: Connection, schedule: ScheduleConfig) -> None:
+    def __init__(self, connection: Connection, schedule: Schedule) -> None:
         self._connection, self._schedule = connection, schedule
         self._look_at_s = 0.0
 

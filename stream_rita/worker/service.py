@@ -12,10 +12,10 @@ import structlog
 from stream_rita.backends.connection import Connection, refuse_fixed_changes
 from stream_rita.backends.inbox import read_control
 from stream_rita.backends.kafka import Membership, prepare_topics
-from stream_rita.backends.redis.store import connect_redis, refuse_eviction
+from stream_rita.backends.redis.client import connect_redis, refuse_eviction
 from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.events.timeline import Settings, first_settings, timeline_of
+from stream_rita.core.events.timeline import first_settings, timeline_of
 from stream_rita.core.settings import Experiment
 from stream_rita.replica import continuity
 from stream_rita.runtime.retrying import Service
@@ -148,10 +148,10 @@ class Worker(Service):
         refuse_fixed_changes(experiment, timeline.experiment)
         topics = continuity.current_topics(log, experiment, {})
         # Only once a process: after that, a record that differs is a newer worker's.
-        changed = starting and experiment != (timeline.coming or timeline.experiment)
+        changed = starting and self.config.settings != timeline.recorded
         if changed or first_settings(control) is None:
             logger.info("Recording the settings.", from_next_boundary=changed)
-            connection.command(Settings(experiment))
+            connection.command(self.config.settings)
             control = read_control(log)
         first = first_settings(control)
         if first is None:

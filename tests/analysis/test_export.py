@@ -9,7 +9,8 @@ from stream_rita.analysis import export_files
 from stream_rita.analysis.export import export
 from stream_rita.analysis.export_files import Files, database, open_export
 from stream_rita.backends.ports import Moved
-from stream_rita.backends.redis.store import RedisStore, connect_redis, keys_of
+from stream_rita.backends.redis.client import connect_redis
+from stream_rita.backends.redis.store import RedisStore, keys_of
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment
 from stream_rita.study.simulation import Simulator

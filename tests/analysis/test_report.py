@@ -15,7 +15,7 @@ from stream_rita.cli import app
 from stream_rita.cli.demo import write_report
 from stream_rita.cli.report import make_report
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.timeline import Boundary, End
+from stream_rita.core.events.commands import Boundary, End
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard

@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stream_rita.core.events.timeline import Settings, timeline_of
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.events.timeline import timeline_of
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from tests.support.driver import BASIC_SETTINGS, Driver

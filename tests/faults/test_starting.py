@@ -10,7 +10,8 @@ from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
 from stream_rita.backends.kafka.topics import delete_topics
-from stream_rita.backends.redis.store import connect_redis, keys_of
+from stream_rita.backends.redis.client import connect_redis
+from stream_rita.backends.redis.store import keys_of
 from stream_rita.local import RedisServer, Servers
 from tests.faults.table import assert_stops
 from tests.support.servers import send

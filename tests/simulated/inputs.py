@@ -3,7 +3,7 @@
 import json
 
 from stream_rita.backends.partitioning import shard_of
-from stream_rita.core.events.timeline import Settings
+from stream_rita.core.events.commands import Settings
 from tests.simulated.log import Transaction
 from tests.support.streams import BAD_RECORDS, random_record
 

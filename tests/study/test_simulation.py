@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from stream_rita.core.events.timeline import Boundary
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.records import Record, Records
 from stream_rita.core.shard import Shard
 from stream_rita.study.baselines import BASELINES, LongitudinalRct, Rct, highest

@@ -5,8 +5,8 @@ from itertools import islice, pairwise
 import pytest
 from structlog.testing import capture_logs
 
-from stream_rita.config import ScheduleConfig
-from stream_rita.core.events.timeline import Settings
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.settings import Schedule
 from stream_rita.worker.schedule import Scheduler, ticks_after
 
 AMSTERDAM = "Europe/Amsterdam"
@@ -34,7 +34,7 @@ def seconds(text):
     ],
 )
 def test_daylight_saving_neither_doubles_nor_drops_a_tick(prefix, cron, zone, start, ticks):
-    schedule = ScheduleConfig(cron=prefix + cron, timezone=zone)
+    schedule = Schedule(cron=prefix + cron, timezone=zone)
     moments = [seconds(f"2027-{text}") for text in (start, *ticks)]
     assert list(islice(ticks_after(schedule, moments[0]), len(ticks))) == moments[1:]
     # A worker may start at any moment, also inside a repeated hour.
@@ -44,13 +44,13 @@ def test_daylight_saving_neither_doubles_nor_drops_a_tick(prefix, cron, zone, st
 
 
 def test_a_sixth_field_comes_first_and_gives_seconds():
-    ticks = ticks_after(ScheduleConfig(cron="*/20 * * * * *"), 6020.5)
+    ticks = ticks_after(Schedule(cron="*/20 * * * * *"), 6020.5)
     assert list(islice(ticks, 3)) == [6040, 6060, 6080]
 
 
 def test_a_tick_is_served_once_whoever_looks_and_an_outage_ends_in_one_close(live):
     experiment = live()
-    connection, schedule = experiment.connection, ScheduleConfig(cron="*/10 * * * * *")
+    connection, schedule = experiment.connection, Schedule(cron="*/10 * * * * *")
     connection.prepare()
     connection.command(Settings(connection.config.experiment))
     began_s = experiment.messages("control")[0].timestamp()[1] / 1000

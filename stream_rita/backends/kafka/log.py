@@ -1,11 +1,11 @@
 """The `Log` of one experiment on Kafka."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import closing
 from functools import cached_property
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import OffsetSpec
@@ -22,6 +22,8 @@ TOPICS: tuple[Topic, ...] = get_args(Topic)
 REQUEST_TIMEOUT_S = 5.0
 _METADATA_LAG_S = 2.0  # How far one broker's view of the topics may trail another's.
 T = TypeVar("T")
+# The log's start, its high watermark, its last stable offset, or a time in Unix milliseconds.
+Place = Literal["start", "end", "stable"] | int
 
 
 class KafkaLog:
@@ -29,23 +31,27 @@ class KafkaLog:
         """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
         self.clients, self.patience_s = Clients(config), patience_s
         self.admin = self.clients.admin()
-        self._seen: set[Topic] = set()
+        self._seen: set[str] = set()
 
     def describe(self, topics: Iterable[Topic] = TOPICS) -> dict[Topic, TopicInfo]:
-        """The topics that exist. One seen before counts as gone only if it stays away."""
+        """Those of the experiment's topics that exist."""
         names = {self.clients.topic(topic): topic for topic in topics}
+        return {names[name]: info for name, info in self.describe_named(names).items()}
 
-        def ask() -> dict[Topic, TopicInfo]:
+    def describe_named(self, names: Collection[str]) -> dict[str, TopicInfo]:
+        """Any topics, by their full names. One seen before counts as gone only if it stays away."""
+
+        def ask() -> dict[str, TopicInfo]:
             answers = self.admin.describe_topics(
                 TopicCollection(list(names)), request_timeout=REQUEST_TIMEOUT_S
             )
             return {
-                names[name]: TopicInfo(str(answer.result().topic_id), len(answer.result().partitions))
+                name: TopicInfo(str(answer.result().topic_id), len(answer.result().partitions))
                 for name, answer in answers.items()
                 if error_code(answer) != KafkaError.UNKNOWN_TOPIC_OR_PART
             }
 
-        deadline, expected = time.monotonic() + _METADATA_LAG_S, self._seen & set(names.values())
+        deadline, expected = time.monotonic() + _METADATA_LAG_S, self._seen & set(names)
         while expected - (found := self.request(ask, "looking for the topics")).keys():
             if time.monotonic() > deadline:
                 break
@@ -54,10 +60,10 @@ class KafkaLog:
         return found
 
     def starts(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
-        return self._offsets(topic, list(partitions), OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+        return self.offsets(self.clients.topic(topic), partitions, "start")
 
     def ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
-        return self._offsets(topic, list(partitions), OffsetSpec.latest())  # type: ignore[no-untyped-call]
+        return self.offsets(self.clients.topic(topic), partitions, "end")
 
     def reader(self, topic: Topic) -> KafkaReader:
         return KafkaReader(
@@ -101,19 +107,29 @@ class KafkaLog:
                     raise cause from None
                 time.sleep(0.05)
 
-    def _offsets(self, topic: Topic, partitions: list[int], which: Any) -> dict[int, int]:
-        name = self.clients.topic(topic)
+    def offsets(self, name: str, partitions: Iterable[int], at: Place) -> dict[int, int]:
+        """Offsets of any topic, by its full name. A time gives -1 where no record is as late."""
+        spec: Any = OffsetSpec
+        which = (
+            spec.for_timestamp(at)
+            if isinstance(at, int)
+            else spec.earliest()
+            if at == "start"
+            else spec.latest()
+        )
+        isolation = IsolationLevel.READ_COMMITTED if at == "stable" else IsolationLevel.READ_UNCOMMITTED
+        partitions = list(partitions)
 
         def ask() -> dict[int, int]:
             answers = self.admin.list_offsets(
                 {TopicPartition(name, partition): which for partition in partitions},
-                isolation_level=IsolationLevel.READ_UNCOMMITTED,
+                isolation_level=isolation,
                 request_timeout=REQUEST_TIMEOUT_S,
             )
             if any(answer.exception() for answer in answers.values()):
                 # librdkafka answers from its cache that a new partition does not exist, until told to look.
                 self.admin.list_topics(name, REQUEST_TIMEOUT_S)
-            return {at.partition: answer.result().offset for at, answer in answers.items()}
+            return {place.partition: answer.result().offset for place, answer in answers.items()}
 
         return self.request(ask, f"asking for the offsets of {name}") if partitions else {}
 

@@ -103,6 +103,12 @@ class KafkaWriter:
         self._begin()
         produce_all(self._producer, self._clients.topic(topic), *messages)
 
+    def append(self, topic: Topic, values: Iterable[bytes]) -> None:
+        self._begin()
+        with kafka_errors(f"writing {self._clients.topic(topic)}"):
+            for value in values:
+                _when_there_is_room(self._producer, self._clients.topic(topic), value, partition=self._shard)
+
     def commit(self, journal: list[bytes]) -> int:
         self._begin()
         offsets: list[int] = []

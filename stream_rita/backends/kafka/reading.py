@@ -13,7 +13,7 @@ BATCH = 20_000
 
 
 class KafkaReader:
-    def __init__(self, consumer: Consumer, topic: str, latest_unstamped_ms: Callable[[], int]) -> None:
+    def __init__(self, consumer: Consumer, topic: str, latest_unstamped_ms: Callable[[], int] = int) -> None:
         """`latest_unstamped_ms` caps the timestamps that producers, and not the broker, gave to records."""
         self._consumer, self._topic, self._latest_unstamped_ms = consumer, topic, latest_unstamped_ms
         self._positions: dict[int, int] = {}
@@ -23,9 +23,33 @@ class KafkaReader:
         with kafka_errors(f"opening {self._topic}"):
             self._consumer.incremental_assign([TopicPartition(self._topic, partition, offset)])
 
-    def read(self, timeout_s: float) -> dict[int, Records]:
+    def messages(self, timeout_s: float) -> list[Message]:
+        """The next batch as the driver gives it, with keys, headers and producers' timestamps."""
+        messages = self._consume(timeout_s)
+        self._raise_errors(messages)
+        return messages
+
+    def lag(self) -> int:
+        """How many offsets are past `positions`, as of the last fetch."""
+        return sum(
+            max(
+                0,
+                self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)[1]
+                - offset,
+            )
+            for partition, offset in self._positions.items()
+        )
+
+    def _consume(self, timeout_s: float) -> list[Message]:
         with kafka_errors(f"reading {self._topic}"):
-            messages = self._consumer.consume(BATCH, timeout_s)
+            return self._consumer.consume(BATCH, timeout_s)
+
+    def _raise_errors(self, messages: list[Message]) -> None:
+        if error := next(filter(None, map(Message.error, messages)), None):
+            raise failure(error, f"reading {self._topic}")
+
+    def read(self, timeout_s: float) -> dict[int, Records]:
+        messages = self._consume(timeout_s)
         if not messages:
             return {}
         records = self._columns(messages)
@@ -41,9 +65,7 @@ class KafkaReader:
         stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64, 2 * count)
         unstamped, timestamps_ms = stamps[::2] != TIMESTAMP_LOG_APPEND_TIME, stamps[1::2].copy()
         if unstamped.any():
-            for message in messages:  # An error has no timestamp, so only now can there be one.
-                if error := message.error():
-                    raise failure(error, f"reading {self._topic}")
+            self._raise_errors(messages)  # An error has no timestamp, so only now can there be one.
             timestamps_ms[unstamped] = np.minimum(
                 timestamps_ms[unstamped].clip(0), self._latest_unstamped_ms()
             )

@@ -92,6 +92,7 @@ def _new_topic(log: KafkaLog, config: Config, topic: Topic) -> NewTopic:
 def _retention(config: Config, topic: Topic) -> dict[str, int]:
     # `.control` and `.periods` are tiny, and the first holds the experiment's settings.
     days = None if topic in ("control", "periods") else config.topics.retention_days
+    days = None if isinstance(days, str) else days
     if topic == "rejected":
         days = min(days or _REJECTED_RETENTION_DAYS, _REJECTED_RETENTION_DAYS)
         return {"retention.ms": round(days * _DAY_MS)}

@@ -2,7 +2,8 @@
 
 from stream_rita.backends.connection import refuse_fixed_changes
 from stream_rita.backends.partitioning import shard_of
-from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, RedisStore, connect_redis
+from stream_rita.backends.redis.client import connect_redis
+from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Notice

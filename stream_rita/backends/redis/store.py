@@ -1,25 +1,19 @@
 """Checkpoints in Redis, one server or a cluster."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from importlib.resources import files
 from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
-import redis
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, NoPermissionError, RedisClusterException, RedisError
-from redis.retry import Retry
 
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
-from stream_rita.config import Config
-from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.backends.redis.client import Client, redis_errors
+from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Fields, Header
 from stream_rita.core.formats.journal import unpack
 
-TIMEOUT_S = 10.0
 _SCAN_COUNT = 2_000
 _WRITE = files(__package__).joinpath("checkpoint.lua").read_text()
 # One script, so that the records cannot come from after a flush and the head from before it.
@@ -28,56 +22,6 @@ local head = redis.call('HGET', KEYS[1], ARGV[1])
 return {head, head and #ARGV > 1 and redis.call('HMGET', KEYS[2], unpack(ARGV, 2)) or {}}
 """
 MOST_READ_AT_ONCE = 2_000
-
-Client = redis.Redis | redis.RedisCluster
-
-
-@contextmanager
-def redis_errors() -> Iterator[None]:
-    try:
-        yield
-    except (AuthenticationError, NoPermissionError) as error:
-        raise Unavailable(f"Redis refused us ({error}). Check the user and password in redis.url.") from None
-    except redis.OutOfMemoryError:
-        raise Unavailable("Redis is full. Raise its maxmemory, or free some of it.") from None
-    except (RedisError, RedisClusterException) as error:
-        # Redis quotes the arguments of a command that it does not know, and those of HELLO hold the password.
-        why = str(error).partition(", with args")[0]
-        raise Unavailable(f"Redis failed ({why}). Check redis.url, and that the server is up.") from None
-
-
-def connect_redis(config: Config, timeout_s: float = TIMEOUT_S) -> Client:
-    """Asks the server whether it is part of a cluster, so that one URL serves for both."""
-    url = config.redis.url.get_secret_value()
-    options: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-    with redis_errors():
-        try:
-            # One retry replaces a connection that a restart closed. Every command of ours is safe to repeat.
-            client = redis.Redis.from_url(
-                url, retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **options
-            )
-            clustered = client.info("cluster").get("cluster_enabled")
-        except TypeError:
-            raise RitaError("redis.url has an option after `?` that redis-py does not know.") from None
-        if not clustered:
-            return client
-        client.close()
-        return redis.RedisCluster.from_url(url, require_full_coverage=False, **options)
-
-
-def refuse_eviction(client: Client) -> None:
-    """Our keys never expire, so only the allkeys policies can evict them. INFO works where CONFIG is off."""
-    with redis_errors():
-        nodes: list[Any] = [client]
-        if isinstance(client, redis.RedisCluster):
-            nodes = list(map(client.get_redis_connection, client.get_primaries()))  # type: ignore[no-untyped-call]
-        policies = {str(node.info("memory").get("maxmemory_policy")) for node in nodes}
-    for policy in policies:
-        if policy.startswith("allkeys"):
-            raise RitaError(
-                f"Redis has maxmemory-policy {policy}, which can evict an experiment's state. "
-                "Set it to noeviction or to a volatile- policy."
-            )
 
 
 def keys_of(experiment_name: str, shard: int) -> list[str]:

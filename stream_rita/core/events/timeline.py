@@ -1,62 +1,29 @@
-"""The commands of `.control`, and the course that they set. It is the same on every shard."""
+"""Applies control commands, and tracks the settings, the open period, pause and end."""
 
 from collections import Counter
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from stream_rita.core.events import fields
+from stream_rita.core.events.commands import (
+    Boundary,
+    Command,
+    End,
+    Forget,
+    Override,
+    Pause,
+    Resume,
+    Settings,
+    decode_command,
+)
 from stream_rita.core.events.decoding import unknown_arm
-from stream_rita.core.events.fields import Name, Problem, Refused, Time
+from stream_rita.core.events.fields import Problem, Refused
+from stream_rita.core.mapping.source import Source
 from stream_rita.core.records import Record
-from stream_rita.core.settings import BEST, Experiment, from_plain, to_plain
+from stream_rita.core.settings import BEST, Experiment
 
 CLOCK_SLACK_S = 300
-
-
-class _Command(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, frozen=True):
-    def encode(self) -> bytes:
-        return msgspec.json.encode(self, enc_hook=to_plain)
-
-
-class Boundary(_Command, frozen=True):
-    period: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    time: Time = None
-    discard: bool | None = None
-
-
-class Settings(_Command, frozen=True):
-    experiment: Experiment
-
-
-class Pause(_Command, frozen=True):
-    pass
-
-
-class Resume(_Command, frozen=True):
-    pass
-
-
-class Override(_Command, frozen=True):
-    individual: Name
-    arm: str | int | None  # Null clears it. It has no default, so that a misspelt key clears nothing.
-
-
-class End(_Command, frozen=True):
-    arm: str | int
-
-
-class Forget(_Command, frozen=True):
-    individual: Name
-
-
-Command = Boundary | Settings | Pause | Resume | Override | End | Forget
-_decode = msgspec.json.Decoder(Command, dec_hook=from_plain).decode
-
-
-def decode_command(payload: bytes) -> Command:
-    command: Command = fields.decode_one(_decode, payload)
-    return command
 
 
 class Close(NamedTuple):
@@ -68,8 +35,13 @@ class Close(NamedTuple):
 
 
 class Timeline(msgspec.Struct):
+    """What follows from `.control` alone, so it is the same on every shard."""
+
     experiment: Experiment  # The settings in force.
-    coming: Experiment | None = None  # Those that hold from the next boundary.
+    source: Source | None = None  # The relay's mapping in force.
+    recorded: Settings | None = None  # The latest settings, which may be waiting for the next boundary.
+    fingerprints: list[int] = []  # Of all the settings ever recorded.
+    began_s: float | None = None  # The time of the first command.
     period: int = 1  # The open one.
     boundary_s: float | None = None  # When the last one closed.
     paused: bool = False
@@ -77,8 +49,15 @@ class Timeline(msgspec.Struct):
     discarded: int = 0  # The last period that was discarded.
     commands: dict[str, int] = {}  # How many were applied, repeats and rejected.
 
+    @property
+    def coming(self) -> Experiment | None:
+        """The experiment's settings from the next boundary, if they differ from those in force."""
+        latest = self.recorded.experiment if self.recorded else self.experiment
+        return None if latest == self.experiment else latest
+
     def accept(self, record: Record) -> Close | Override | End | Forget | Problem | None:
         """Takes the next `.control` record, and returns what is left for the shards to do about it."""
+        self.began_s = self.began_s or record.timestamp_ms / 1000
         try:
             effect = self._apply(decode_command(record.value), record.timestamp_ms / 1000)
         except Refused as refused:
@@ -94,10 +73,8 @@ class Timeline(msgspec.Struct):
         match command:
             case Boundary():
                 return self._close(command, stamp_s) or command
-            case Settings(experiment):
-                if changes := experiment.fixed_changes(self.experiment):
-                    raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
-                self.coming = None if experiment == self.experiment else experiment
+            case Settings():
+                self._record(command)
             case Pause() | Resume():
                 self.paused = isinstance(command, Pause)
             case Override(individual, arm):
@@ -108,6 +85,16 @@ class Timeline(msgspec.Struct):
             case Forget(individual):
                 return Forget(fields.name_of(individual))
         return None
+
+    def _record(self, settings: Settings) -> None:
+        if changes := settings.experiment.fixed_changes(self.experiment):
+            raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
+        self.recorded = settings
+        if settings.fingerprint not in self.fingerprints:
+            self.fingerprints = [*self.fingerprints, settings.fingerprint]
+        # One mapping replaces another only at a boundary, so that no period mixes two measures.
+        if self.source is None or settings.source is None:
+            self.source = settings.source
 
     def _arm(self, arm: str | int) -> str:
         if str(arm) not in self.experiment.arms:
@@ -129,7 +116,8 @@ class Timeline(msgspec.Struct):
             )
             raise Refused(Problem("future_time", detail))
         close = Close(self.period, time_s, bool(boundary.discard))
-        self.experiment, self.coming = self.coming or self.experiment, None
+        if self.recorded:
+            self.experiment, self.source = self.recorded.experiment, self.recorded.source
         self.discarded = self.period if close.discard else self.discarded
         self.period, self.boundary_s = self.period + 1, max(time_s, self.boundary_s or 0)
         return close

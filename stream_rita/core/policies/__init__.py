@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING
 
 from stream_rita.core.policies.base import Policy, PolicySettings
 
