@@ -11,9 +11,9 @@ from stream_rita.core.errors import RitaError
 if TYPE_CHECKING:
     from stream_rita.core.settings import Experiment
     from stream_rita.study.comparison import Comparison
-    from stream_rita.study.forecast import Forecast
+    from stream_rita.study.forecast.scenarios import Forecast
     from stream_rita.study.logfile import OutcomeLog
-    from stream_rita.study.paper import Reproduction
+    from stream_rita.study.paper.claims import Reproduction
     from stream_rita.study.worlds import World
 
 _SETTINGS = ("measure", "goal", "bounds", "caliper", "holdout", "min_ranked")
@@ -62,7 +62,7 @@ def simulate(
     """Try a policy without servers: in a simulated world, against the paper, or on your own log."""
     mode = _mode(context)
     from stream_rita.cli import simulate_text
-    from stream_rita.study.world_file import load_world
+    from stream_rita.study.worlds.files import load_world
 
     runs = range(seed, seed + (seeds or _USUAL_SEEDS[mode]))
     flags = {name: context.params[name] for name in ("policy", *_SETTINGS)}
@@ -150,8 +150,8 @@ def _compare(
 
 def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
     with study_extra("--log"):
-        from stream_rita.study.forecast import SPREADS, forecast
-    from stream_rita.study.planting import Recording
+        from stream_rita.study.forecast.scenarios import SPREADS, forecast
+    from stream_rita.study.forecast.planting import Recording
 
     recording = Recording(log, experiment)
     with _progress("Periods", len(SPREADS) * len(seeds) * len(recording.attendance.present)) as advance:
@@ -159,12 +159,12 @@ def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advanta
 
 
 def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
-    from stream_rita.study.paper import Reproduction, reproduce
+    from stream_rita.study.paper.claims import Reproduction, reproduce
 
     figures = []
     if out is not None:  # First, so that a missing extra or a bad directory costs no wait.
         with study_extra("--out"):
-            from stream_rita.study.paper_figures import draw_figures
+            from stream_rita.study.paper.figures import draw_figures
         try:
             out.mkdir(parents=True, exist_ok=True)
             figures = draw_figures(seeds[0], out)

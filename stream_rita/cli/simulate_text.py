@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from stream_rita.cli.common import printable
 from stream_rita.study.comparison import Comparison, Mean
-from stream_rita.study.paper import ENOUGH_SEEDS, Reproduction
+from stream_rita.study.paper.claims import ENOUGH_SEEDS, Reproduction
 
 if TYPE_CHECKING:
-    from stream_rita.study.forecast import Forecast, Prospect
+    from stream_rita.study.forecast.scenarios import Forecast, Prospect
 
 
 def _table(*rows: list[str]) -> list[str]:

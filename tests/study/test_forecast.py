@@ -5,9 +5,9 @@ from stream_rita.core.draws import held_out
 from stream_rita.core.errors import RitaError
 from stream_rita.core.estimates.estimates import POLICY, against_holdout
 from stream_rita.core.settings import Experiment
-from stream_rita.study.forecast import crossing, forecast
+from stream_rita.study.forecast.planting import PlantedLog, Recording
+from stream_rita.study.forecast.scenarios import crossing, forecast
 from stream_rita.study.logfile import OutcomeLog, read_log
-from stream_rita.study.planting import PlantedLog, Recording
 from stream_rita.study.simulation import steps
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stream_rita.study.paper import reproduce
+from stream_rita.study.paper.claims import reproduce
 
 
 def test_100_seeds_agree_with_an_independent_implementation_and_three_rows_do_not_reproduce():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from stream_rita.core.errors import RitaError
-from stream_rita.study.world_file import load_world
 from stream_rita.study.worlds import PAPER_WORLDS, Attendance, Realisation, World
+from stream_rita.study.worlds.files import load_world
 
 FLAT = World(arms={"A": {"mean": 0}, "B": {"mean": 0}}, individuals=20_000, periods=3, noise_sd=0)
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stream_rita.study.paper import PaperRun, paper_run
+from stream_rita.study.paper.claims import PaperRun, paper_run
 from stream_rita.study.worlds import PAPER_WORLDS
 
 # From the Okabe-Ito palette, which stays distinct under colour blindness.

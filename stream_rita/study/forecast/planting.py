@@ -18,15 +18,8 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.crediting import settle_period
 from stream_rita.core.settings import Experiment
 from stream_rita.study.simulation import Simulator
-from stream_rita.study.worlds import (
-    Attendance,
-    Effect,
-    Period,
-    Realisation,
-    World,
-    individual_names,
-    logistic,
-)
+from stream_rita.study.worlds import Attendance, Effect, Period, Realisation, World
+from stream_rita.study.worlds.realisation import individual_names, logistic
 
 if TYPE_CHECKING:
     from stream_rita.study.logfile import OutcomeLog

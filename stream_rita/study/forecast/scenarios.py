@@ -17,7 +17,7 @@ from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import System, highest
 from stream_rita.study.comparison import Mean
-from stream_rita.study.planting import PlantedLog, Recording
+from stream_rita.study.forecast.planting import PlantedLog, Recording
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
 from stream_rita.study.worlds import Period, Realisation
 

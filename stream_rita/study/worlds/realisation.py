@@ -1,120 +1,18 @@
-"""Simulated populations: what one is like (`World`), and one seeded draw of it (`Realisation`)."""
+"""Draws the individuals of a world from a seed, and what each period holds for them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, Strict, model_validator
 
-from stream_rita.core.arrays import Floats, Ints, Mask
-from stream_rita.core.policies.pooled import MOST_ARMS
-from stream_rita.core.settings import Arm
-
-MOST_INDIVIDUALS = 10_000_000
-MOST_PERIODS = 100_000
-
-# Strict, so that `true` is not read as 1.
-Count = Annotated[int, Strict(), Field(ge=1)]
-Number = Annotated[float, Strict(), Field(ge=-1e9, le=1e9)]
-Spread = Annotated[float, Strict(), Field(ge=0, le=1e9)]
-Share = Annotated[float, Strict(), Field(ge=0, le=1)]
-Freedom = Annotated[float, Strict(), Field(gt=2, le=1e9)]  # Of Student's t, which has no SD at 2 or below.
+from stream_rita.core.arrays import Floats, Ints
+from stream_rita.study.worlds.world import World
 
 
 def individual_names(seed: int, count: int) -> list[str]:
     """The seed is in the name, so each seed draws its own arms under one salt."""
     return [f"{seed}-{number:08d}" for number in range(count)]
-
-
-@dataclass(frozen=True, eq=False)
-class Attendance:
-    """Who responds in each period. Individuals are numbered in the order in which they first do."""
-
-    present: list[Ints]  # Ascending, an entry a period.
-    original: Ints  # For each individual, the number that they were given under.
-
-    @classmethod
-    def of(cls, who: Ints, periods: Ints, last_period: int = 0) -> Self:
-        """From pairs of an individual's number and a period, which counts from 1. Pairs may repeat."""
-        order = np.argsort(periods, kind="stable")
-        given, first, inverse = np.unique(who[order], return_index=True, return_inverse=True)
-        arrival = np.argsort(first)
-        starts = np.searchsorted(periods[order], np.arange(2, max(periods.max(), last_period) + 1))
-        parts = np.split(np.argsort(arrival)[inverse], starts)
-        return cls([np.unique(part) for part in parts], given[arrival])
-
-    @classmethod
-    def from_matrix(cls, present: Mask) -> Self:
-        """From a row a period and a column an individual."""
-        periods, who = np.nonzero(present)
-        return cls.of(who, periods + 1, len(present))
-
-
-class Effect(BaseModel):
-    """What one period on an arm adds, as a distribution over individuals."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    mean: Number
-    sd: Spread = 0
-    by_group: tuple[Number, Number] = (1, 1)  # Multiplies the effect where the attribute G is 0, and 1.
-    slope: Number = 0  # Added to the mean each period.
-
-
-class World(BaseModel):
-    """A kind of population. The defaults are the paper's."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    arms: dict[Arm, Effect] = Field(min_length=2, max_length=MOST_ARMS)
-    individuals: Count = Field(default=1000, le=MOST_INDIVIDUALS)
-    periods: Count = Field(default=60, le=MOST_PERIODS)
-    effect_df: Freedom | None = None  # Gives the effects heavy tails, at the same SD.
-    swap_at: Count | None = None  # From this period, each arm has the effects of the one before it.
-    drift: Share = 0  # The share of the effects' variance that is drawn afresh each period.
-
-    noise_sd: Spread = 0.1
-    noise_df: Freedom | None = None
-    outliers: Share = 0  # The share of responses that get a further error, of `outlier_sd`.
-    outlier_sd: Spread = 100
-    ability_sd: Spread = 0  # A lasting difference between individuals, the same on every arm.
-    trend: Number = 0  # Added to everyone's response, once more each period.
-    shock_sd: Spread = 0  # One draw a period, added to everyone's response.
-    answers: Count | None = Field(
-        default=None, le=1000
-    )  # Makes all of the above the log-odds of a right one.
-
-    presence: Share = Field(default=1, gt=0)  # The chance of responding in a period.
-    late_joiners: Share = 0  # The share who join after period 1, evenly over the rest.
-    _attendance: Attendance | None = None
-
-    @model_validator(mode="after")
-    def _swaps_in_time(self) -> Self:
-        if self.swap_at is not None and self.swap_at > self.periods:
-            raise ValueError(f"swap_at is {self.swap_at}, after the last of {self.periods} periods; lower it")
-        return self
-
-    def but(self, **changes: Any) -> Self:
-        """A copy with other values. Call `attending` last, as this drops a given attendance."""
-        return self.model_validate(dict(self) | changes)
-
-    def attending(self, attendance: Attendance) -> Self:
-        """A copy with this attendance, in place of its own size, `presence` and `late_joiners`."""
-        world = self.but(individuals=len(attendance.original), periods=len(attendance.present))
-        world._attendance = attendance
-        return world
-
-
-_FAVOURS_GROUP_1 = Effect(mean=0.7, sd=0.35, by_group=(1, 1 + 1 / 3.5))
-PAPER_WORLDS = {
-    1: World(arms={"A": Effect(mean=0.8), "B": Effect(mean=0.6)}),
-    2: World(arms={"A": Effect(mean=0.8, sd=0.4), "B": Effect(mean=0.6, sd=0.3)}),
-    # The paper's caption gives B as N(0.6, 0.3), but only N(0.5, 0.25) yields the means in its text.
-    3: World(arms={"A": _FAVOURS_GROUP_1, "B": Effect(mean=0.5, sd=0.25, by_group=(1 + 1 / 2.5, 1))}),
-    4: World(arms={"A": _FAVOURS_GROUP_1, "B": Effect(mean=0.7, sd=0.35, by_group=(1 + 1 / 3.5, 1))}),
-}
 
 
 @dataclass(frozen=True, eq=False)

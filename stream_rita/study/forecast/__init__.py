@@ -1,0 +1,1 @@
+"""Forecasts from a real log: whether a policy would help, and how large an experiment would show it."""

@@ -1,0 +1,1 @@
+"""Reproduces the results and figures of the paper that defines RITA."""
