@@ -85,43 +85,89 @@ class Sender:
             raise failure(first, f"writing {count} records to {self._clients.servers}")
 
 
-class KafkaWriter:
-    def __init__(self, clients: Clients, shard: int) -> None:
-        self._clients, self._shard, self._open = clients, shard, False
-        self._producer = clients.producer(
-            {**_QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS},
-            transactional_id=f"{clients.name}.shard-{shard}",
-        )
-        with kafka_errors("taking the shard"):
+class TransactionalProducer:
+    """Holds one transactional id, and at most one open transaction, which the first write begins.
+
+    Making one fences the id's previous holder, and aborts the transaction that it left open.
+    After an error, only `close` is safe.
+    """
+
+    def __init__(
+        self, clients: Clients, name: str, topics: Iterable[Topic], defaults: dict[str, Any]
+    ) -> None:
+        """The transactional id is `name` after the experiment's. `topics` are those that it will write."""
+        self._clients, self._open = clients, False
+        self._producer = clients.producer(defaults, transactional_id=f"{clients.name}.{name}")
+        with kafka_errors(f"starting the transactions of {name}"):
             # Metadata first: otherwise librdkafka finds no broker up, and waits half a second to look again.
-            for topic in ("decisions", "periods", "rejected", "journal"):
+            for topic in topics:
                 self._producer.list_topics(clients.topic(topic), PATIENCE_S)
             self._producer.init_transactions(PATIENCE_S)
+
+    def write_all(self, topic: Topic, keys: Iterable[Any], values: Iterable[bytes]) -> None:
+        self._begin()
+        produce_all(self._producer, self._clients.topic(topic), keys, values)
+
+    def write(self, topic: Topic, value: bytes, key: str | bytes | None = None, **options: Any) -> None:
+        """Writes one record, with options of `Producer.produce` such as `partition` or `headers`."""
+        self._begin()
+        with kafka_errors(f"writing {self._clients.topic(topic)}"):
+            _when_there_is_room(self._producer, self._clients.topic(topic), value, key, **options)
+
+    def write_offsets(self, offsets: list[TopicPartition], group_metadata: Any) -> None:
+        """Adds a consumer group's offsets. Kafka refuses them if the group has a newer generation."""
+        self._begin()
+        with kafka_errors("committing"):
+            self._producer.send_offsets_to_transaction(offsets, group_metadata, PATIENCE_S)
+
+    def commit(self) -> None:
+        self._begin()
+        with kafka_errors("committing"):
+            self._producer.commit_transaction(PATIENCE_S)
+        self._open = False
+
+    def close(self) -> None:
+        if self._open:  # An open transaction would hold up every reader until it timed out.
+            with suppress(KafkaException):
+                self._producer.abort_transaction(2)
+        self._producer.purge(blocking=False)
+
+    def _begin(self) -> None:
+        if not self._open:
+            with kafka_errors("beginning a transaction"):
+                self._producer.begin_transaction()
+            self._open = True
+
+
+class KafkaWriter:
+    """A shard's `Writer`: its transactional producer, and a consumer that reports its progress."""
+
+    def __init__(self, clients: Clients, shard: int) -> None:
+        self._clients, self._shard = clients, shard
+        self._producer = TransactionalProducer(
+            clients,
+            f"shard-{shard}",
+            ("decisions", "periods", "rejected", "journal"),
+            {**_QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS},
+        )
         self._progress = clients.consumer("progress")
 
     def publish(self, topic: Topic, messages: Messages) -> None:
-        self._begin()
-        produce_all(self._producer, self._clients.topic(topic), *messages)
+        self._producer.write_all(topic, *messages)
 
     def append(self, topic: Topic, values: Iterable[bytes]) -> None:
-        self._begin()
-        with kafka_errors(f"writing {self._clients.topic(topic)}"):
-            for value in values:
-                _when_there_is_room(self._producer, self._clients.topic(topic), value, partition=self._shard)
+        for value in values:
+            self._producer.write(topic, value, partition=self._shard)
 
     def commit(self, journal: list[bytes]) -> int:
-        self._begin()
         offsets: list[int] = []
 
         def note(_: KafkaError | None, message: Message) -> None:
             offsets.append(message.offset() or 0)
 
-        with kafka_errors("committing"):
-            for entry in journal:
-                topic = self._clients.topic("journal")
-                _when_there_is_room(self._producer, topic, entry, partition=self._shard, on_delivery=note)
-            self._producer.commit_transaction(PATIENCE_S)
-        self._open = False
+        for entry in journal:
+            self._producer.write("journal", entry, partition=self._shard, on_delivery=note)
+        self._producer.commit()
         return max(offsets) + 2  # Past the last entry and the commit marker.
 
     def note_progress(self, offsets: dict[int, int]) -> None:
@@ -131,14 +177,5 @@ class KafkaWriter:
             self._progress.poll(0)
 
     def close(self) -> None:
-        if self._open:  # An open transaction would hold up every reader until the next owner came.
-            with suppress(KafkaException):
-                self._producer.abort_transaction(2)
-        self._producer.purge(blocking=False)
+        self._producer.close()
         self._progress.close()
-
-    def _begin(self) -> None:
-        if not self._open:
-            with kafka_errors("beginning a transaction"):
-                self._producer.begin_transaction()
-            self._open = True
