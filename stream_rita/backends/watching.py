@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.core.closing.summary import Summary, decode_summary
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.events.commands import Boundary
 from stream_rita.core.records import Topic
 
 NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a failure.
@@ -76,20 +75,3 @@ def wait_for_checkpoints(connection: Connection, period: int) -> None:
             if all(header and header.state.timeline.period > period for header in connection.headers()):
                 return
             time.sleep(WAIT_S)
-
-
-def close_period(connection: Connection, discard: bool, wait: bool) -> tuple[int, Summary | None]:
-    """Closes the open period. There is a summary if we waited and a worker is running."""
-    connection.prepare()
-    with closing(Summaries(connection)) as summaries:
-        # Read after the tail is open, or the summary of someone else's boundary could slip by unseen.
-        period = connection.timeline().period
-        connection.command(Boundary(period, discard=discard or None))
-        try:
-            if not wait or not connection.log.workers():
-                return period, None
-            summary = summaries.wait_for(period)
-        except (NoWorker, Unavailable):  # An error would invite a second try, which closes a second period.
-            return period, None
-    wait_for_checkpoints(connection, period)
-    return period, summary

@@ -20,7 +20,7 @@ def close(
     as_json: JsonOption = False,
 ) -> None:
     """Close the open period."""
-    from stream_rita.backends.watching import close_period
+    from stream_rita.admin.close import close_period
 
     with progress_bars() as bars:
         bars.add_task("Closing", total=None)

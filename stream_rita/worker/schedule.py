@@ -9,13 +9,11 @@ import structlog
 from cronsim import CronSim
 
 from stream_rita.backends.connection import Connection
-from stream_rita.backends.inbox import read_control
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.fields import iso_time
-from stream_rita.core.events.timeline import timeline_of
 from stream_rita.core.settings import Schedule
 
-_RESEND_AFTER_S = 30.0
+_LOOK_EVERY_S = 1.0  # How soon a changed schedule is noticed.
 logger = structlog.get_logger()
 
 
@@ -32,23 +30,27 @@ def ticks_after(schedule: Schedule, time_s: float) -> Iterator[float]:
 
 
 class Scheduler:
-    """Keeps no state of its own: `.control` says whether a tick has been served, so any worker may run it."""
+    """Sends the boundaries of the recorded schedule.
 
-    def __init__(self, connection: Connection, schedule: Schedule) -> None:
-        self._connection, self._schedule = connection, schedule
+    `.control` says whether a tick has been served, so any worker can take over from another.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._look_at_s = 0.0
+        self.waiting_for: str | None = None  # What holds up a close that is due, as a sentence.
 
     def tend(self, now_s: float) -> None:
         if now_s < self._look_at_s:
             return
-        control = read_control(self._connection.log)
-        timeline = timeline_of(control, self._connection.config.experiment)
-        # A replayed log can date boundaries long before the experiment began.
-        served_s = max(timeline.boundary_s or 0, control[0].timestamp_ms / 1000)
-        self._look_at_s = next(ticks_after(self._schedule, served_s), float("inf"))
-        due = deque(
-            enumerate(takewhile(lambda tick: tick <= now_s, ticks_after(self._schedule, served_s)), 1), 1
-        )
+        self._look_at_s = now_s + _LOOK_EVERY_S
+        timeline = self._connection.timeline()
+        if timeline.recorded is None or (schedule := timeline.recorded.schedule) is None:
+            return
+        # The load tool can date boundaries long before the experiment began.
+        served_s = max(timeline.boundary_s or 0, timeline.began_s or 0)
+        self._look_at_s = min(self._look_at_s, next(ticks_after(schedule, served_s), float("inf")))
+        due = deque(enumerate(takewhile(lambda tick: tick <= now_s, ticks_after(schedule, served_s)), 1), 1)
         if not due:
             return
         count, tick_s = due[0]
@@ -57,4 +59,4 @@ class Scheduler:
         # The number makes a second worker's copy a repeat. Dating it by our clock, which is past the tick,
         # marks the tick as served even if the broker's clock is behind.
         self._connection.command(Boundary(timeline.period, iso_time(max(now_s, tick_s))))
-        self._look_at_s = min(now_s + _RESEND_AFTER_S, next(ticks_after(self._schedule, now_s), float("inf")))
+        self._look_at_s = min(now_s + _LOOK_EVERY_S, next(ticks_after(schedule, now_s), float("inf")))

@@ -98,7 +98,7 @@ class Worker(Service):
                 return
         first = preparing.result()
         connection.log.patience_s = _KAFKA_PATIENCE_S
-        scheduler = Scheduler(connection, self.config.schedule) if self.config.schedule else None
+        scheduler = Scheduler(connection)
 
         def gained(shards: list[int]) -> None:
             # A standby reads nothing, so this is where it learns that the topics are gone.
@@ -122,7 +122,7 @@ class Worker(Service):
                 for owned in self._owned.values():
                     if owned.done.done():
                         owned.done.result()
-                if scheduler and 0 in self._owned:
+                if 0 in self._owned:
                     scheduler.tend(time.time())
         finally:
             self._membership = None

@@ -52,13 +52,13 @@ def test_a_tick_is_served_once_whoever_looks_and_an_outage_ends_in_one_close(liv
     experiment = live()
     connection, schedule = experiment.connection, Schedule(cron="*/10 * * * * *")
     connection.prepare()
-    connection.command(Settings(connection.config.experiment))
+    connection.command(Settings(connection.config.experiment, schedule=schedule))
     began_s = experiment.messages("control")[0].timestamp()[1] / 1000
     ticks = list(islice(ticks_after(schedule, began_s), 7))
-    first, second = Scheduler(connection, schedule), Scheduler(connection, schedule)
+    first, second = Scheduler(connection), Scheduler(connection)
 
     def periods_after(now_s, *schedulers):
-        for scheduler in (*schedulers, Scheduler(connection, schedule)):  # The last has just restarted.
+        for scheduler in (*schedulers, Scheduler(connection)):  # The last has just restarted.
             scheduler.tend(now_s)
         return [command["period"] for command in experiment.read("control")[1:]]
 
