@@ -39,6 +39,17 @@ class Oracle(System):
         return highest(-period.shortfalls(self.experiment.sign))
 
 
+class SingleArm(System):
+    """Gives everyone the same arm throughout, as a holdout does."""
+
+    def __init__(self, arm: int, realisation: Realisation, experiment: Experiment) -> None:
+        super().__init__(realisation, experiment)
+        self._arm = arm
+
+    def choose(self, period: Period) -> Ints:
+        return np.full(len(period.present), self._arm, np.uint8)
+
+
 class _Trial(System):
     """Splits everyone evenly between the arms at random, once."""
 

@@ -17,12 +17,12 @@ from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.study.baselines import System
-from stream_rita.study.worlds import Period, Realisation, World
+from stream_rita.study.worlds import Lives, Period, Realisation, World
+from stream_rita.study.worlds.lives import NO_ARM_YET
 
 NAME = "simulation"
 PERIOD_S = 86_400  # A simulated period is a day, counted from 1970.
 _BOUNDARY = Boundary().encode()
-_NEVER = 255  # As the last arm of someone who has not responded yet.
 
 MakeSystem = Callable[[Realisation, Experiment], System]
 
@@ -74,15 +74,26 @@ class Simulator:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One period of a simulated experiment. An individual's number is their row in the shard."""
+class Turn:
+    """What one system met and did in one period. Its arrays follow `period.present`."""
 
     period: Period
-    arms: Ints  # This and `responses` follow `period.present`.
+    arms: Ints
     responses: Floats
+
+    @property
+    def outcomes(self) -> Ints:
+        """How many outcomes made each response."""
+        return self.period.outcomes_under(self.arms)
+
+
+@dataclass(frozen=True)
+class PolicyTurn(Turn):
+    """A turn of the experiment's policy. An individual's number is their row in the shard."""
+
     enrolled: Decisions | None  # The first decisions of `period.joining`.
     closed: Closed
-    shard: Shard  # The live one, which the next step changes.
+    shard: Shard  # The live one, which the next turn changes.
 
 
 class CorePolicy(System):
@@ -104,59 +115,81 @@ class CorePolicy(System):
         return self.simulator.arms(period.present)
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
+        rows, values = period.present, responses
         if self._levels is not None:
-            self._levels[period.present] += responses
-        self.simulator.send(
-            period.present, responses if self._levels is None else self._levels[period.present]
-        )
+            self._levels[rows] += responses
+            values = self._levels[rows]
+        elif period.outcomes is not None:
+            # The core keeps only a total and a count, so equal outcomes stand in for the single ones.
+            outcomes = period.outcomes_under(arms)
+            each = responses if self.experiment.measure == "mean" else responses / outcomes
+            rows, values = rows.repeat(outcomes), each.repeat(outcomes)
+        self.simulator.send(rows, values)
         self.closed = self.simulator.close()
 
 
-def steps(realisation: Realisation, experiment: Experiment) -> Iterator[Step]:
-    """Steps through a simulated experiment, and stops after each boundary."""
+def _take_turn(system: System, lives: Lives, period: Period) -> Turn:
+    period = lives.meet(period)
+    arms = system.choose(period).astype(np.uint8, copy=False)
+    responses = period.under(arms)
+    system.learn(period, arms, responses)
+    lives.live(period, arms)
+    return Turn(period, arms, responses)
+
+
+def turns(system: System) -> Iterator[Turn]:
+    """Plays one system through its realisation, and yields after each period."""
+    lives = Lives(system.realisation, system.experiment.measure)
+    return (_take_turn(system, lives, period) for period in system.realisation.periods())
+
+
+def steps(realisation: Realisation, experiment: Experiment) -> Iterator[PolicyTurn]:
+    """Plays the experiment's policy, and yields after each boundary."""
     policy = CorePolicy(realisation, experiment)
-    for period in realisation.periods():
-        arms = policy.choose(period)
-        responses = period.under(arms)
-        policy.learn(period, arms, responses)
+    for turn in turns(policy):
         assert policy.closed is not None
-        yield Step(period, arms, responses, policy.enrolled, policy.closed, policy.simulator.shard)
+        yield PolicyTurn(
+            turn.period, turn.arms, turn.responses, policy.enrolled, policy.closed, policy.simulator.shard
+        )
 
 
 class Track:
-    """One system's way through a realisation, a period at a time."""
+    """Plays one system a period at a time, and holds its running results."""
 
     def __init__(self, system: System) -> None:
         self.system, self._size = system, system.realisation.size
-        self.totals: Floats = np.zeros(self._size)  # Each individual's cumulative outcome, less their start.
-        self.last_arms: Ints = np.full(self._size, _NEVER, np.uint8)
-        self.mean_totals: list[float] = []  # This and `counts` have an entry a period.
+        self.lives = Lives(system.realisation, system.experiment.measure)
+        self.totals: Floats = np.zeros(self._size)  # The sum of each individual's responses.
+        self.mean_totals: list[float] = []  # This and `counts` have an entry for each period.
         self.counts: list[list[int]] = []  # Of the responses on each arm.
+        self.outcomes = 0
         self.regret = 0.0  # Per individual: what the oracle would expect to have gained on this system.
         self.regret_floor = 0.0  # What keeping every arm at the lower bound would cost the oracle itself.
         self._switches = 0
 
-    def play(self, period: Period) -> None:
-        system, experiment = self.system, self.system.experiment
-        arms = system.choose(period).astype(np.uint8, copy=False)
-        cells = period.cells(arms)
-        responses = period.responses.take(cells)
-        system.learn(period, arms, responses)
+    def play(self, period: Period) -> Turn:
+        experiment, before = self.system.experiment, self.last_arms.copy()
+        turn = _take_turn(self.system, self.lives, period)
+        period, arms = turn.period, turn.arms
 
-        rows = slice(None) if len(arms) == self._size else period.present
-        self.totals[rows] += responses
-        self._switches += int(np.count_nonzero(self.last_arms[rows] != arms))
-        self.last_arms[rows] = arms
+        self.totals[slice(None) if len(arms) == self._size else period.present] += turn.responses
+        self._switches += int(np.count_nonzero(self.last_arms != before))
         self.mean_totals.append(float(self.totals.sum()) / self._size)
-        self.counts.append([int(np.count_nonzero(arms == arm)) for arm in range(system.arm_count)])
+        self.counts.append([int(np.count_nonzero(arms == arm)) for arm in range(self.system.arm_count)])
+        self.outcomes += int(turn.outcomes.sum())
         shortfalls = period.shortfalls(experiment.sign)
-        self.regret += float(shortfalls.take(cells).sum()) / self._size
+        self.regret += float(shortfalls.take(period.cells(arms)).sum()) / self._size
         self.regret_floor += experiment.bounds[0] * float(shortfalls.sum()) / self._size
+        return turn
+
+    @property
+    def last_arms(self) -> Ints:
+        return self.lives.last_arms
 
     @property
     def responded(self) -> Ints:
         """Those who have responded at least once."""
-        return np.flatnonzero(self.last_arms != _NEVER)
+        return np.flatnonzero(self.last_arms != NO_ARM_YET)
 
     @property
     def switch_rate(self) -> float:

@@ -176,7 +176,7 @@ def _cells(arms: Ints) -> Ints:
     return arms.astype(np.intp) * len(arms) + np.arange(len(arms))
 
 
-class Evidence:
+class PopulationFit:
     """One period's sample, as it bears on the population."""
 
     def __init__(self, model: Model, sample: Cohort) -> None:
@@ -319,7 +319,7 @@ class Pooled(Policy):
 
     def survey(self, common: Common, sample: Cohort) -> Common:
         model = _rescaled(Model.of(common, self._arms), sample.scores)
-        return Evidence(model, sample).update(model).common() if model.unit else common
+        return PopulationFit(model, sample).update(model).common() if model.unit else common
 
     def learn(self, common: Common, cohort: Cohort) -> Floats:
         model, memory = Model.of(common, self._arms), Memory.of(cohort.memory)

@@ -15,7 +15,7 @@ from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.estimates.estimates import FEWEST, alpha_at
 from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
-from stream_rita.study.baselines import System, highest
+from stream_rita.study.baselines import SingleArm, System, highest
 from stream_rita.study.comparison import Mean
 from stream_rita.study.forecast.planting import PlantedLog, Recording
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
@@ -57,15 +57,6 @@ class Forecast(msgspec.Struct):
     seeds: int
     break_even: dict[str, float | None]  # The spread from which each policy is ahead, if there is one.
     scenarios: list[Scenario]
-
-
-class _OneArm(System):
-    def __init__(self, arm: int, realisation: Realisation, experiment: Experiment) -> None:
-        super().__init__(realisation, experiment)
-        self._arm = arm
-
-    def choose(self, period: Period) -> Ints:
-        return np.full(len(period.present), self._arm)
 
 
 class _WorstArm(System):
@@ -156,7 +147,7 @@ def _scenario(
     after_period: Callable[[], object],
 ) -> Scenario:
     experiment, policies = recording.experiment, variants(recording.experiment)
-    one_arm = {f"arm {arm}": partial(_OneArm, arm) for arm in range(len(experiment.arms))}
+    one_arm = {f"arm {arm}": partial(SingleArm, arm) for arm in range(len(experiment.arms))}
     compared = one_arm | {name: partial(_policy_under, settings) for name, settings in policies.items()}
     systems: dict[str, MakeSystem] = {name: partial(_Totalled, make) for name, make in compared.items()}
     systems["worst"] = _WorstArm

@@ -1,8 +1,20 @@
 """Simulated populations: a `World` describes one, and a `Realisation` is one seeded draw of it."""
 
 from stream_rita.study.worlds.attendance import Attendance
-from stream_rita.study.worlds.built_in import PAPER_WORLDS
+from stream_rita.study.worlds.built_in import BEHAVING_WORLDS, PAPER_WORLDS
+from stream_rita.study.worlds.lives import Lives
 from stream_rita.study.worlds.realisation import Period, Realisation
-from stream_rita.study.worlds.world import Effect, World
+from stream_rita.study.worlds.world import Effect, Rating, Switch, World
 
-__all__ = ["PAPER_WORLDS", "Attendance", "Effect", "Period", "Realisation", "World"]
+__all__ = [
+    "BEHAVING_WORLDS",
+    "PAPER_WORLDS",
+    "Attendance",
+    "Effect",
+    "Lives",
+    "Period",
+    "Rating",
+    "Realisation",
+    "Switch",
+    "World",
+]

@@ -17,13 +17,20 @@ def individual_names(seed: int, count: int) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Period:
-    """What would happen in one period under every arm. Tables have a row an arm, and follow `present`."""
+    """What would happen in one period under every arm.
+
+    Its tables have a row for each arm, and a column for each of `present`.
+    """
 
     number: int
     joining: range  # Those who enrol as it opens.
     present: Ints  # Those who respond, ascending.
     expected: Floats  # The response, before noise.
     responses: Floats
+    outcomes: Ints | None = None  # How many outcomes make each response. None means one.
+    # What `Lives` starts from in a world that behaves. With `answers`, both are in log-odds.
+    signal: Floats | None = None
+    noise: Floats | None = None
     _shortfalls: dict[int, Floats] = field(default_factory=dict, init=False)
 
     def shortfalls(self, sign: int) -> Floats:
@@ -36,6 +43,9 @@ class Period:
     def under(self, arms: Ints) -> Floats:
         """The responses of those present, given the arm of each."""
         return self.responses.take(self.cells(arms))
+
+    def outcomes_under(self, arms: Ints) -> Ints:
+        return np.ones(len(arms), np.int64) if self.outcomes is None else self.outcomes.take(self.cells(arms))
 
     def cells(self, arms: Ints) -> Ints:
         """Where each of those present, on their arm, is in a flattened table."""
@@ -52,7 +62,7 @@ class Realisation:
         self.start: Floats = random.normal(10, 1, self.size)  # The outcome before period 1.
         self._traits = random.standard_normal((len(world.arms), self.size))
         self._tails = _tails(random, world.effect_df, self._traits.shape)
-        self._abilities = random.normal(0, world.ability_sd, self.size) if world.ability_sd else 0
+        self.abilities: Floats = random.normal(0, world.ability_sd, self.size)
 
     @cached_property
     def names(self) -> list[str]:
@@ -65,10 +75,7 @@ class Realisation:
     def effects(self) -> Iterator[Floats]:
         """Everyone's effects in each period in turn, a row an arm."""
         world, random, traits = self.world, self.random("drift"), self._traits
-        mean, sd, slope, by_group = (
-            np.array([getattr(effect, name) for effect in world.arms.values()]).reshape(len(world.arms), -1)
-            for name in ("mean", "sd", "slope", "by_group")
-        )
+        mean, sd, slope, by_group = map(world.by_arm, ("mean", "sd", "slope", "by_group"))
         moving = world.drift or slope.any()
         for number in range(1, world.periods + 1):
             if moving or number in (1, world.swap_at):
@@ -81,15 +88,18 @@ class Realisation:
                 traits = np.sqrt(1 - world.drift) * traits + np.sqrt(world.drift) * fresh
 
     def periods(self) -> Iterator[Period]:
-        """Each period in turn. Every call gives the same ones, and none is kept."""
-        world, noise, shocks = self.world, self.random("noise"), self.random("shocks")
+        """Each period in turn, before any behaviour. Every call gives the same ones, and none is kept."""
+        world, random, shocks = self.world, self.random("noise"), self.random("shocks")
         for past, (effects, (joining, present)) in enumerate(
             zip(self.effects(), self._attend(), strict=True)
         ):
-            expected = effects + (self._abilities + world.trend * past + shocks.normal(0, world.shock_sd))
+            signal = effects + (self.abilities + world.trend * past + shocks.normal(0, world.shock_sd))
             if len(present) < self.size:
-                expected = expected.take(present, axis=1)
-            yield Period(past + 1, joining, present, *self._respond(expected, noise))
+                signal = signal.take(present, axis=1)
+            noise = self._noise(len(present), random)
+            yield Period(
+                past + 1, joining, present, *self._respond(signal, noise, random), None, signal, noise
+            )
 
     def _attend(self) -> Iterator[tuple[range, Ints]]:
         world, random, joined = self.world, self.random("attendance"), 0
@@ -107,23 +117,27 @@ class Realisation:
                 )
             yield range(before, joined), present
 
-    def _respond(self, expected: Floats, random: np.random.Generator) -> tuple[Floats, Floats]:
-        world, count = self.world, expected.shape[1]
+    def _noise(self, count: int, random: np.random.Generator) -> Floats:
+        world = self.world
         noise = random.normal(0, world.noise_sd, count) * _tails(random, world.noise_df, (count,))
         if world.outliers:
             noise += (random.random(count) < world.outliers) * random.normal(0, world.outlier_sd, count)
-        if world.answers is None:
-            return expected, expected + noise
-        # One draw an answer for all arms, so that a better arm never turns a right answer wrong.
-        chances, right = logistic(expected + noise), np.zeros(expected.shape)
-        for _ in range(world.answers):
-            right += random.random(count) < chances
-        return chances, right / world.answers
+        return noise
+
+    def _respond(self, signal: Floats, noise: Floats, random: np.random.Generator) -> tuple[Floats, Floats]:
+        """The expected and the drawn responses."""
+        if (answers := self.world.answers) is None:
+            return signal, signal + noise
+        # All arms share the draw for an answer, so that a better arm never turns a right answer wrong.
+        probabilities, right = logistic(signal + noise), np.zeros(signal.shape)
+        for _ in range(answers):
+            right += random.random(len(noise)) < probabilities
+        return probabilities, right / answers
 
 
 def logistic(log_odds: Floats) -> Floats:
-    chances: Floats = (1 + np.tanh(log_odds / 2)) / 2  # Cannot overflow, unlike the usual form.
-    return chances
+    probabilities: Floats = (1 + np.tanh(log_odds / 2)) / 2  # Cannot overflow, unlike the usual form.
+    return probabilities
 
 
 def _tails(random: np.random.Generator, df: float | None, shape: tuple[int, ...]) -> Floats | float:
