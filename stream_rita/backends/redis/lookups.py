@@ -12,13 +12,16 @@ from stream_rita.core.state.lookup import Arm, ArmReader
 
 
 class Lookups:
-    """Connects when first needed. It takes no lock, so it is safe across threads and forks."""
+    """Holds each shard's store, and a reader for the settings that Redis last gave for that shard.
+
+    It connects on first use. It takes no lock, so it is safe to share across threads and forks.
+    """
 
     def __init__(self, config: Config, timeout_s: float) -> None:
         self._config, self._timeout_s = config, timeout_s
         self.shards = config.experiment.shards
         self._stores: list[RedisStore] = []
-        self._readers: dict[int, tuple[bytes, ArmReader]] = {}  # For each shard's latest notice.
+        self._readers: dict[int, tuple[bytes, ArmReader]] = {}  # By shard: the packed notice and its reader.
 
     def arms(self, individuals: list[str]) -> dict[str, Arm]:
         by_shard: dict[int, list[str]] = {}
@@ -30,7 +33,7 @@ class Lookups:
         return found
 
     def arms_on(self, shard: int, individuals: list[str]) -> dict[str, Arm]:
-        """With nobody to look up, it still raises unless the shard is ready."""
+        """Raises unless the shard is ready, even for an empty list. The readiness probe relies on that."""
         found: dict[str, Arm] = {}
         for start in range(0, len(individuals) or 1, MOST_READ_AT_ONCE):
             part = individuals[start : start + MOST_READ_AT_ONCE]
@@ -50,7 +53,7 @@ class Lookups:
                 self._reader(0, first)  # Raises if the experiment has fewer shards than this config.
             raise Unavailable(
                 f"Redis does not hold shard {shard} of {self._config.experiment.name}. "
-                "Start `stream-rita worker`, or let it finish rebuilding."
+                "Start `stream-rita worker`, or let it finish recovering."
             )
         latest = self._readers.get(shard)
         if latest is None or latest[0] != packed:
