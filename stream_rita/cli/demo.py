@@ -73,7 +73,8 @@ def _worker_running(config: "Config") -> Iterator[int]:
     """Yields the port of its metrics."""
     import structlog
 
-    from stream_rita.runtime.monitoring import serve_monitoring, set_up_logs
+    from stream_rita.runtime.logs import set_up_logs
+    from stream_rita.runtime.monitoring import serve_monitoring
     from stream_rita.worker.metrics import WorkerCollector
     from stream_rita.worker.service import Worker
 

@@ -1,6 +1,5 @@
 import gc
-import signal
-import sys
+import threading
 
 from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, PortOption
 
@@ -10,12 +9,12 @@ def serve(
 ) -> None:
     """Answer lookups over HTTP, in OpenFeature's OFREP. Also serves /healthz and /readyz."""
     from stream_rita.config import load_config
-    from stream_rita.runtime.monitoring import set_up_logs
-    from stream_rita.serve.lookup import serve_lookups
+    from stream_rita.runtime.logs import set_up_logs
+    from stream_rita.runtime.process import stop_on_signals
+    from stream_rita.serve.service import serve_lookups
 
-    loaded = load_config(config)
+    loaded, stopping = load_config(config), threading.Event()
     set_up_logs(loaded.experiment.name)
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained.
-        signal.signal(number, lambda *_: sys.exit(0))
-    gc.freeze()  # A full collection over everything imported would stall requests for tens of milliseconds.
-    serve_lookups(loaded, host, port)
+    stop_on_signals(stopping)
+    gc.freeze()  # Scanning every imported object for garbage would stall requests for tens of milliseconds.
+    serve_lookups(loaded, host, port, stopping)

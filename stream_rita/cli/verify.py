@@ -24,7 +24,7 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
     from stream_rita.admin.verify import Verifier
     from stream_rita.backends.inbox import read_control
     from stream_rita.core.events.timeline import first_settings
-    from stream_rita.runtime.monitoring import set_up_logs
+    from stream_rita.runtime.logs import set_up_logs
 
     connection = connect(config)
     log, experiment = connection.log, connection.timeline().experiment

@@ -1,1 +1,1 @@
-"""What every service shares: its process, retries, logs and probes."""
+"""What every service shares: its process, retries, logs, HTTP server and probes."""

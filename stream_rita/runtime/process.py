@@ -1,29 +1,38 @@
-"""Makes a worker or a relay the whole process: its logs, its probes, and how it ends."""
+"""Runs a worker or a relay as the whole process, with logs, probes and a clean stop on a signal."""
 
 import gc
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NoReturn
 
 import structlog
 from prometheus_client.registry import Collector
 
-from stream_rita.runtime.monitoring import serve_monitoring, set_up_logs
+from stream_rita.runtime.logs import set_up_logs
+from stream_rita.runtime.monitoring import serve_monitoring
 from stream_rita.runtime.retrying import Service
 
 STOP_PATIENCE_S = 15.0
 
 
-def run_process(service: Service, collector: Collector, experiment: str, host: str, port: int) -> NoReturn:
-    """librdkafka can hang as a client closes. A service may end at any moment, so a stop has a deadline."""
+def stop_on_signals(stopping: threading.Event) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: service.stopping.set())
+        signal.signal(number, lambda *_: stopping.set())
+
+
+def run_process(service: Service, collector: Collector, experiment: str, host: str, port: int) -> NoReturn:
+    """Runs the service until SIGINT or SIGTERM, and then gives it `STOP_PATIENCE_S` to finish.
+
+    The deadline is there because librdkafka can hang while a client closes. Exiting early loses nothing.
+    """
+    stop_on_signals(service.stopping)
     set_up_logs(experiment)
     serve_monitoring(host, port, collector, service)
-    # A batch is thousands of short-lived objects with no cycles, which the default would scan many times.
+    # A batch makes thousands of short-lived objects, which the garbage collector would scan many times.
     gc.set_threshold(200_000)
-    # Python handles signals on the main thread alone, and not while that is inside a call to Kafka.
+    # Python handles signals only on the main thread, so that thread must not be blocked in a call to Kafka.
     running = ThreadPoolExecutor(1).submit(service.run)
     while not (running.done() or service.stopping.is_set()):
         wait([running], 0.5)
@@ -31,4 +40,4 @@ def run_process(service: Service, collector: Collector, experiment: str, host: s
         running.result()
     else:
         structlog.get_logger().warning("Still waiting for Kafka. Exiting, which loses nothing.")
-    os._exit(0)  # The interpreter's own clean-up would wait for that thread, and close more clients.
+    os._exit(0)  # A normal exit would wait for the service's thread, and could hang closing other clients.

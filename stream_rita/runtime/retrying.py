@@ -1,4 +1,4 @@
-"""What the worker and the relay share: run until stopped, and start over when a server fails."""
+"""The base class of the worker and the relay, which starts them again when Kafka or Redis fails."""
 
 import threading
 import time
@@ -9,10 +9,12 @@ import structlog
 from stream_rita.core.errors import Unavailable
 
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 5.0
-_SETTLED_AFTER_S = 60.0  # A failure after this long is a new one.
+_SETTLED_AFTER_S = 60.0  # After running this long, the next failure gets the shortest wait again.
 
 
 class Service(ABC):
+    """Holds the signal to stop, a count of restarts, and the time of the last progress."""
+
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self.restarts = 0
@@ -26,7 +28,7 @@ class Service(ABC):
 
     @abstractmethod
     def _serve(self) -> None:
-        """One membership of its group, which any failure ends."""
+        """Joins the consumer group and works until `stopping` is set. Any failure leaves the group."""
 
     def run(self) -> None:
         """Returns once `stopping` is set. Raises RitaError for what only a person can fix."""

@@ -1,1 +1,1 @@
-"""The HTTP service that answers lookups."""
+"""`stream-rita serve`: the HTTP service that tells an app which arm an individual is on."""

@@ -7,11 +7,11 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import pytest
 import structlog
 
 from stream_rita.core.closing.close import Closing
-from stream_rita.runtime.monitoring import serve_monitoring, set_up_logs
+from stream_rita.runtime.logs import set_up_logs
+from stream_rita.runtime.monitoring import serve_monitoring
 from stream_rita.worker import service
 from stream_rita.worker.metrics import WorkerCollector
 from tests.support.live import PATIENCE_S
@@ -76,8 +76,7 @@ def test_a_failed_scrape_is_logged_as_json(capsys):
     set_up_logs("hints")
     try:
         port = serve_monitoring("127.0.0.1", 0, Broken(), Broken())
-        with pytest.raises(ConnectionError):
-            status(port, "/metrics")
+        assert status(port, "/metrics") == 500
     finally:
         structlog.reset_defaults()
     lines = map(json.loads, capsys.readouterr().err.splitlines())

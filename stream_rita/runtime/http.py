@@ -1,0 +1,155 @@
+"""The HTTP server behind lookups, metrics and probes.
+
+It adds to aiohttp what keeps one client from shutting out the others: limits on the number of open
+connections and on the size of a request.
+"""
+
+import asyncio
+import logging
+import socket
+import sys
+import threading
+import time
+from collections import OrderedDict
+from typing import cast
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stream_rita.core.errors import RitaError
+
+REQUEST_LIMIT_BYTES = 256 * 1024  # Head and body together.
+IDLE_TIMEOUT_S = 75.0  # Longer than the 60 s for which load balancers usually keep an idle connection.
+_STOP_TIMEOUT_S = 5.0
+_WARN_EVERY_S = 10.0
+_BACKLOG, _ACCEPTED_AT_ONCE = 2048, 16
+# aiohttp would log a traceback for each malformed request, and quote its headers, which can hold a token.
+_SILENT = logging.Logger("aiohttp", logging.CRITICAL)
+
+logger = structlog.get_logger()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another --port.") from None
+
+
+async def serve_http(
+    app: web.Application, listener: socket.socket, most_connections: int, stopping: threading.Event
+) -> None:
+    """Returns once `stopping` is set and the requests in progress are answered."""
+    loop, connections = asyncio.get_running_loop(), _OpenConnections(_within_file_limit(most_connections))
+    app.middlewares.insert(0, _around_request)
+    runner = web.AppRunner(app, shutdown_timeout=_STOP_TIMEOUT_S)
+    await runner.setup()
+    # asyncio accepts `backlog` sockets at a time, before any can be closed to make room. So it is given a
+    # small number, and the kernel's queue is made longer afterwards.
+    server = await loop.create_server(
+        lambda: _Connection(cast(web.Server, runner.server), connections),
+        sock=listener,
+        backlog=_ACCEPTED_AT_ONCE,
+    )
+    listener.listen(_BACKLOG)
+    while not stopping.is_set():
+        await asyncio.sleep(0.2)
+    server.close()
+    await runner.cleanup()
+
+
+def _within_file_limit(connections: int) -> int:
+    """Leaves a quarter of the process's file descriptors for Redis and Kafka."""
+    if sys.platform == "win32":  # Sockets are not file descriptors there.
+        return connections
+    import resource
+
+    return min(connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
+
+
+class _OpenConnections:
+    """Holds the open connections. At the limit, it closes the one that has gone longest without a request.
+
+    A timeout alone would not do: a client can open new connections faster than the old ones time out.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._oldest_first: OrderedDict[asyncio.Transport, None] = OrderedDict()
+        self._closed, self._next_warning_s = 0, 0.0
+
+    def put_last(self, transport: asyncio.Transport) -> None:
+        self._oldest_first[transport] = None
+        self._oldest_first.move_to_end(transport)
+        if len(self._oldest_first) > self._limit:
+            self._close(self._oldest_first.popitem(last=False)[0])
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self._oldest_first.pop(transport, None)
+
+    def _close(self, transport: asyncio.Transport) -> None:
+        transport.abort()
+        self._closed += 1
+        if time.monotonic() >= self._next_warning_s:
+            self._next_warning_s = time.monotonic() + _WARN_EVERY_S
+            logger.warning(
+                "Too many connections. Closing those that have gone longest without a request.",
+                limit=self._limit,
+                closed_so_far=self._closed,
+                client=transport.get_extra_info("peername"),
+            )
+
+
+class _Connection(web.RequestHandler):
+    """aiohttp's side of one connection. It also counts the bytes received since the last answer."""
+
+    def __init__(self, server: web.Server, connections: _OpenConnections) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=IDLE_TIMEOUT_S,  # It also ends a request whose head never finishes.
+            max_field_size=REQUEST_LIMIT_BYTES,
+            auto_decompress=False,
+            logger=_SILENT,
+            access_log=_SILENT,
+        )
+        self._connections, self._request_bytes = connections, 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._socket = cast(asyncio.Transport, transport)  # aiohttp clears `transport` as soon as it closes.
+        self._connections.put_last(self._socket)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._connections.remove(self._socket)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._request_bytes > REQUEST_LIMIT_BYTES:
+            self._socket.abort()
+        else:
+            self._request_bytes += len(data)
+            super().data_received(data)
+
+    def request_began(self) -> None:
+        if not self._socket.is_closing():
+            self._connections.put_last(self._socket)
+
+    def request_ended(self) -> None:
+        self._request_bytes = 0
+
+
+@web.middleware
+async def _around_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection = cast(_Connection, request.protocol)
+    connection.request_began()
+    try:
+        return await handler(request)
+    except web.HTTPException:
+        raise
+    except Exception:
+        logger.exception("A request failed.")
+        raise web.HTTPInternalServerError from None
+    finally:
+        connection.request_ended()

@@ -1,0 +1,23 @@
+"""Sets the format of a service's logs."""
+
+import sys
+
+import structlog
+
+
+def set_up_logs(experiment: str) -> None:
+    """Logs go to standard error: one JSON object a line, or aligned text on a terminal."""
+
+    def name_experiment(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+        return {**event, "experiment": experiment}
+
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            name_experiment,
+            structlog.processors.format_exc_info,  # Without local variables, which hold users' data.
+            structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
+        ],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

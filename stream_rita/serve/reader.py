@@ -1,0 +1,89 @@
+"""Reads arms from Redis without blocking the event loop, and combines requests that arrive together."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import structlog
+
+from stream_rita.backends.partitioning import shard_of
+from stream_rita.backends.redis.lookups import Lookups
+from stream_rita.config import Config
+from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.state.lookup import Arm
+
+REDIS_TIMEOUT_S = 1.0
+ANSWER_TIMEOUT_S = 2.0  # This also covers waits that a socket timeout does not, such as a hung DNS query.
+
+logger = structlog.get_logger()
+
+
+class Reader:
+    """Holds a queue and a thread for each shard, so that a shard whose Redis node hangs delays no other."""
+
+    def __init__(self, config: Config) -> None:
+        lookups = Lookups(config, REDIS_TIMEOUT_S)
+        self._queues = [_ShardQueue(lookups, shard) for shard in range(lookups.shards)]
+
+    async def arm(self, individual: str) -> Arm:
+        queue = self._queues[shard_of(individual, len(self._queues))]
+        return (await queue.arms([individual]))[individual]
+
+    async def is_ready(self) -> bool:
+        """Whether any shard can be looked up.
+
+        Every replica of this service reads the same Redis. If one missing shard made them unready, a load
+        balancer would drop them all, and individuals on the other shards would get no answer either.
+        """
+        for ready in asyncio.as_completed([queue.is_ready() for queue in self._queues]):
+            if await ready:
+                return True
+        return False
+
+
+class _ShardQueue:
+    """Holds the requests that wait for one shard. Those that arrive during a read share the next one."""
+
+    def __init__(self, lookups: Lookups, shard: int) -> None:
+        self._lookups, self._shard = lookups, shard
+        self._thread = ThreadPoolExecutor(1)
+        self._waiting: dict[asyncio.Future[dict[str, Arm]], list[str]] = {}
+        self._reading: asyncio.Task[None] | None = None
+        self._failing = False
+
+    async def is_ready(self) -> bool:
+        with suppress(RitaError):
+            await self.arms([])
+            return True
+        return False
+
+    async def arms(self, individuals: list[str]) -> dict[str, Arm]:
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting[answer] = individuals
+        self._reading = self._reading or asyncio.create_task(self._read())
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                found: dict[str, Arm] = await answer
+                return found
+        except TimeoutError:
+            raise Unavailable("Redis does not answer. Check redis.url, and that the server is up.") from None
+        finally:
+            self._waiting.pop(answer, None)
+
+    async def _read(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, {}
+            names = [name for individuals in batch.values() for name in individuals]
+            read = asyncio.wrap_future(self._thread.submit(self._lookups.arms_on, self._shard, names))
+            await asyncio.wait([read])
+            self._log_change(error := read.exception())
+            for answer in (answer for answer in batch if not answer.done()):
+                answer.set_exception(error) if error else answer.set_result(read.result())
+        self._reading = None
+
+    def _log_change(self, error: BaseException | None) -> None:
+        if error and not self._failing:
+            logger.warning("Lookups are failing.", shard=self._shard, cause=str(error))
+        elif self._failing and not error:
+            logger.info("Lookups work again.", shard=self._shard)
+        self._failing = error is not None

@@ -1,0 +1,41 @@
+"""Puts the lookup service together: its routes, its probes and its port."""
+
+import asyncio
+import threading
+from ipaddress import ip_address
+
+import structlog
+from aiohttp import web
+
+from stream_rita.config import Config
+from stream_rita.runtime.http import listen, serve_http
+from stream_rita.runtime.monitoring import probe_answer
+from stream_rita.serve.ofrep import BODY_LIMIT_BYTES, Flags
+from stream_rita.serve.reader import Reader
+
+MOST_CONNECTIONS = 10_000
+
+logger = structlog.get_logger()
+
+
+def serve_lookups(config: Config, host: str, port: int, stopping: threading.Event) -> None:
+    """Returns once `stopping` is set and the requests in progress are answered."""
+    reader = Reader(config)
+
+    async def health(_: web.Request) -> web.Response:
+        return probe_answer(True)
+
+    async def readiness(_: web.Request) -> web.Response:
+        return probe_answer(await reader.is_ready())
+
+    app = web.Application(client_max_size=BODY_LIMIT_BYTES)
+    app.add_routes(
+        [*Flags(config, reader).routes, web.get("/healthz", health), web.get("/readyz", readiness)]
+    )
+
+    listener = listen(host, port)
+    address, port = listener.getsockname()[:2]
+    logger.info("Serving lookups.", host=host, port=port)
+    if config.serve.token is None and not ip_address(address).is_loopback:
+        logger.warning("Anyone who reaches this port can look up arms. Set STREAM_RITA_SERVE__TOKEN.")
+    asyncio.run(serve_http(app, listener, MOST_CONNECTIONS, stopping))
