@@ -9,24 +9,14 @@ from statsmodels.regression.linear_model import WLS
 from statsmodels.stats.proportion import confint_proportions_2indep
 
 from stream_rita.core.arrays import Array, Floats, Ints
+from stream_rita.core.estimates.activity import POLICY as POLICY
+from stream_rita.core.estimates.intervals import ALPHA as ALPHA
+from stream_rita.core.estimates.intervals import FEWEST as FEWEST
+from stream_rita.core.estimates.intervals import Interval as Interval
 
-ALPHA = 0.05
-FEWEST = 30  # Individuals in a group, below which a mean is too far from normal for an interval.
-POLICY = -1  # As a group. A holdout member's group is the number of their arm.
 _HALF_SPENT_AT = 30  # The period by which half of ALPHA is spent.
 _BALANCE_ALPHA = 0.001
 _ROUNDING = 1e-12  # A spread below this share of the largest value is floating-point error.
-
-
-@dataclass(frozen=True)
-class Interval:
-    estimate: float
-    low: float
-    high: float
-
-    def side(self, sign: int = 1) -> int:
-        """1 if all of it is in the direction of `sign`, -1 if all of it is against, and otherwise 0."""
-        return sign * ((self.low > 0) - (self.high < 0))
 
 
 def alpha_at(period: int) -> float:

@@ -1,0 +1,52 @@
+"""What each individual did in an experiment, summed from its periods. Groups are compared on these sums."""
+
+import numpy as np
+
+from stream_rita.core.arrays import Array, Floats, Ints
+
+POLICY = -1  # As a group. A holdout member's group is the number of their arm.
+
+
+class Activity:
+    """A column for each sum, and a row for each individual. Give it the periods in order."""
+
+    def __init__(self, measure: str, groups: Ints, joined: Ints) -> None:
+        """`joined` is the period in which each individual enrolled."""
+        self.measure, self.groups, self.joined = measure, groups, joined
+        size = len(groups)
+        self.total: Floats = np.zeros(size)  # Of the values of all outcomes.
+        self.outcomes: Floats = np.zeros(size)
+        self.responses: Floats = np.zeros(size)  # How many periods had one.
+        self.response_total: Floats = np.zeros(size)
+        self.active: Floats = np.zeros(size)  # How many periods they took part in.
+        self.last_active: Ints = np.zeros(size, np.int64)  # 0 if there is none.
+
+    def add(self, period: int, who: Ints, responses: Floats, outcomes: Array | int = 1) -> None:
+        """One period's responses, and how many outcomes made each. Nobody is in `who` twice."""
+        self.total[who] += responses * outcomes if self.measure == "mean" else responses
+        self.outcomes[who] += outcomes
+        self.responses[who] += 1
+        self.response_total[who] += responses
+        if self.measure == "sum":
+            # Apps send a 0 on delivery, also to those who have left. So a 0 only counts as taking part
+            # once something else follows it.
+            who = who[responses != 0]
+        self.active[who], self.last_active[who] = self.responses[who], period
+
+    def complete(self, total: Floats, outcomes: Array, last_period: Ints) -> None:
+        """Takes in the outcomes that made no response, given everyone's figures over all valid outcomes.
+
+        Mostly those who switch arms have uncredited outcomes, so leaving them out would flatter a policy.
+        """
+        unseen = (self.responses == 0) & (outcomes > 0)
+        self.responses[unseen] = 1
+        if self.measure == "mean":
+            # The other outcomes count toward an individual's mean by their share of all outcomes.
+            credited = self.outcomes * self.response_total + self.responses * (total - self.total)
+            self.response_total = credited / np.maximum(outcomes, 1)
+        else:
+            self.response_total = total
+        self.active[unseen & ((total != 0) | (self.measure != "sum"))] = 1
+        if self.measure != "sum":
+            self.last_active = np.maximum(self.last_active, last_period)
+        self.total, self.outcomes = total, outcomes.astype(np.float64)

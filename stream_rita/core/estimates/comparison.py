@@ -1,0 +1,193 @@
+"""Compares two randomised groups: the policy with a holdout arm, or two holdout arms. See docs/report.md."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+from statsmodels.stats.proportion import confint_proportions_2indep
+
+from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.estimates.activity import Activity
+from stream_rita.core.estimates.intervals import FEWEST, ROUNDING, Estimate, Interval, Noise
+
+_LEAVERS_SDS = 1  # How far below average those who stopped taking part are assumed to be.
+_RECENT = 0.25  # The share of the periods, at the end, in which taking part counts as having stayed.
+_MOST_STRATA = 10
+_FEWEST_IN_STRATUM = 100
+_SUMS = ("total", "outcomes", "responses", "response_total", "active")
+
+
+def retained_from(period: int) -> int:
+    """Those who took part in or after the period that this returns have stayed."""
+    return period + 1 - math.ceil(period * _RECENT)
+
+
+@dataclass(frozen=True, eq=False)
+class _Figure:
+    """A function of groups' means, with each member's influence on it. Arithmetic is the delta method."""
+
+    value: float
+    influences: dict[int, Floats]  # By group.
+    magnitude: float  # Of the values that went in.
+
+    def plus(self, other: "_Figure", factor: float = 1) -> "_Figure":
+        influences = dict(self.influences)
+        for group, influence in other.influences.items():
+            influences[group] = influences.get(group, 0) + factor * influence
+        magnitude = max(self.magnitude, abs(factor) * other.magnitude)
+        return _Figure(self.value + factor * other.value, influences, magnitude)
+
+    def over(self, other: "_Figure") -> "_Figure":
+        ratio = self.value / other.value
+        gap = self.plus(other, -ratio)
+        influences = {group: influence / other.value for group, influence in gap.influences.items()}
+        return _Figure(ratio, influences, gap.magnitude / abs(other.value))
+
+    def estimate(self, offset: float = 0) -> Estimate:
+        noises = (Noise.of(*member, self.magnitude) for member in self.influences.items())
+        return Estimate(self.value + offset, tuple(noises))
+
+
+class Group:
+    """One group's means per individual, corrected for when its members joined."""
+
+    def __init__(self, number: int, sums: dict[str, Floats], adjusted: dict[str, Floats], stayed: Mask):
+        self.size, self.stayed, self._sums = len(stayed), int(stayed.sum()), sums
+        self._means = {
+            name: _Figure(float(values.mean()), {number: values}, float(np.abs(sums[name]).max()))
+            for name, values in adjusted.items()
+            if self.size
+        }
+        self.responded = int(np.count_nonzero(sums["active"]))
+
+    def __getitem__(self, name: str) -> _Figure:
+        return self._means[name]
+
+    @property
+    def comparable(self) -> bool:
+        return self.responded >= FEWEST and min(self[name].value for name in ("active", "responses")) > 0
+
+    @cached_property
+    def score(self) -> _Figure:
+        return self["response_total"].over(self["responses"])
+
+    def varies(self, measure: str) -> bool:
+        """Whether its members differ in what the policy optimises."""
+        sums = self._sums
+        values = self._scores("responses")[0] if measure == "mean" else sums["total"]
+        return bool(np.ptp(values) > ROUNDING * np.abs(values).max())
+
+    def poor_score(self, sign: int) -> float:
+        """A poor individual's mean response, times `sign`."""
+        scores, weights = self._scores("active")
+        mean = np.average(scores, weights=weights)
+        unit = float(np.abs(scores - mean).max()) or 1.0
+        sd = unit * math.sqrt(np.average(((scores - mean) / unit) ** 2, weights=weights))
+        return float(sign * mean - _LEAVERS_SDS * sd)
+
+    def _scores(self, periods: str) -> tuple[Floats, Floats]:
+        weights = self._sums[periods]
+        return self._sums["response_total"][weights > 0] / weights[weights > 0], weights[weights > 0]
+
+
+def groups_of(
+    activity: Activity, period: int, numbers: list[int], among: Mask | None = None
+) -> dict[int, Group]:
+    """These groups at the look after `period`. `among` narrows them, by something known at enrolment."""
+    included = activity.joined <= period
+    rows = np.flatnonzero(included if among is None else included & among)
+    strata = _strata(activity.joined[rows])
+    sums = {name: getattr(activity, name)[rows] for name in _SUMS}
+    adjusted = {name: _adjusted(values, strata) for name, values in sums.items()}
+    stayed, groups = activity.last_active[rows] >= retained_from(period), activity.groups[rows]
+    found = {}
+    for number in numbers:
+        members = np.flatnonzero(groups == number)
+        own, own_adjusted = ({name: table[name][members] for name in _SUMS} for table in (sums, adjusted))
+        found[number] = Group(number, own, own_adjusted, stayed[members])
+    return found
+
+
+def _strata(joined: Ints) -> Ints:
+    """Cuts the individuals into strata of about equal size, by when they joined."""
+    count = min(_MOST_STRATA, len(joined) // _FEWEST_IN_STRATUM)
+    if count < 2:
+        return np.zeros(len(joined), np.int64)
+    return np.searchsorted(np.quantile(joined, np.arange(1, count) / count), joined)
+
+
+def _adjusted(values: Floats, strata: Ints) -> Floats:
+    """Takes out what the stratum predicts. Groups are drawn alike in every stratum, so this adds no bias."""
+    if not strata.any():
+        return values
+    means = np.bincount(strata, values) / np.bincount(strata).clip(1)
+    adjusted: Floats = values - (means - values.mean())[strata]
+    return adjusted
+
+
+class Comparison:
+    """The first group less the second. Both must be `comparable`."""
+
+    def __init__(self, first: Group, second: Group, measure: str, sign: int) -> None:
+        self.first, self.second, self.measure, self.sign = first, second, measure, sign
+
+    def reversed(self) -> "Comparison":
+        return Comparison(self.second, self.first, self.measure, self.sign)
+
+    def difference(self, name: str) -> Estimate:
+        """In the mean per individual of one of `Activity`'s sums."""
+        return self._less(name).estimate()
+
+    def change(self, name: str) -> Estimate:
+        """The same, as a share of the second group's mean."""
+        return self.first[name].over(self.second[name]).estimate(offset=-1)
+
+    @cached_property
+    def score(self) -> Estimate:
+        """In the mean response."""
+        return self.first.score.plus(self.second.score, -1).estimate()
+
+    @cached_property
+    def optimised(self) -> Estimate:
+        """In what the policy optimises: the mean response under `mean`, and otherwise the total."""
+        return self.score if self.measure == "mean" else self.difference("total")
+
+    def retention(self, z: float) -> Interval:
+        """Newcombe's interval for the difference in the share who stayed."""
+        first, second = self.first, self.second
+        counts = (first.stayed, first.size, second.stayed, second.size)
+        low, high = confint_proportions_2indep(*counts, method="newcomb", alpha=2 * special.ndtr(-z))
+        return Interval(first.stayed / first.size - second.stayed / second.size, float(low), float(high))
+
+    @cached_property
+    def gain(self) -> Estimate:
+        """`optimised`, turned so that more is better."""
+        return self.optimised.times(self.sign)
+
+    @cached_property
+    def guarded_gains(self) -> list[Estimate]:
+        """The gain, less as much of it as taking part less could have produced.
+
+        Each period that the first group missed is counted with a poor response. Where that would add to
+        a total, leaving cannot have helped, and there is nothing to guard against.
+        """
+        first, second, sign = self.first, self.second, self.sign
+        poor = second.poor_score(sign)
+        if self.measure == "mean":
+            shortfall = sign * second["response_total"].value / second["responses"].value - poor
+            missed = second["active"].over(first["active"])  # One more than the share that is missing.
+            guarded = first.score.plus(second.score, -1).plus(missed, -sign * abs(shortfall))
+            return [guarded.estimate(offset=sign * abs(shortfall)).times(sign)]
+        costs = {"active": -poor}
+        if self.measure == "sum":  # Fewer exercises also make fewer errors.
+            costs["outcomes"] = -sign * second["total"].value / second["outcomes"].value
+        return [
+            self._less("total").plus(self._less(name), sign * cost).estimate().times(sign)
+            for name, cost in costs.items()
+            if cost > 0
+        ]
+
+    def _less(self, name: str) -> _Figure:
+        return self.first[name].plus(self.second[name], -1)

@@ -1,0 +1,53 @@
+"""How many individuals it takes for intervals to lie above zero."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+from scipy import optimize
+
+from stream_rita.core.arrays import Floats
+from stream_rita.core.estimates.intervals import FEWEST, Estimate
+
+POWER = 0.8
+_MOST_INDIVIDUALS = 1e12
+_DRAWS = 20_000
+
+
+def individuals_needed(
+    claims: Sequence[Estimate], shares: Sequence[float], z: float, power: float = POWER
+) -> int | None:
+    """The fewest individuals with whom the intervals of all claims lie above zero, with this power.
+
+    It takes each claim's value for the truth. `shares` has the share of all individuals that is in a
+    claim's first group, and in its second if it has one. None if no number will do.
+    """
+    errors = _sampling_errors([claim.resized(shares) for claim in claims])
+
+    def surplus(log_size: float) -> float:
+        size = math.exp(log_size)
+        lows = [claim.resized([share * size for share in shares]).interval(z).low for claim in claims]
+        return float((lows + errors / math.sqrt(size) > 0).all(axis=1).mean()) - power
+
+    fewest = FEWEST / min(shares)
+    low, high = math.log(fewest), math.log(_MOST_INDIVIDUALS)
+    if min(claim.value for claim in claims) <= 0 or surplus(high) < 0:
+        return None
+    if surplus(low) >= 0:
+        return math.ceil(fewest)
+    return math.ceil(math.exp(optimize.bisect(surplus, low, high, xtol=1e-4)))
+
+
+def _sampling_errors(claims: Sequence[Estimate]) -> Floats:
+    """Seeded draws, with a column for each claim. Claims that share a group err together."""
+    scales = np.array([claim.error for claim in claims])
+    correlations = np.zeros((len(claims), len(claims)))
+    noises = [(at, noise) for at, claim in enumerate(claims) for noise in claim.noises if noise.sd]
+    for (row, one), (column, other) in product(noises, repeat=2):
+        if one.group == other.group:
+            together = (one.standardised * other.standardised).mean()
+            correlations[row, column] += together * (one.error / scales[row]) * (other.error / scales[column])
+    draws = np.random.default_rng(0).multivariate_normal(np.zeros(len(claims)), correlations, _DRAWS)
+    errors: Floats = draws * scales
+    return errors

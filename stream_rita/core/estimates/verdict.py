@@ -1,0 +1,102 @@
+"""Decides whether one group did better than another, and how many individuals it would take to tell."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from stream_rita.core.estimates.activity import POLICY, Activity
+from stream_rita.core.estimates.comparison import Comparison, Group, groups_of
+from stream_rita.core.estimates.intervals import critical_value
+from stream_rita.core.estimates.power import POWER, individuals_needed
+
+_NEGLIGIBLE = 0.01  # A fall in participation below this share does not by itself stop a verdict.
+
+
+class Result(StrEnum):
+    """How the first group of a comparison did."""
+
+    better = "better"
+    worse = "worse"
+    too_few = "too_few"  # A group has under FEWEST individuals who took part.
+    no_variation = "no_variation"
+    unclear = "unclear"  # The difference is within the margin of error.
+    took_part_less = "took_part_less"  # It is ahead, and clearly took part less.
+    may_have_left = "may_have_left"  # It is ahead, by no more than taking part less could explain.
+    took_part_more = "took_part_more"  # It is behind, by no more than taking part more could explain.
+
+
+def compare(first: Group, second: Group, measure: str, sign: int) -> Comparison | None:
+    """None if either group is too small."""
+    return Comparison(first, second, measure, sign) if first.comparable and second.comparable else None
+
+
+def result_of(comparison: Comparison | None, z: float) -> Result:
+    if comparison is None:
+        return Result.too_few
+    if not all(group.varies(comparison.measure) for group in (comparison.first, comparison.second)):
+        return Result.no_variation
+    side = comparison.gain.interval(z).side()
+    if side > 0:
+        if took_part_less(comparison, z):
+            return Result.took_part_less
+        return Result.better if _survives(comparison, z) else Result.may_have_left
+    if side < 0:
+        # A warning of harm is withheld only where there is evidence against it.
+        other = comparison.reversed()
+        excused = took_part_less(other, z) and not _survives(other, z)
+        return Result.took_part_more if excused else Result.worse
+    return Result.unclear
+
+
+def took_part_less(comparison: Comparison, z: float) -> bool:
+    """Whether the first group clearly took part in fewer periods, or fewer of it stayed."""
+    if comparison.measure == "sum" and comparison.sign < 0:
+        # A 0 is the best response here, so a better group also has more of them at the end.
+        intervals = [comparison.change("responses").interval(z)]
+    else:
+        intervals = [comparison.change("active").interval(z), comparison.retention(z)]
+    return any(interval.high < 0 and interval.estimate < -_NEGLIGIBLE for interval in intervals)
+
+
+def _survives(comparison: Comparison, z: float) -> bool:
+    return all(gain.interval(z).low > 0 for gain in comparison.guarded_gains)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The policy against each holdout arm, at one look."""
+
+    z: float
+    groups: dict[int, Group]  # By POLICY, and by the number of each arm.
+    comparisons: list[Comparison | None]  # This and `results` have an entry for each arm.
+    results: list[Result]
+
+    @property
+    def helped(self) -> bool | None:
+        """True if the policy beat every arm, False if an arm beat it, and None if that cannot be said."""
+        if Result.worse in self.results:
+            return False
+        return all(result == Result.better for result in self.results) or None
+
+    def individuals_needed(self, holdout: float, power: float = POWER) -> int | None:
+        """How many individuals in all would show at this look that the policy helped, with this power.
+
+        It takes the estimates for the truth. None if by them the policy does not help.
+        """
+        claims = []
+        for comparison in self.comparisons:
+            if comparison is None or took_part_less(comparison, self.z):
+                return None
+            claims += [comparison.gain, *comparison.guarded_gains]
+        return individuals_needed(claims, self.shares(holdout), self.z, power)
+
+    def shares(self, holdout: float) -> tuple[float, float]:
+        """Of all individuals, in the policy group and in one arm's holdout."""
+        return 1 - holdout, holdout / len(self.results)
+
+
+def judge(activity: Activity, arm_count: int, sign: int, period: int) -> Judgement:
+    """The look after `period`. `sign` is 1 where more is better, and -1 where less is."""
+    groups = groups_of(activity, period, [POLICY, *range(arm_count)])
+    comparisons = [compare(groups[POLICY], groups[arm], activity.measure, sign) for arm in range(arm_count)]
+    z = critical_value(period, arm_count)
+    return Judgement(z, groups, comparisons, [result_of(comparison, z) for comparison in comparisons])
