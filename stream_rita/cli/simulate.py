@@ -10,7 +10,7 @@ from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
     from stream_rita.core.settings import Experiment
-    from stream_rita.study.comparison import Comparison
+    from stream_rita.study.comparison import WorldComparison
     from stream_rita.study.forecast.scenarios import Forecast
     from stream_rita.study.logfile import OutcomeLog
     from stream_rita.study.paper.claims import Reproduction
@@ -66,7 +66,7 @@ def simulate(
 
     runs = range(seed, seed + (seeds or _USUAL_SEEDS[mode]))
     flags = {name: context.params[name] for name in ("policy", *_SETTINGS)}
-    result: Comparison | Forecast | Reproduction
+    result: WorldComparison | Forecast | Reproduction
     if world is not None:
         chosen = load_world(world, individuals=individuals, periods=periods, noise_sd=noise)
         experiment = _experiment(config, flags | {"arms": tuple(chosen.arms)}, {"measure": "mean"})
@@ -136,7 +136,7 @@ def _progress(unit: str, total: int) -> Iterator[Callable[[], None]]:
 
 def _compare(
     world: "World", experiment: "Experiment", seeds: range, against: str, diagnose: bool
-) -> "Comparison":
+) -> "WorldComparison":
     from stream_rita.study.baselines import BASELINES
     from stream_rita.study.comparison import compare
 

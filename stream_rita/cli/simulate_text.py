@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stream_rita.cli.common import printable
-from stream_rita.study.comparison import Comparison, Mean
+from stream_rita.study.comparison import Mean, WorldComparison
 from stream_rita.study.paper.claims import ENOUGH_SEEDS, Reproduction
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _mean(mean: Mean, decimals: int, sign: str = "") -> str:
     )
 
 
-def comparison(result: Comparison) -> list[str]:
+def comparison(result: WorldComparison) -> list[str]:
     decimals = _decimals(max(system.regret.mean for system in result.systems.values())) + 1
     rows = [
         [

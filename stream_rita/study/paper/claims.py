@@ -61,7 +61,7 @@ _CLAIMS = (
 )
 
 
-class Row(msgspec.Struct):
+class CheckedClaim(msgspec.Struct):
     """The paper reports one run, so it reproduces if that lies between our 1st and 99th percentiles."""
 
     figure: str
@@ -74,7 +74,7 @@ class Row(msgspec.Struct):
 
 class Reproduction(msgspec.Struct):
     seeds: int
-    rows: list[Row]
+    rows: list[CheckedClaim]
     figures: list[str]  # The files drawn.
 
 
@@ -84,7 +84,7 @@ def paper_run(number: int, seed: int) -> PaperRun:
     return PaperRun(realisation, **tracks)
 
 
-def reproduce(seeds: Sequence[int], after_seed: Callable[[], object] = lambda: None) -> list[Row]:
+def reproduce(seeds: Sequence[int], after_seed: Callable[[], object] = lambda: None) -> list[CheckedClaim]:
     found: dict[_Claim, list[float]] = {claim: [] for claim in _CLAIMS}
     for seed in seeds:
         runs = {number: paper_run(number, seed) for number in PAPER_WORLDS}
@@ -94,8 +94,8 @@ def reproduce(seeds: Sequence[int], after_seed: Callable[[], object] = lambda: N
     return [_row(claim, values, len(seeds)) for claim, values in found.items()]
 
 
-def _row(claim: _Claim, values: list[float], seeds: int) -> Row:
+def _row(claim: _Claim, values: list[float], seeds: int) -> CheckedClaim:
     low, high = np.percentile(values, [1, 99]).tolist()
     least, most = claim.span or (float(claim.printed),) * 2
     reproduces = low <= most and least <= high if seeds >= ENOUGH_SEEDS else None
-    return Row(claim.label, claim.printed, float(np.mean(values)), low, high, reproduces)
+    return CheckedClaim(claim.label, claim.printed, float(np.mean(values)), low, high, reproduces)

@@ -1,14 +1,14 @@
-"""A policy against the other systems, over many seeds of one world."""
+"""Runs every system on each seed, and averages what they measured."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-import msgspec
 import numpy as np
 
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import LongitudinalRct, Rct
+from stream_rita.study.comparison.results import Mean, SystemResult, WorldComparison
 from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
 from stream_rita.study.worlds import Realisation, World
 
@@ -18,38 +18,6 @@ if TYPE_CHECKING:
 BASELINE = "rct"
 
 
-class Mean(msgspec.Struct):
-    mean: float
-    error: float | None  # Its standard error. One seed gives none.
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        error = float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
-        return cls(float(np.mean(values)), error)
-
-
-class Result(msgspec.Struct):
-    """Gain and regret are per individual, over all periods."""
-
-    gain: Mean
-    ahead: int  # The seeds in which the gain is positive.
-    regret: Mean
-    switch_rate: float
-    shares: dict[str, float]  # Of all responses, by arm.
-
-
-class Comparison(msgspec.Struct):
-    verdict: str
-    individuals: int
-    periods: int
-    settings: Experiment
-    seeds: int
-    systems: dict[str, Result]
-    regret_floor: float
-    average_effects: dict[str, Mean] | None = None  # From the first seed's longitudinal RCT.
-    diagnosis: "list[Association] | None" = None  # Of the policy's last arms in the first seed.
-
-
 def compare(
     world: World,
     experiment: Experiment,
@@ -57,7 +25,7 @@ def compare(
     others: Mapping[str, MakeSystem],
     after_period: Callable[[], object] = lambda: None,
     diagnose: bool = False,
-) -> Comparison:
+) -> WorldComparison:
     """The experiment's policy and the RCT baseline always run, before `others`."""
     systems = {experiment.policy: CorePolicy, BASELINE: Rct, **others}
     measured: dict[str, list[list[float]]] = defaultdict(list)
@@ -76,7 +44,7 @@ def compare(
         del tracks  # Or two seeds' populations would be in memory at once.
     results = {name: _result(experiment, rows) for name, rows in measured.items()}
     verdict = _verdict(experiment.policy, results[experiment.policy], len(seeds))
-    return Comparison(
+    return WorldComparison(
         verdict,
         world.individuals,
         world.periods,
@@ -101,9 +69,9 @@ def _measure(track: Track, baseline: Track) -> list[float]:
     return [track.gains(baseline).mean(), track.regret, track.switch_rate, *(counts / max(counts.sum(), 1))]
 
 
-def _result(experiment: Experiment, rows: list[list[float]]) -> Result:
+def _result(experiment: Experiment, rows: list[list[float]]) -> SystemResult:
     gains, regrets, switch_rates, *shares = np.transpose(rows).tolist()
-    return Result(
+    return SystemResult(
         gain=Mean.of(gains),
         ahead=sum(gain > 0 for gain in gains),
         regret=Mean.of(regrets),
@@ -112,7 +80,7 @@ def _result(experiment: Experiment, rows: list[list[float]]) -> Result:
     )
 
 
-def _verdict(policy: str, result: Result, seeds: int) -> str:
+def _verdict(policy: str, result: SystemResult, seeds: int) -> str:
     gain, tally = result.gain, f"It is ahead in {result.ahead} of {seeds} seeds."
     if gain.error is None:
         return (
