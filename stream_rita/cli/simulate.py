@@ -27,7 +27,10 @@ _USUAL_SEEDS = {"world": 10, "paper": 100, "log": 10}
 
 def simulate(
     context: typer.Context,
-    world: Annotated[str | None, typer.Option(metavar="N|FILE", help="World 1 to 4, or a TOML file.")] = None,
+    world: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="World 1 to 4, another built-in one, or a TOML file."),
+    ] = None,
     paper: Annotated[bool, typer.Option("--paper", help="Set the paper's results beside ours.")] = False,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Forecast on a real log.")] = None,
     seeds: Annotated[

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from stream_rita.cli.common import printable
 from stream_rita.study.comparison import Mean, WorldComparison
+from stream_rita.study.comparison.results import Behaviour
 from stream_rita.study.paper.claims import ENOUGH_SEEDS, Reproduction
 
 if TYPE_CHECKING:
@@ -31,24 +32,18 @@ def _mean(mean: Mean, decimals: int, sign: str = "") -> str:
 
 
 def comparison(result: WorldComparison) -> list[str]:
-    decimals = _decimals(max(system.regret.mean for system in result.systems.values())) + 1
+    behaviours = [system.behaviour for system in result.systems.values() if system.behaviour]
+    columns, notes = _behaviour(behaviours, result.settings.measure) if behaviours else _regret(result)
+    header = ["System", *columns, "Switch rate", *(f"On {printable(arm)}" for arm in result.settings.arms)]
     rows = [
-        [
-            name,
-            _mean(system.gain, decimals, "+"),
-            _mean(system.regret, decimals),
-            f"{system.switch_rate:.3f}",
-            *(f"{share:.0%}" for share in system.shares.values()),
-        ]
-        for name, system in result.systems.items()
+        [printable(name), *cells, f"{system.switch_rate:.3f}", *map("{:.0%}".format, system.shares.values())]
+        for (name, system), *cells in zip(result.systems.items(), *columns.values(), strict=True)
     ]
-    on_arms = [f"On {printable(arm)}" for arm in result.settings.arms]
     lines = [
-        result.verdict,
-        *_table(["System", "Gain", "Regret", "Switch rate", *on_arms], *rows),
+        printable(result.verdict),
+        *_table(header, *rows),
         f"Individuals: {result.individuals:,}. Periods: {result.periods:,}. Seeds: {result.seeds:,}.",
-        "Gain is over rct and regret is behind the oracle, per individual, with standard errors over seeds.",
-        f"Keeping every arm at the lower bound costs a regret of {result.regret_floor:.{decimals}f}.",
+        *notes,
     ]
     if result.average_effects:
         effects = ", ".join(
@@ -67,6 +62,34 @@ def comparison(result: WorldComparison) -> list[str]:
     return lines
 
 
+def _regret(result: WorldComparison) -> tuple[dict[str, list[str]], list[str]]:
+    """The columns, and the notes below them."""
+    systems = result.systems.values()
+    decimals = _decimals(max(system.regret.mean for system in systems)) + 1
+    columns = {
+        "Gain": [_mean(system.gain, decimals, "+") for system in systems],
+        "Regret": [_mean(system.regret, decimals) for system in systems],
+    }
+    return columns, [
+        "Gain is over rct and regret is behind the oracle, per individual, with standard errors over seeds.",
+        f"Keeping every arm at the lower bound costs a regret of {result.regret_floor:.{decimals}f}.",
+    ]
+
+
+def _behaviour(found: list[Behaviour], measure: str) -> tuple[dict[str, list[str]], list[str]]:
+    scores = [each.mean_response if measure == "mean" else each.total for each in found]
+    decimals = _decimals(max(abs(score.mean) for score in scores)) + 1
+    columns = {
+        "Mean response" if measure == "mean" else "Total": [_mean(score, decimals) for score in scores],
+        "Responses": [f"{each.responses.mean:.1f}" for each in found],
+        "Outcomes": [f"{each.outcomes.mean:.1f}" for each in found],
+        "Stayed": [f"{each.stayed.mean:.0%}" for each in found],
+    }
+    if largest := max(abs(each.skill.mean) for each in found):
+        columns["Skill"] = [f"{each.skill.mean:z.{_decimals(largest)}f}" for each in found]
+    return columns, ["Counts, totals and skill are per individual. Brackets hold standard errors over seeds."]
+
+
 def reproduction(result: Reproduction) -> list[str]:
     rows = [
         [
@@ -80,7 +103,7 @@ def reproduction(result: Reproduction) -> list[str]:
     ]
     verdicts = [row.reproduces for row in result.rows]
     return [
-        f"{result.seeds} seeds are too few to judge by; that takes {ENOUGH_SEEDS}."
+        f"It takes {ENOUGH_SEEDS} seeds, and {result.seeds} is too few to judge by."
         if None in verdicts
         else f"{verdicts.count(True)} of {len(rows)} results reproduce, over {result.seeds} seeds.",
         *_table(["Result", "Paper", "Our mean", "Our range", ""], *rows),

@@ -132,3 +132,33 @@ def test_bad_values_get_their_cause_named(arguments, message, monkeypatch, reque
     monkeypatch.chdir(request.config.rootpath)
     with pytest.raises(RitaError, match=message):
         invoke(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "opening"),
+    [
+        ("switch-loses-weak", "rita drives individuals away"),
+        ("switch-doubles-dropout --measure sum --goal minimize", "rita drives individuals away"),
+        ("switch-adds-practice", "On mean response, rita is behind the best single arm, A"),
+        ("more-but-worse", "On mean response, rita is behind the best single arm, A"),
+        ("more-but-worse --measure sum", "On total per individual, rita is behind the best single arm, B"),
+        ("short-lives", "On mean response, rita is ahead of the best single arm"),
+        ("harder-teaches-more --policy pooled", "It teaches less than B"),
+    ],
+)
+def test_a_world_that_behaves_is_judged_by_what_individuals_did(arguments, opening):
+    text = simulate("--world", *arguments.split(), "--individuals", 2000, "--seeds", 3, "--against", "rct")
+    assert opening in text.splitlines()[0]
+    assert "\nonly B " in text
+
+
+def test_a_file_can_make_a_world_behave(tmp_path):
+    world = tmp_path / "world.toml"
+    world.write_text(
+        'dropout = 1\npractice = 5\n[arms]\nA = {mean = 1}\n"\\u001b[2J" = {mean = 2, teaches = 3}\n'
+        "[switch]\npractice_factor = 2\n[rating]\nadapts = 0.5"
+    )
+    assert "\x1b" not in simulate("--world", world, *SMALL)
+    found = json.loads(simulate("--world", world, *SMALL, "--json"))["systems"]["only \x1b[2J"]["behaviour"]
+    assert [found[key]["mean"] for key in ("responses", "stayed", "skill")] == [1, 0, 3]
+    assert found["outcomes"]["mean"] == pytest.approx(5, abs=0.3)

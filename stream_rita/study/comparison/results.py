@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Mean(msgspec.Struct):
+    """A mean over seeds."""
+
     mean: float
     error: float | None  # Its standard error. One seed gives none.
 
@@ -21,15 +23,32 @@ class Mean(msgspec.Struct):
         error = float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
         return cls(float(np.mean(values)), error)
 
+    @property
+    def side(self) -> int:
+        """The mean's sign if it is over two standard errors from zero, and otherwise 0."""
+        return int(np.sign(self.mean)) if abs(self.mean) > 2 * (self.error or 0) else 0
+
+
+class Behaviour(msgspec.Struct):
+    """What individuals did under one system. All but `mean_response` and `stayed` are per individual."""
+
+    mean_response: Mean
+    total: Mean
+    responses: Mean
+    outcomes: Mean
+    stayed: Mean  # The share who had not left by the end.
+    skill: Mean
+
 
 class SystemResult(msgspec.Struct):
-    """Gain and regret are per individual, over all periods."""
+    """How one system did. Gain and regret are per individual, over all periods."""
 
     gain: Mean
     ahead: int  # The seeds in which the gain is positive.
     regret: Mean
     switch_rate: float
     shares: dict[str, float]  # Of all responses, by arm.
+    behaviour: Behaviour | None = None  # Only in a world that behaves.
 
 
 class WorldComparison(msgspec.Struct):

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stream_rita.core.settings import Experiment
-from stream_rita.study.baselines import LongitudinalRct, Rct
-from stream_rita.study.comparison.results import Mean, SystemResult, WorldComparison
+from stream_rita.study.baselines import LongitudinalRct, Rct, SingleArm
+from stream_rita.study.comparison.results import Behaviour, Mean, SystemResult, WorldComparison
+from stream_rita.study.comparison.wording import Figures, against_a_trial, against_single_arms
 from stream_rita.study.simulation import CorePolicy, MakeSystem, Track, run
 from stream_rita.study.worlds import Realisation, World
 
@@ -26,15 +28,18 @@ def compare(
     after_period: Callable[[], object] = lambda: None,
     diagnose: bool = False,
 ) -> WorldComparison:
-    """The experiment's policy and the RCT baseline always run, before `others`."""
-    systems = {experiment.policy: CorePolicy, BASELINE: Rct, **others}
-    measured: dict[str, list[list[float]]] = defaultdict(list)
+    """Runs the policy, the RCT baseline and `others`, and in a world that behaves also each arm alone."""
+    arms = experiment.arms if world.behaves else ()
+    single_arms = {f"only {arm}": partial(SingleArm, number) for number, arm in enumerate(arms)}
+    systems: dict[str, MakeSystem] = {experiment.policy: CorePolicy, BASELINE: Rct, **others, **single_arms}
+    measured: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in systems}
     floors, average_effects, diagnosis = [], None, None
     for seed in seeds:
         tracks = run(Realisation(world, seed), experiment, systems, after_period)
         floors.append(tracks[BASELINE].regret_floor)
         for name, track in tracks.items():
-            measured[name].append(_measure(track, tracks[BASELINE]))
+            for figure, value in _measure(track, tracks[BASELINE]).items():
+                measured[name][figure].append(value)
             if seed == seeds[0] and isinstance(track.system, LongitudinalRct):
                 estimates = map(Mean, *(column.tolist() for column in track.system.estimate()))
                 by_arm = zip(experiment.arms, estimates, strict=True)
@@ -42,8 +47,12 @@ def compare(
         if diagnose and seed == seeds[0]:
             diagnosis = _diagnosis(tracks[experiment.policy])
         del tracks  # Or two seeds' populations would be in memory at once.
-    results = {name: _result(experiment, rows) for name, rows in measured.items()}
-    verdict = _verdict(experiment.policy, results[experiment.policy], len(seeds))
+    results = {name: _result(experiment, figures, world.behaves) for name, figures in measured.items()}
+    if world.behaves:
+        alone = {arm: measured[name] for arm, name in zip(arms, single_arms, strict=True)}
+        verdict = against_single_arms(experiment, measured[experiment.policy], alone)
+    else:
+        verdict = against_a_trial(experiment.policy, results[experiment.policy], len(seeds))
     return WorldComparison(
         verdict,
         world.individuals,
@@ -64,29 +73,33 @@ def _diagnosis(track: Track) -> "list[Association]":
     return diagnose(system.experiment.arms, track.last_arms[rows], {"G": system.realisation.groups[rows]})
 
 
-def _measure(track: Track, baseline: Track) -> list[float]:
-    counts = np.sum(track.counts, axis=0)
-    return [track.gains(baseline).mean(), track.regret, track.switch_rate, *(counts / max(counts.sum(), 1))]
+def _measure(track: Track, baseline: Track) -> dict[str, float]:
+    counts, size = np.sum(track.counts, axis=0), len(track.totals)
+    responses = max(counts.sum(), 1)
+    return {
+        "gain": track.gains(baseline).mean(),
+        "regret": track.regret,
+        "switch_rate": track.switch_rate,
+        **{
+            f"on {arm}": count / responses
+            for arm, count in zip(track.system.experiment.arms, counts, strict=True)
+        },
+        "mean_response": track.totals.sum() / responses,
+        "total": track.totals.mean(),
+        "responses": counts.sum() / size,
+        "outcomes": track.outcomes / size,
+        "stayed": 1 - track.lives.left.mean(),
+        "skill": track.lives.skills.mean(),
+    }
 
 
-def _result(experiment: Experiment, rows: list[list[float]]) -> SystemResult:
-    gains, regrets, switch_rates, *shares = np.transpose(rows).tolist()
+def _result(experiment: Experiment, figures: Figures, behaves: bool) -> SystemResult:
+    means = {name: Mean.of(values) for name, values in figures.items()}
     return SystemResult(
-        gain=Mean.of(gains),
-        ahead=sum(gain > 0 for gain in gains),
-        regret=Mean.of(regrets),
-        switch_rate=float(np.mean(switch_rates)),
-        shares=dict(zip(experiment.arms, np.mean(shares, axis=1).tolist(), strict=True)),
+        gain=means["gain"],
+        ahead=int(np.count_nonzero(np.greater(figures["gain"], 0))),
+        regret=means["regret"],
+        switch_rate=means["switch_rate"].mean,
+        shares={arm: means[f"on {arm}"].mean for arm in experiment.arms},
+        behaviour=Behaviour(*(means[name] for name in Behaviour.__struct_fields__)) if behaves else None,
     )
-
-
-def _verdict(policy: str, result: SystemResult, seeds: int) -> str:
-    gain, tally = result.gain, f"It is ahead in {result.ahead} of {seeds} seeds."
-    if gain.error is None:
-        return (
-            f"In this one seed, the gain of {policy} over a plain trial is {gain.mean:+.3g} per individual."
-        )
-    if abs(gain.mean) <= 2 * gain.error:
-        return f"These seeds cannot tell {policy} from a plain trial in this world. {tally}"
-    outcome = "beats" if gain.mean > 0 else "loses to"
-    return f"In this world, {policy} {outcome} a plain trial by {abs(gain.mean):.3g} per individual. {tally}"
