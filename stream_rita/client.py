@@ -15,7 +15,8 @@ from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.config import Config, load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.decoding import decode_events
-from stream_rita.core.state.lookup import Arm, individual_of
+from stream_rita.core.events.fields import individual_of
+from stream_rita.core.state.lookup import Arm
 
 Individual = TypeVar("Individual", bound=str | int)
 

@@ -1,8 +1,9 @@
 """An experiment as the commands see it: its recorded settings, its state in Redis, a way to send to it."""
 
+from copy import copy
 from functools import cached_property
 
-from stream_rita.backends.inbox import read_control
+from stream_rita.backends.inbox import read_batches, read_control
 from stream_rita.backends.kafka import KafkaLog, Sender, prepare_topics
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.redis.client import connect_redis
@@ -27,6 +28,7 @@ class Connection:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self._followed: tuple[Timeline, int] | None = None  # With the next offset of `.control`.
 
     @cached_property
     def log(self) -> KafkaLog:
@@ -54,9 +56,19 @@ class Connection:
                 f"Kafka at {self.log.clients.servers} has no topic {missing[0]}. "
                 "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
             )
-        timeline = timeline_of(read_control(self.log), self.config.experiment)
+        if self._followed and self._followed[0].recorded:
+            timeline, start = self._followed
+            end = self.log.ends("control", [0])[0]
+            for batch in read_batches(self.log, "control", {0: start}, {0: end}):
+                for record in batch.rows():
+                    timeline.accept(record)
+                    self._followed = timeline, record.offset + 1
+        else:
+            control = read_control(self.log)
+            timeline = timeline_of(control, self.config.experiment)
+            self._followed = timeline, control[-1].offset + 1 if control else 0
         refuse_fixed_changes(self.config.experiment, timeline.experiment)
-        return timeline
+        return copy(timeline)
 
     def command(self, command: Command) -> None:
         self.sender.command(command.encode())

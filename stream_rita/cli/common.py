@@ -28,12 +28,12 @@ def connect(config: Path) -> "Connection":
 
 
 def checked_individual(individual: str) -> str:
-    from stream_rita.core.events.fields import NAME_LIMIT
+    from stream_rita.core.events.fields import Refused, individual_of
 
-    # A surrogate stands for a byte of the command line that was not UTF-8.
-    if not 0 < len(individual) <= NAME_LIMIT or individual != individual.encode(errors="replace").decode():
-        raise typer.BadParameter(f"an individual is text of 1 to {NAME_LIMIT} characters")
-    return individual
+    try:
+        return individual_of(individual)
+    except Refused as refused:
+        raise typer.BadParameter(refused.problem.detail) from None
 
 
 def refuse_idle_options(context: typer.Context, idle: Iterable[str], mode: str) -> None:

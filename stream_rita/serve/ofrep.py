@@ -12,7 +12,8 @@ from xxhash import xxh3_64_hexdigest
 
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.state.lookup import Arm, individual_of
+from stream_rita.core.events.fields import individual_of
+from stream_rita.core.state.lookup import Arm
 from stream_rita.serve.reader import Reader
 
 BODY_LIMIT_BYTES = 64 * 1024

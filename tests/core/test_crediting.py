@@ -133,6 +133,32 @@ def test_late_means_before_the_switch_and_without_an_arm(spell):
     assert driver.summaries[-1]["uncredited"] == {"wrong_arm": 1, "late": 1}
 
 
+@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize(
+    "time",
+    [
+        1_600_000_000_000_000,
+        1_600_000_000_000_000_000,
+        "1600000000000000",
+        "2020-09-13T21:26:40+09:00[Asia/Seoul]",
+        "2020-09-13 12:26:40 UTC",
+        "2020-09-13 12:26:40 +0000 UTC",
+    ],
+)
+def test_a_time_is_read_in_its_own_unit_and_spelling(time, alone):
+    driver = Driver(measure="level")
+    times = [time] if alone else [time, "2020-01-01T00:00:00Z"]
+    driver.send(*({"individual": f"u{n}", "value": 1, "time": each} for n, each in enumerate(times)))
+    assert driver.shards[0].population["level_at_s"][0] == 1_600_000_000
+
+
+@pytest.mark.parametrize("time", [202701020900, 20270102090000, "20270102090000", 20270102090000123])
+def test_a_date_without_separators_is_not_taken_for_unix_time(time):
+    driver = Driver()
+    assert driver.outcome("u", 1, time=time) == "rejected"
+    assert "without separators" in driver.rejected[0]["detail"]
+
+
 def test_a_zone_is_honoured():
     driver = Driver(measure="level")
     driver.outcome("u", 10, time="2020-01-01T10:00:00Z")

@@ -71,7 +71,7 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, owns: Own
 
 
 def _check_newcomer(name: str, owns: Owns | None) -> None:
-    fields.name_of(name)
+    fields.individual_of(name)
     if owns and not owns(name):
         raise Refused(
             Problem(

@@ -152,16 +152,16 @@ def _times(given: list[Any], stamps_s: Floats, problems: dict[int, Problem]) -> 
 
 def _uniform_times(given: list[Any]) -> Floats | None:
     """`seconds_of` for a column of only good dates or only good numbers, with NaN where there is none."""
-    seconds = None
     if str not in set(map(type, given)):
         numbers = np.fromiter(given, np.float64, len(given))
-        seconds = np.where(numbers < fields.MILLISECONDS_FROM, numbers, numbers / 1000)
-    else:
-        parse, epoch = datetime.fromisoformat, fields.EPOCH
-        with suppress(ValueError, TypeError):
-            spans = [None if time is None else (parse(time) - epoch).total_seconds() for time in given]
-            seconds = np.fromiter(spans, np.float64, len(given))
-    return None if seconds is None or (seconds < 0).any() else seconds
+        seconds = fields.unix_seconds(numbers)
+        return seconds if ((seconds >= 0) | np.isnan(numbers)).all() else None
+    parse, epoch = datetime.fromisoformat, fields.EPOCH
+    with suppress(ValueError, TypeError):
+        spans = [None if time is None else (parse(time) - epoch).total_seconds() for time in given]
+        seconds = np.fromiter(spans, np.float64, len(given))
+        return None if (seconds < 0).any() else seconds
+    return None
 
 
 def _arms(given: list[Any], experiment: Experiment, problems: dict[int, Problem]) -> Ints | None:

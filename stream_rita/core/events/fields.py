@@ -1,5 +1,6 @@
-"""What outcomes and commands have in common: limits, field rules, and the words for breaking them."""
+"""The limits and field rules that outcomes and commands share, and the messages for breaking them."""
 
+import math
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -8,6 +9,10 @@ from itertools import accumulate
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+
+from stream_rita.core.arrays import Floats
+from stream_rita.core.errors import RitaError
 
 RECORD_LIMIT_BYTES = 256 * 1024
 NAME_LIMIT = 256  # Characters in an individual or an id.
@@ -15,6 +20,20 @@ DEPTH_LIMIT = 100
 MOST_ATTRIBUTES = 100
 ATTRIBUTES_LIMIT_BYTES = 8 * 1024
 MILLISECONDS_FROM = 1e11
+# How many of a number make a second, from each size upward. NaN marks the numbers that spell a date, such as
+# 20270102090000. As Unix times they would lie in 1976 or after 2590.
+_UNITS = {
+    MILLISECONDS_FROM: 1e3,
+    1970e8: math.nan,
+    2200e8: 1e3,
+    1970e10: math.nan,
+    2200e10: 1e3,
+    1e14: 1e6,
+    1970e13: math.nan,
+    2200e13: 1e6,
+    1e17: 1e9,
+}
+_UNIT_EDGES, _PER_SECOND = np.array(list(_UNITS)), np.array([1, *_UNITS.values()])
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Not `\s`, which also matches separators that `float` refuses.
@@ -30,7 +49,7 @@ WANTED = {
     "individual": f"text of 1 to {NAME_LIMIT} characters, or an integer",
     "value": "a finite number, true or false",
     "arm": "the name of one of the experiment's arms",
-    "time": "ISO 8601 with a zone, such as 2027-01-01T10:00:00Z, or Unix seconds or milliseconds",
+    "time": "ISO 8601 with a zone, such as 2027-01-01T10:00:00Z, or Unix time",
     "id": f"text of up to {NAME_LIMIT} characters, or an integer",
     "attributes": f"up to {MOST_ATTRIBUTES} texts, numbers or booleans in {ATTRIBUTES_LIMIT_BYTES} bytes",
     "period": "a whole number from 1",
@@ -46,9 +65,15 @@ class Problem(NamedTuple):
     detail: str
 
 
-class Refused(Exception):
+class Refused(RitaError):
+    """Raised for a record or a field that has a `Problem`."""
+
     def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
         self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem.detail}."
 
 
 def bad_field(field: str, why: str, reason: str = "invalid_field") -> Problem:
@@ -95,11 +120,16 @@ def decode_one(decode: Callable[[bytes], T], payload: bytes) -> T:
         raise Refused(explain(error)) from None
 
 
-def name_of(individual: Name) -> str:
-    name = str(individual)
-    if len(name) > NAME_LIMIT:
-        raise Refused(bad_field("individual", f"has {len(name)} characters"))
-    return name
+def individual_of(given: object) -> str:
+    """The id as it is stored. Events, commands, lookups and the command line all go through this."""
+    if isinstance(given, str | int | np.integer) and not isinstance(given, bool):
+        name = str.__str__(given) if isinstance(given, str) else str(int(given))
+        # A lone surrogate has no UTF-8 form.
+        if 0 < len(name) <= NAME_LIMIT and (name.isascii() or name.encode(errors="ignore").decode() == name):
+            return name
+    raise Refused(
+        Problem("invalid_field", f"`individual` is not valid. An individual is {WANTED['individual']}")
+    )
 
 
 def seconds_of(time: float | str) -> float:
@@ -107,16 +137,29 @@ def seconds_of(time: float | str) -> float:
     seconds = None
     if isinstance(time, str):
         try:  # A date first, as for a whole column: some text reads as both a date and a number.
-            seconds = (datetime.fromisoformat(time) - EPOCH).total_seconds()
+            seconds = (datetime.fromisoformat(_plain_iso(time)) - EPOCH).total_seconds()
         except (ValueError, TypeError) as error:
             if not re.match(NUMBER, time):
                 why = "has no zone" if isinstance(error, TypeError) else "is not a date"
                 raise Refused(bad_field("time", why)) from None
     if seconds is None:
-        seconds = float(time) if float(time) < MILLISECONDS_FROM else float(time) / 1000
+        seconds = float(unix_seconds(np.array(float(time))))
+    if math.isnan(seconds):
+        raise Refused(bad_field("time", "looks like a date without separators or a zone"))
     if seconds < 0:
         raise Refused(bad_field("time", "is before 1970"))
     return seconds
+
+
+def unix_seconds(numbers: Floats) -> Floats:
+    """Reads Unix times in the unit that their size implies. One that spells a date becomes NaN."""
+    seconds: Floats = numbers / _PER_SECOND[np.searchsorted(_UNIT_EDGES, numbers, side="right")]
+    return seconds
+
+
+def _plain_iso(time: str) -> str:
+    """Java appends the zone's name to the offset, and BigQuery and Go write UTC as a word."""
+    return re.sub(r"( ?\+0000)? UTC$", "Z", re.sub(r"\[[\w/+:-]+\]$", "", time))
 
 
 def iso_time(seconds: float) -> str:

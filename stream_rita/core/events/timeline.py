@@ -78,12 +78,12 @@ class Timeline(msgspec.Struct):
             case Pause() | Resume():
                 self.paused = isinstance(command, Pause)
             case Override(individual, arm):
-                return Override(fields.name_of(individual), None if arm is None else self._arm(arm))
+                return Override(fields.individual_of(individual), None if arm is None else self._arm(arm))
             case End(arm):
                 self.ended = BEST if arm == BEST else self._arm(arm)
                 return command
             case Forget(individual):
-                return Forget(fields.name_of(individual))
+                return Forget(fields.individual_of(individual))
         return None
 
     def _record(self, settings: Settings) -> None:

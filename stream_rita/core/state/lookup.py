@@ -1,13 +1,9 @@
 """Answers "which arm?" from what Redis holds, and from nothing else."""
 
 import struct
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from stream_rita.core import draws
-from stream_rita.core.errors import RitaError
-from stream_rita.core.events.fields import NAME_LIMIT, WANTED
 from stream_rita.core.formats.checkpoint import Notice, unpack_records
 from stream_rita.core.formats.journal import FORMAT_VERSION
 from stream_rita.core.formats.outputs import ppm_of
@@ -39,16 +35,6 @@ class Arm(str):
 
     def __repr__(self) -> str:
         return "Arm({!r}, period={}, probability={}, reason={!r})".format(*self.__getnewargs__())
-
-
-def individual_of(given: Any) -> str:
-    """The same name that the worker would read from an outcome."""
-    if isinstance(given, str | int | np.integer) and not isinstance(given, bool):
-        name = str.__str__(given) if isinstance(given, str) else str(int(given))
-        # A lone surrogate has no UTF-8 form.
-        if 0 < len(name) <= NAME_LIMIT and (name.isascii() or name.encode(errors="ignore").decode() == name):
-            return name
-    raise RitaError(f"An individual is {WANTED['individual']}.")
 
 
 class ArmReader:
