@@ -154,10 +154,11 @@ def _compare(
 def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
     with study_extra("--log"):
         from stream_rita.study.forecast.scenarios import SPREADS, forecast
-    from stream_rita.study.forecast.planting import Recording
+    from stream_rita.study.forecast.recording import Recording
 
     recording = Recording(log, experiment)
-    with _progress("Periods", len(SPREADS) * len(seeds) * len(recording.attendance.present)) as advance:
+    runs = len(SPREADS) * (len(seeds) + 1)  # Each spread has one more run, which sizes the experiments.
+    with _progress("Periods", runs * len(recording.periods)) as advance:
         return forecast(recording, advantage, seeds, SPREADS, advance)
 
 

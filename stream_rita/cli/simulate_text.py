@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stream_rita.cli.common import printable
+from stream_rita.core.words import counted_noun
 from stream_rita.study.comparison import Mean, WorldComparison
 from stream_rita.study.comparison.results import Behaviour
 from stream_rita.study.paper.claims import ENOUGH_SEEDS, Reproduction
@@ -128,25 +129,29 @@ def forecast(result: "Forecast") -> list[str]:
                     *_needs(prospect),
                 ]
             )
-    header = ["Policy", "Spread", "Gap", "Gain", "Ahead", "Switch rate", "Holdout", "Individuals"]
+    header = ["Policy", "Spread", "Gap", "Gain", "Ahead", "Switch rate", "Holdout", "Verdict", "Immediate"]
     left_out = f" Outside the range, and left out: {result.left_out:,}." if result.left_out else ""
     return [
         *result.verdicts,
         *_table(header, *rows),
-        f"The log has {result.responses:,} responses by {result.individuals:,} individuals in "
-        f"{result.periods:,} periods.{left_out}",
+        f"The log has {counted_noun(result.responses, 'response')} by "
+        f"{counted_noun(result.individuals, 'individual')} "
+        f"in {counted_noun(result.periods, 'period')}.{left_out}",
         f"The effects are planted, with one arm ahead by {result.advantage:g} SD on average. "
         "The log cannot say which spread is real.",
-        "Spread       The SD over individuals of the difference between two arms, in SDs of the values.",
-        "Gap          What that puts between someone's best and worst arm, per response, in the log's units.",
-        "Gain         Over the best single arm, per response, with its standard error over seeds.",
-        f"Holdout      The share that gives `report` an {result.power:.0%} chance to show that gain.",
-        f"Individuals  How many like these give that chance with a holdout of {result.holdout:.0%}.",
+        "Spread     The SD over individuals of the difference between two arms, in SDs of the values.",
+        "Gap        What that puts between someone's best and worst arm, per response, in the log's units.",
+        "Gain       Over the best single arm, per response, with its standard error over seeds.",
+        f"Holdout    The share at which `report` says that the policy helped in {result.power:.0%} of runs.",
+        f"Verdict    How many individuals like these that takes with a holdout of {result.holdout:.0%}.",
+        "Immediate  How many it takes to show the immediate effect, which leaves out any lasting one.",
     ]
 
 
 def _needs(prospect: "Prospect") -> list[str]:
-    if prospect.individuals_needed is None:
-        return ["-", "-"]
-    holdout = "too few" if prospect.holdout_needed is None else f"{prospect.holdout_needed:.0%}"
-    return [holdout, f"{float(f'{prospect.individuals_needed:.2g}'):,.0f}"]
+    holdout = "-" if prospect.individuals_needed is None else "too few"
+    sizes = (prospect.individuals_needed, prospect.individuals_for_immediate_effect)
+    return [
+        holdout if prospect.holdout_needed is None else f"{prospect.holdout_needed:.0%}",
+        *("-" if size is None else f"{float(f'{size:.2g}'):,.0f}" for size in sizes),
+    ]

@@ -10,6 +10,7 @@ import numpy as np
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.summary import Summary, Tally
+from stream_rita.core.draws import CERTAIN
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.crediting import credit
 from stream_rita.core.formats.outputs import Decisions
@@ -113,6 +114,12 @@ class CorePolicy(System):
             if self._levels is not None:
                 self.simulator.send(self.enrolled.rows, self._levels[self.enrolled.rows])
         return self.simulator.arms(period.present)
+
+    def probabilities(self, period: Period) -> Floats:
+        """The probability with which each of those present got their arm. Call it before `learn`."""
+        ppm = self.simulator.shard.population["ppm"][period.present, self.simulator.arms(period.present)]
+        probabilities: Floats = ppm / CERTAIN
+        return probabilities
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
         rows, values = period.present, responses

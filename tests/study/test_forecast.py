@@ -1,14 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from stream_rita.core.draws import held_out
+from benchmarks.forecast import shown
 from stream_rita.core.errors import RitaError
-from stream_rita.core.estimates.estimates import POLICY, against_holdout
 from stream_rita.core.settings import Experiment
-from stream_rita.study.forecast.planting import PlantedLog, Recording
+from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.forecast.scenarios import crossing, forecast
+from stream_rita.study.forecast.sizing import copies_needed, size_experiments
 from stream_rita.study.logfile import OutcomeLog, read_log
-from stream_rita.study.simulation import steps
 
 
 def record(who, periods, values, measure="mean", **settings):
@@ -84,20 +86,51 @@ def test_rita_wins_once_individuals_differ_enough_and_the_caliper_calms_it():
     assert different["rita with caliper 0.05"].switch_rate < different["rita"].switch_rate * 0.7
 
 
-def test_the_individuals_needed_give_the_report_its_power():
-    def noise(individuals):
-        return regular(np.random.default_rng(0).normal(size=(10, individuals)), holdout=0.4)
+@pytest.mark.parametrize(("measure", "goal"), [("mean", "maximize"), ("level", "minimize")])
+def test_the_individuals_needed_give_the_report_its_power(measure, goal):
+    values = np.random.default_rng(0).normal(size=(8, 100))
+    recording = regular(values, measure=measure, goal=goal, holdout=0.4)
+    prospect = forecast(recording, 0.2, range(4), [1.2]).scenarios[0].policies["rita"]
+    for place, size in enumerate((prospect.individuals_needed, prospect.individuals_for_immediate_effect)):
+        seen = [shown(recording, 0.2, 1.2, size, seed)[place] for seed in range(100, 200)]
+        assert np.mean(seen) == pytest.approx(0.8, abs=0.12)
 
-    prospect = forecast(noise(3000), 0.4, range(3), [3]).scenarios[0].policies["rita"]
-    assert prospect.individuals_needed < 3000 and prospect.holdout_needed < 0.4
-    recording, seen = noise(prospect.individuals_needed), []
-    for seed in range(50):
-        planted = PlantedLog(recording, 0.4, 3, seed)
-        *_, last = steps(planted, recording.experiment)
-        final = last.shard.population.gather(("seed", "arm", "lifetime_total"), np.arange(planted.size))
-        groups = np.where(held_out(final["seed"], 0.4), final["arm"].astype(int), POLICY)
-        seen.append(against_holdout(final["lifetime_total"], groups, 2, period=10)[0].side() == 1)
-    assert np.mean(seen) == pytest.approx(0.8, abs=0.15)
+
+def test_the_holdout_needed_is_the_least_that_is_enough():
+    recording = regular(np.random.default_rng(0).normal(size=(6, 20_000)))
+
+    def sizes(holdout):
+        return size_experiments(PlantedLog(recording, 0.1, 1.6, 0), {"rita": recording.experiment}, holdout)[
+            "rita"
+        ]
+
+    least = sizes(0.2).holdout
+    assert sizes(least).verdict <= 20_000 < sizes(least - 0.01).verdict
+
+
+def test_each_copy_has_the_individuals_values_and_effects_of_its_own():
+    recording = record([1, 1, 0, 1], [1, 1, 3, 3], [2, 4, 7, 5])
+    planted = PlantedLog(recording, 0, 0, seed=0, copies=2)
+    assert planted.joined.tolist() == [1, 1, 3, 3]
+    assert [
+        (number, period.responses[0].tolist(), outcomes.tolist())
+        for period in planted.periods()
+        for number, outcomes in [planted.logged(period)]
+    ] == [(1, [3, 3], [2, 2]), (3, [5, 5, 7, 7], [1, 1, 1, 1])]
+    assert len(np.unique(next(PlantedLog(recording, 0, 1, seed=0, copies=2).effects()))) == 8
+
+
+def test_the_tutor_log_needs_few_individuals_whatever_is_added_to_its_values(shared_data):
+    log = read_log(
+        shared_data / "kddcup_algebra05.csv", individual="user_id", time="timestamp", value="correct"
+    )
+    experiment, found = Experiment(name="test", arms=("A", "B"), measure="mean"), []
+    for added in (0, 3):
+        recording = Recording(replace(log, values=log.values + added), experiment)
+        planted = PlantedLog(recording, 0.1, 0.8, 0, copies_needed(recording))
+        found.append(size_experiments(planted, {"rita": experiment}, 0.2)["rita"])
+    assert found[0] == found[1]
+    assert found[0].verdict <= 10_000 and found[0].immediate_effect <= 1500
 
 
 def test_the_tutor_log_keeps_its_attendance(shared_data):

@@ -8,105 +8,56 @@ the log itself.
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stream_rita.core.arrays import Floats, Ints
-from stream_rita.core.closing.ranking import responses_of
-from stream_rita.core.errors import RitaError
-from stream_rita.core.events.crediting import settle_period
-from stream_rita.core.settings import Experiment
-from stream_rita.study.simulation import Simulator
-from stream_rita.study.worlds import Attendance, Effect, Period, Realisation, World
-from stream_rita.study.worlds.realisation import individual_names, logistic
-
-if TYPE_CHECKING:
-    from stream_rita.study.logfile import OutcomeLog
+from stream_rita.core.arrays import Ints
+from stream_rita.study.forecast.recording import Recording
+from stream_rita.study.worlds import Effect, Period, Realisation, World
 
 _LOG_ODDS_SD = math.pi / math.sqrt(3)  # Of the logistic distribution; turns effects in SDs into log-odds.
 
 
-class _Measure:
-    """Turns one period's outcomes into responses, by the core's rules."""
-
-    def __init__(self, experiment: Experiment, individuals: int) -> None:
-        self._simulator = Simulator(experiment)
-        self._simulator.shard.enroll(individual_names(0, individuals))
-
-    def responses(self, who: Ints, values: Floats) -> tuple[Ints, Floats]:
-        shard = self._simulator.shard
-        self._simulator.send(who, values)
-        rows = np.flatnonzero(shard.population["count"])
-        responses = responses_of(shard.population, rows, shard.experiment.measure)
-        settle_period(shard.population, rows, keep=False)
-        return rows, responses
-
-
-class Recording:
-    """The values that effects act on: single outcomes where the measure is their mean, else responses."""
-
-    def __init__(self, log: "OutcomeLog", experiment: Experiment) -> None:
-        low, high = experiment.range or (-np.inf, np.inf)
-        valid = (log.values >= low) & (log.values <= high)
-        self.left_out = int(np.count_nonzero(~valid))
-        who, periods, values = log.who[valid], log.periods[valid], log.values[valid]
-        if experiment.measure != "mean" and len(who):
-            measure = _Measure(experiment, len(log.individuals))
-            numbers, starts = np.unique(periods, return_index=True)
-            rows, responses = zip(
-                *map(measure.responses, np.split(who, starts[1:]), np.split(values, starts[1:])), strict=True
-            )
-            periods = np.repeat(numbers, list(map(len, rows)))
-            who, values = np.concatenate(rows), np.concatenate(responses)
-        self.ordered = np.sort(values)
-        if not len(values) or self.ordered[0] == self.ordered[-1]:
-            raise RitaError(
-                f'With measure "{experiment.measure}" this log has no responses that differ, so there is '
-                "nothing to forecast from. Check --value, --measure, --period and any `range` in the config."
-            )
-        self.last_period = int(periods[-1])
-        # A period in which nobody responds changes nothing, and would only take time.
-        _, self.starts, periods = np.unique(periods, return_index=True, return_inverse=True)
-        self.attendance = Attendance.of(who, periods + 1)
-        self.responses = sum(map(len, self.attendance.present))
-        renumbered = np.zeros(len(log.individuals), np.int64)
-        renumbered[self.attendance.original] = np.arange(len(self.attendance.original))
-        self.who = renumbered[who]
-        # How many values make each response, in the order of `attendance.present`.
-        self.outcomes = [
-            np.unique(part, return_counts=True)[1] for part in np.split(self.who, self.starts[1:])
-        ]
-        self.below, self.through = (np.searchsorted(self.ordered, values, side) for side in ("left", "right"))
-        # What is left to do with the values is to average them: a lone response is its own mean.
-        self.experiment = experiment.model_copy(update={"measure": "mean", "range": None})
-
-
 class PlantedLog(Realisation):
-    """The first arm is better by `advantage` on average, and `spread` is the SD over individuals of the
-    difference between two arms. Both are in SDs of the recorded values."""
+    """A recording with seeded effects, in which each of its individuals appears `copies` times.
 
-    def __init__(self, recording: Recording, advantage: float, spread: float, seed: int) -> None:
+    The first arm is better by `advantage` on average, and `spread` is the SD over individuals of the
+    difference between two arms. Both are in SDs of the recorded values. Each copy has effects of its own.
+    """
+
+    def __init__(
+        self, recording: Recording, advantage: float, spread: float, seed: int, copies: int = 1
+    ) -> None:
         names, sd = recording.experiment.arms, spread * _LOG_ODDS_SD / math.sqrt(2)
         lead = recording.experiment.sign * advantage * _LOG_ODDS_SD / 2
         arms = {name: Effect(mean=lead if name == names[0] else -lead, sd=sd) for name in names}
-        super().__init__(World(arms=arms, noise_sd=0).attending(recording.attendance), seed)
-        self.recording = recording
+        super().__init__(World(arms=arms, noise_sd=0).attending(recording.attendance.repeated(copies)), seed)
+        self.recording, self._copies = recording, copies
+
+    @property
+    def joined(self) -> Ints:
+        """The log's number of the period in which each individual joins."""
+        numbers = [period.number for period in self.recording.periods]
+        return np.repeat(numbers, [len(joining) for joining, _ in self._attend()])
+
+    def logged(self, period: Period) -> tuple[int, Ints]:
+        """The period's number in the log, and how many outcomes made each response there."""
+        recorded = self.recording.periods[period.number - 1]
+        return recorded.number, recorded.outcomes.repeat(self._copies)
 
     def periods(self) -> Iterator[Period]:
-        recording, count = self.recording, len(self.recording.ordered)
-        # Tied values are spread at random over the places that they share.
-        places = self.random("ties").uniform(recording.below, recording.through) / count
-        with np.errstate(divide="ignore"):  # The lowest place may be 0, and then stays the lowest.
-            log_odds = np.log(places) - np.log1p(-places)
-        moved = logistic(log_odds + next(self.effects()).take(recording.who, axis=1))
-        values = recording.ordered.take((moved * count).astype(np.int64), mode="clip")
-
-        measure, starts = _Measure(recording.experiment, self.size), recording.starts[1:]
-        parts = zip(
-            super().periods(), np.split(recording.who, starts), np.split(values, starts, axis=1), strict=True
-        )
-        for period, who, by_arm in parts:
-            responses = np.array([measure.responses(who, under_arm)[1] for under_arm in by_arm])
-            # A better arm never gives a worse value, so these also tell the oracle which arm is best.
-            yield Period(period.number, period.joining, period.present, responses, responses)
+        ordered, random, arm_count = self.recording.ordered, self.random("ties"), len(self.world.arms)
+        odds_ratios = np.exp(next(self.effects()))
+        recorded_periods = zip(self.recording.periods, self._attend(), strict=True)
+        for number, (recorded, (joining, present)) in enumerate(recorded_periods, 1):
+            # Tables run over arms, values and copies. Tied values are spread over the places they share.
+            below, tied = recorded.below[:, None], (recorded.through - recorded.below)[:, None]
+            places = below + tied * random.random((len(below), self._copies))
+            ratios = odds_ratios.take(present, axis=1).reshape(arm_count, -1, self._copies)
+            raised = ratios.repeat(recorded.values, axis=1) * places
+            moved = len(ordered) * raised / (raised + (len(ordered) - places))
+            values = ordered.take(moved.astype(np.intp), mode="clip")
+            totals = np.add.reduceat(values, recorded.values.cumsum() - recorded.values, axis=1)
+            responses = (totals / recorded.values[:, None]).reshape(arm_count, -1)
+            # A better arm never gives a worse value, so the responses also tell the oracle which arm is best.
+            yield Period(number, joining, present, responses, responses)

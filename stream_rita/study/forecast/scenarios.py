@@ -1,31 +1,29 @@
-"""Would a policy help the individuals in this log? That depends on how much they differ, so try a range."""
+"""Runs every policy on a log. A gain depends on how much individuals differ, so it tries several spreads."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from statistics import NormalDist
 
 import msgspec
 import numpy as np
 from pydantic import ValidationError
 
-from stream_rita.core.arrays import Floats, Ints
-from stream_rita.core.estimates.estimates import FEWEST, alpha_at
+from stream_rita.core.arrays import Ints
+from stream_rita.core.estimates.power import POWER
 from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import SingleArm, System, highest
 from stream_rita.study.comparison import Mean
-from stream_rita.study.forecast.planting import PlantedLog, Recording
+from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.recording import Recording
+from stream_rita.study.forecast.sizing import Sizes, copies_needed, size_experiments
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
 from stream_rita.study.worlds import Period, Realisation
 
 SPREADS = (0, 0.1, 0.2, 0.4, 0.8, 1.6)
 USUAL_CALIPER = 0.05
 USUAL_HOLDOUT = 0.2
-POWER = 0.8
-_HOLDOUTS = [percent / 100 for percent in range(1, 51)]
 
 
 class Prospect(msgspec.Struct):
@@ -34,11 +32,15 @@ class Prospect(msgspec.Struct):
     gain: Mean  # Per response, in the log's units.
     ahead: int  # The seeds in which the gain is positive.
     switch_rate: float
-    holdout_needed: float | None  # To see the gain among the log's individuals. None if half is not enough.
-    individuals_needed: int | None  # To see it with the forecast's `holdout`. None if there is no clear gain.
+    # What the report needs to show that gain. All three are None if there is no clear gain.
+    holdout_needed: float | None  # For its verdict, among the log's individuals. None if half is too little.
+    individuals_needed: int | None  # For its verdict, with the forecast's `holdout`.
+    individuals_for_immediate_effect: int | None
 
 
 class Scenario(msgspec.Struct):
+    """The results at one spread."""
+
     spread: float
     gap: float  # Between an individual's best and worst arm, per response, in the log's units.
     oracle_gain: float
@@ -46,6 +48,8 @@ class Scenario(msgspec.Struct):
 
 
 class Forecast(msgspec.Struct):
+    """What `simulate --log --json` prints."""
+
     verdicts: list[str]
     individuals: int
     periods: int  # Those with a response.
@@ -62,29 +66,6 @@ class Forecast(msgspec.Struct):
 class _WorstArm(System):
     def choose(self, period: Period) -> Ints:
         return highest(period.shortfalls(self.experiment.sign))
-
-
-class _Totalled(System):
-    """Another system, and what the report would compare: each individual's total over single outcomes."""
-
-    def __init__(self, make: MakeSystem, realisation: Realisation, experiment: Experiment) -> None:
-        super().__init__(realisation, experiment)
-        assert isinstance(realisation, PlantedLog)
-        self._system, self._outcomes = make(realisation, experiment), realisation.recording.outcomes
-        self.scores = np.zeros(realisation.size)
-
-    def choose(self, period: Period) -> Ints:
-        return self._system.choose(period)
-
-    def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
-        self._system.learn(period, arms, responses)
-        self.scores[period.present] += responses * self._outcomes[period.number - 1] * self.experiment.sign
-
-
-def _contrast(policy: System, single: System) -> list[float]:
-    """What a holdout comparison would meet: the difference in totals, and their variance in both groups."""
-    assert isinstance(policy, _Totalled) and isinstance(single, _Totalled)
-    return [float(np.mean(policy.scores - single.scores)), policy.scores.var(), single.scores.var()]
 
 
 def variants(experiment: Experiment) -> dict[str, Experiment]:
@@ -114,8 +95,8 @@ def forecast(
     }
     return Forecast(
         verdicts=[_verdict(name, spread, scenarios) for name, spread in break_even.items()],
-        individuals=len(recording.attendance.original),
-        periods=len(recording.attendance.present),
+        individuals=recording.individuals,
+        periods=len(recording.periods),
         responses=recording.responses,
         left_out=recording.left_out,
         advantage=advantage,
@@ -148,23 +129,28 @@ def _scenario(
 ) -> Scenario:
     experiment, policies = recording.experiment, variants(recording.experiment)
     one_arm = {f"arm {arm}": partial(SingleArm, arm) for arm in range(len(experiment.arms))}
-    compared = one_arm | {name: partial(_policy_under, settings) for name, settings in policies.items()}
-    systems: dict[str, MakeSystem] = {name: partial(_Totalled, make) for name, make in compared.items()}
-    systems["worst"] = _WorstArm
-    per_response = len(recording.attendance.original) / recording.responses
+    systems: dict[str, MakeSystem] = {"worst": _WorstArm, **one_arm}
+    systems |= {name: partial(_policy_under, settings) for name, settings in policies.items()}
+    per_response = recording.individuals / recording.responses
 
-    gaps, oracle_gains, measured = [], [], defaultdict(list)
+    gaps, oracle_gains, gains, switch_rates = [], [], defaultdict(list), defaultdict(list)
     for seed in seeds:
         tracks = run(PlantedLog(recording, advantage, spread, seed), experiment, systems, after_period)
-        # Picked with hindsight, so it is the arm that a trial of any size would at best arrive at.
+        # It is picked with hindsight, so no trial on these individuals could find a better arm.
         single = min((tracks[name] for name in one_arm), key=lambda track: track.regret)
         gaps.append(tracks["worst"].regret * per_response)
         oracle_gains.append(single.regret * per_response)
         for name in policies:
-            track = tracks[name]
-            gain = track.gains(single).mean() * per_response
-            measured[name].append([gain, track.switch_rate, *_contrast(track.system, single.system)])
-    prospects = {name: _prospect(recording, holdout, rows) for name, rows in measured.items()}
+            gains[name].append(float(tracks[name].gains(single).mean()) * per_response)
+            switch_rates[name].append(tracks[name].switch_rate)
+        del tracks, single  # Or two populations would be in memory at once.
+
+    ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side > 0}
+    planted = PlantedLog(recording, advantage, spread, seeds[0], copies_needed(recording))
+    sizes = size_experiments(planted, ahead, holdout, after_period)
+    prospects = {
+        name: _prospect(gains[name], switch_rates[name], sizes.get(name, Sizes())) for name in policies
+    }
     return Scenario(spread, float(np.mean(gaps)), float(np.mean(oracle_gains)), prospects)
 
 
@@ -172,28 +158,15 @@ def _policy_under(settings: Experiment, realisation: Realisation, _: Experiment)
     return CorePolicy(realisation, settings)
 
 
-def _prospect(recording: Recording, holdout: float, rows: list[list[float]]) -> Prospect:
-    gains, switch_rates, *contrast = np.transpose(rows).tolist()
-    gain = Mean.of(gains)
-    prospect = Prospect(gain, sum(each > 0 for each in gains), float(np.mean(switch_rates)), None, None)
-    difference, policy_variance, single_variance = np.mean(contrast, axis=1).tolist()
-    if min(difference, gain.mean - 2 * (gain.error or 0)) > 0:
-        needed = partial(_individuals_needed, recording, difference, policy_variance, single_variance)
-        enough = (share for share in _HOLDOUTS if needed(share) <= len(recording.attendance.original))
-        prospect.holdout_needed, prospect.individuals_needed = next(enough, None), needed(holdout)
-    return prospect
-
-
-def _individuals_needed(
-    recording: Recording, difference: float, policy_variance: float, single_variance: float, holdout: float
-) -> int:
-    """For the report's interval, after as many periods as the log has, to exclude zero with `POWER`."""
-    arm_count = len(recording.experiment.arms)
-    errors = sum(map(NormalDist().inv_cdf, (1 - alpha_at(recording.last_period) / arm_count / 2, POWER)))
-    # The holdout is split evenly over the arms, and only its part on the best one counts here.
-    on_policy, on_single = 1 - holdout, holdout / arm_count
-    variance = policy_variance / on_policy + single_variance / on_single
-    return math.ceil(max(variance * (errors / difference) ** 2, FEWEST / min(on_policy, on_single)))
+def _prospect(gains: list[float], switch_rates: list[float], sizes: Sizes) -> Prospect:
+    return Prospect(
+        gain=Mean.of(gains),
+        ahead=sum(gain > 0 for gain in gains),
+        switch_rate=float(np.mean(switch_rates)),
+        holdout_needed=sizes.holdout,
+        individuals_needed=sizes.verdict,
+        individuals_for_immediate_effect=sizes.immediate_effect,
+    )
 
 
 def _verdict(name: str, break_even: float | None, scenarios: list[Scenario]) -> str:

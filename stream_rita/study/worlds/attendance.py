@@ -30,3 +30,8 @@ class Attendance:
         """From a row a period and a column an individual."""
         periods, who = np.nonzero(present)
         return cls.of(who, periods + 1, len(present))
+
+    def repeated(self, copies: int) -> Self:
+        """With each individual replaced by this many, who have consecutive numbers and come together."""
+        present: list[Ints] = [(each[:, None] * copies + np.arange(copies)).ravel() for each in self.present]
+        return type(self)(present, self.original.repeat(copies))

@@ -1,0 +1,95 @@
+"""How many individuals an experiment needs for the report to show a policy's gain.
+
+The sizes come from the report's own estimators, on a population large enough for its figures to stand in
+for the truth. Everyone in it lives under the policy and under each single arm, on the same noise.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stream_rita.core.estimates.activity import POLICY, Activity
+from stream_rita.core.estimates.immediate import ImmediateEffect
+from stream_rita.core.estimates.power import individuals_needed
+from stream_rita.core.estimates.verdict import Judgement, judge
+from stream_rita.core.settings import Experiment
+from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.recording import Recording
+from stream_rita.study.simulation import CorePolicy
+from stream_rita.study.worlds import Period
+
+_ENOUGH_INDIVIDUALS = 20_000
+_MOST_VALUES = 30_000_000  # Limits the time taken where each individual has very many outcomes.
+_HOLDOUTS = [percent / 100 for percent in range(1, 51)]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What it takes to show a gain. None where no size would, or for `holdout` where half is too little."""
+
+    holdout: float | None = None  # For the verdict, among the log's own individuals.
+    verdict: int | None = None
+    immediate_effect: int | None = None
+
+
+def copies_needed(recording: Recording) -> int:
+    """How often to repeat each individual, so that the luck of a small log does not set the sizes."""
+    return max(1, min(_ENOUGH_INDIVIDUALS // recording.individuals, _MOST_VALUES // len(recording.ordered)))
+
+
+def size_experiments(
+    planted: PlantedLog,
+    policies: Mapping[str, Experiment],
+    holdout: float,
+    after_period: Callable[[], object] = lambda: None,
+) -> dict[str, Sizes]:
+    """For the look after the log's last period. The policies' own settings must have no holdout."""
+    pilots = {name: _Pilot(planted, experiment) for name, experiment in policies.items()}
+    for period in planted.periods():
+        for pilot in pilots.values():
+            pilot.play(period)
+        after_period()
+    return {name: pilot.sizes(holdout) for name, pilot in pilots.items()}
+
+
+class _Pilot:
+    """Plays one policy, and holds what the report would know of its group and of each arm's holdout."""
+
+    def __init__(self, planted: PlantedLog, experiment: Experiment) -> None:
+        self._planted, self._policy = planted, CorePolicy(planted, experiment)
+        groups = [POLICY, *range(len(experiment.arms))]
+        self._activity = Activity(
+            planted.recording.measure, np.repeat(groups, planted.size), np.tile(planted.joined, len(groups))
+        )
+        self._immediate = ImmediateEffect(planted.size, len(experiment.arms))
+
+    def play(self, period: Period) -> None:
+        arms = self._policy.choose(period)
+        responses = period.under(arms)
+        self._immediate.add(period.present, arms, self._policy.probabilities(period), responses)
+        self._policy.learn(period, arms, responses)
+        number, outcomes = self._planted.logged(period)
+        for group, in_group in enumerate([responses, *period.responses]):
+            self._activity.add(number, period.present + group * self._planted.size, in_group, outcomes)
+
+    def sizes(self, holdout: float) -> Sizes:
+        experiment, recording = self._policy.experiment, self._planted.recording
+        judgement = judge(self._activity, len(experiment.arms), experiment.sign, recording.periods[-1].number)
+
+        def is_enough(share: float) -> bool:
+            needed = judgement.individuals_needed(share)
+            return needed is not None and needed <= recording.individuals
+
+        least = _HOLDOUTS[bisect_left(_HOLDOUTS, True, key=is_enough)] if is_enough(_HOLDOUTS[-1]) else None
+        return Sizes(least, judgement.individuals_needed(holdout), self._for_immediate(judgement, holdout))
+
+    def _for_immediate(self, judgement: Judgement, holdout: float) -> int | None:
+        claims = []
+        for estimate, comparison in zip(self._immediate.estimates(), judgement.comparisons, strict=True):
+            if estimate is None or comparison is None:
+                return None
+            # No planted effect carries over, so the paired groups give the same figure with less noise.
+            claims.append(replace(estimate, value=comparison.score.value).times(comparison.sign))
+        return individuals_needed(claims, [1 - holdout], judgement.z)
