@@ -1,3 +1,5 @@
+"""The `replay` command, which sends an experiment a simulated world or a log file."""
+
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +17,7 @@ from stream_rita.cli.common import (
     refuse_idle_options,
     shares,
 )
+from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:
     from stream_rita.study.logfile import OutcomeLog
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
     from stream_rita.study.worlds import Realisation
 
 NO_BENEFIT = (
-    "These outcomes did not come from the arms drawn here, so this replay exercises the system and estimates "
+    "The log's outcomes did not come from the arms drawn here, so this replay tests the system and estimates "
     "no benefit. `stream-rita simulate --log` makes a forecast."
 )
 _WORLD_OPTIONS = ("individuals", "periods", "events_per_period", "seed")
@@ -33,17 +36,17 @@ def replay(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(help="A log as CSV, TSV, JSON Lines or Parquet.")] = None,
     world: Annotated[int | None, typer.Option(min=1, max=4, help="One of the paper's worlds.")] = None,
-    individuals: Annotated[int, typer.Option(min=2, max=10_000_000, help="World: how many.")] = 1000,
-    periods: Annotated[int, typer.Option(min=1, max=100_000, help="World: how many.")] = 60,
-    events_per_period: Annotated[int, typer.Option(min=1, help="World: outcomes by each individual.")] = 1,
+    individuals: Annotated[int, typer.Option(min=2, max=10_000_000, help="World: its size.")] = 1000,
+    periods: Annotated[int, typer.Option(min=1, max=100_000, help="World: its length.")] = 60,
+    events_per_period: Annotated[int, typer.Option(min=1, help="World: outcomes per individual.")] = 1,
     seed: Annotated[int, typer.Option(min=0, max=2**63, help="World: fixes its individuals and noise.")] = 0,
-    individual: Annotated[str, typer.Option(metavar="COL", help="File: who.")] = "individual",
-    time: Annotated[str, typer.Option(metavar="COL", help="File: when.")] = "time",
-    value: Annotated[str, typer.Option(metavar="COL", help="File: the outcome.")] = "value",
-    arm: Annotated[str | None, typer.Option(metavar="COL", help="File: the arm delivered.")] = None,
+    individual: Annotated[str, typer.Option(metavar="COL", help="File: the column of ids.")] = "individual",
+    time: Annotated[str, typer.Option(metavar="COL", help="File: the column of times.")] = "time",
+    value: Annotated[str, typer.Option(metavar="COL", help="File: the column of outcomes.")] = "value",
+    arm: Annotated[str | None, typer.Option(metavar="COL", help="File: the column of arms.")] = None,
     period: Annotated[str, typer.Option(help="File: a period's length, in s, m, h, d or w.")] = "1d",
     time_format: Annotated[str | None, typer.Option(help="File: such as %d/%m/%Y, if ambiguous.")] = None,
-    rate: Annotated[float | None, typer.Option(min=0.01, help="Most outcomes a second.")] = None,
+    rate: Annotated[float | None, typer.Option(min=0.01, help="The most outcomes to send a second.")] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to an experiment with outcomes.")] = False,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
@@ -61,7 +64,8 @@ def replay(
     if world is not None:
         realisation = Realisation(PAPER_WORLDS[world].but(individuals=individuals, periods=periods), seed)
         connection.prepare()
-        wait_for_worker(connection)  # First, or a second try would find the experiment already in use.
+        # Wait before sending, or a second try would find that the experiment already has outcomes.
+        wait_for_worker(connection)
         with closing(Feed(connection, rate, append)) as feed:
             result = play_world(feed, realisation, events_per_period)
     elif file is not None:
@@ -119,13 +123,14 @@ def _play_log(feed: "Feed", log: "OutcomeLog") -> "Progress":
 
 def describe_result(result: "Progress") -> str:
     lines = [
-        f"Sent {result.outcomes:,} outcomes and closed {result.periods:,} periods in {result.seconds:.1f} s: "
+        f"Sent {counted_noun(result.outcomes, 'outcome')} and closed "
+        f"{counted_noun(result.periods, 'period')} in {result.seconds:.1f} s: "
         f"{result.outcomes_per_second:,.0f} outcomes a second ({result.sent_per_second:,.0f} while sending).",
         f"Records: {counted(result.events)}."
         if result.events
-        else "`stream-rita status` follows the worker.",
+        else "Run `stream-rita status` to follow the worker.",
         NO_BENEFIT
         if result.gain is None
-        else f"Gain over the RCT baseline: {result.gain:+.2f} an individual.",
+        else f"Gain over the RCT baseline: {result.gain:+.2f} per individual.",
     ]
     return "\n".join(lines)

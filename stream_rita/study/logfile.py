@@ -1,8 +1,8 @@
-"""A user's log of outcomes, put in time order and cut into periods."""
+"""Reads a user's log of outcomes, sorts it by time and cuts it into periods."""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from pathlib import Path
@@ -24,18 +24,20 @@ _LONGEST_MS = 36_500 * _UNIT_MS["d"]
 class OutcomeLog:
     """One outcome a row, in time order. Rows of the same millisecond keep the file's order."""
 
-    individuals: NDArray[np.object_]  # the distinct ids, sorted as text
-    who: NDArray[np.int64]  # per row, an index into `individuals`
+    individuals: NDArray[np.object_]  # The distinct ids, sorted as text.
+    who: NDArray[np.int64]  # Each row's index into `individuals`.
     times_ms: NDArray[np.int64]
     values: NDArray[np.float64]
-    arms: NDArray[np.object_] | None  # per row; None in a row that names no arm
-    periods: NDArray[np.int64]  # per row, from 1; an empty period keeps its number
-    boundary_times_ms: NDArray[np.int64]  # period p ends at [p - 1], strictly after all its rows
+    arms: NDArray[np.object_] | None  # Each row's arm, or None where it names none.
+    periods: NDArray[np.int64]  # Each row's period, from 1. An empty period keeps its number.
+    boundary_times_ms: NDArray[np.int64]  # Period p ends at [p - 1], strictly after all its rows.
+    # Each row's number in the file, for messages. It is empty for a log that was not read from a file.
+    data_rows: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 def parse_duration(text: str) -> int:
     """Milliseconds in a duration such as 90s, 15m, 1.5h, 1d or 2w."""
-    # No capital M, which means months to many.
+    # A capital M is refused, because many people write it for months.
     match = re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*([smhdwSHDW])\s*", text)
     length_ms = Fraction(match[1]) * _UNIT_MS[match[2].lower()] if match else Fraction(0)
     if not 0 < length_ms <= _LONGEST_MS or length_ms.denominator != 1:
@@ -56,7 +58,7 @@ def read_log(
     period: str = "1d",
     time_format: str | None = None,
 ) -> OutcomeLog:
-    """Read a log, given the names of its columns. Every data row becomes an outcome, or this raises."""
+    """Reads a log, given the names of its columns. Every data row becomes an outcome, or this raises."""
     period_ms = parse_duration(period)
     names = [individual, time, value] if arm is None else [individual, time, value, arm]
     with open_columns(path, names) as columns:
@@ -65,13 +67,13 @@ def read_log(
         order = np.argsort(times_ms, kind="stable")
         times_ms = times_ms[order]
         values = columns[value].numbers()[order]
-        individuals, who = columns[individual].labels()
+        individuals, who = columns[individual].ids()
         arms = None
         if arm is not None:
             labels, codes = columns[arm].labels(may_be_blank=True)
             arms = labels[codes[order]]
     periods = np.searchsorted(boundary_times_ms, times_ms, side="right") + 1
-    return OutcomeLog(individuals, who[order], times_ms, values, arms, periods, boundary_times_ms)
+    return OutcomeLog(individuals, who[order], times_ms, values, arms, periods, boundary_times_ms, order + 1)
 
 
 def _boundaries(first_ms: int, last_ms: int, period_ms: int) -> NDArray[np.int64]:

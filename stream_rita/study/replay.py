@@ -1,4 +1,4 @@
-"""Feeds a running experiment through Kafka: a simulated world in a closed loop, or a real log."""
+"""The load tool: sends an experiment the outcomes of a simulated world or of a real log, through Kafka."""
 
 import time
 from collections import Counter
@@ -9,6 +9,7 @@ from itertools import islice, repeat
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.watching import Summaries, Tail, wait_for_checkpoints
@@ -17,35 +18,36 @@ from stream_rita.core.closing.summary import FATES, Summary
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.decoding import Event
-from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.fields import NAME_LIMIT, iso_time
 from stream_rita.core.events.timeline import Timeline
-from stream_rita.core.settings import Experiment
+from stream_rita.core.settings import VALUE_LIMIT, Experiment
+from stream_rita.core.words import counted_noun
 from stream_rita.study.baselines import Rct, System
 from stream_rita.study.logfile import OutcomeLog
 from stream_rita.study.simulation import Track
 from stream_rita.study.worlds import Period, Realisation
 
 _CHUNK = 10_000
-_UNKNOWN = 255
+_UNKNOWN = 255  # The arm of an individual whose first decision has not been read yet.
 _encode = msgspec.json.Encoder().encode
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A replay so far. The last one is its result."""
+    """The counts and rates of a replay, so far or at its end."""
 
     periods: int
     outcomes: int
     seconds: float
     outcomes_per_second: float  # Over the whole run, waits for the worker included.
     sent_per_second: float  # While sending.
-    events: dict[str, int] | None  # By fate, in the closed periods. None if no worker was there to say.
+    events: dict[str, int] | None  # Counts by fate in the closed periods. None if no worker ran.
     summary: Summary | None = None
     gain: float | None = None  # Per individual, over the RCT baseline.
 
 
 class Feed:
-    """Sends outcomes, at most `rate` a second, and boundaries."""
+    """Sends outcomes, at most `rate` a second, and the boundaries that close their periods."""
 
     def __init__(self, connection: Connection, rate: float | None, append: bool) -> None:
         self.connection, self._rate = connection, rate
@@ -58,7 +60,7 @@ class Feed:
                 "close their periods. Use a config with another name, or pass --append."
             )
         self.summaries = Summaries(connection)
-        self.period = self.timeline.period  # The open one.
+        self.period = self.timeline.period  # The open period.
         self._outcomes, self._sending_s, self._began_s = 0, 0.0, time.monotonic()
         self.on_sent: Callable[[int], object] = lambda _: None
 
@@ -114,7 +116,7 @@ class _Decision(msgspec.Struct, gc=False):
 
 
 class _Live(System):
-    """Individuals who read their decisions from Kafka, and answer under the arm that they got."""
+    """Plays a world against the real worker: reads decisions from Kafka, and sends back the responses."""
 
     def __init__(
         self,
@@ -128,9 +130,10 @@ class _Live(System):
         self._feed, self._decisions, self._outcomes_each = feed, decisions, outcomes_each
         self._names = np.array(realisation.names, object)
         self._numbers = dict(zip(realisation.names, range(realisation.size), strict=True))
-        self._arms = np.full(realisation.size + 1, _UNKNOWN, np.uint8)  # The last is for strangers.
+        # The extra entry takes the decisions of individuals from outside this world.
+        self._arms = np.full(realisation.size + 1, _UNKNOWN, np.uint8)
         self._levels = realisation.start.copy()
-        self._decided = Counter[int]()  # Decisions read, by the period that they followed.
+        self._decided = Counter[int]()  # How many decisions were read from the close of each period.
         self._decode = msgspec.json.Decoder(_Decision).decode
 
     def choose(self, period: Period) -> Ints:
@@ -169,7 +172,7 @@ class _Live(System):
 
 
 def replay_world(feed: Feed, realisation: Realisation, outcomes_each: int) -> Iterator[Progress]:
-    """Yields after each period."""
+    """Plays the world beside a plain trial on the same individuals, and yields after each period."""
     experiment = feed.timeline.experiment
     if len(experiment.arms) != len(realisation.world.arms):
         raise RitaError(
@@ -186,9 +189,46 @@ def replay_world(feed: Feed, realisation: Realisation, outcomes_each: int) -> It
     wait_for_checkpoints(feed.connection, feed.period - 1)
 
 
-def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], object]) -> Progress:
-    """Sends the whole log, and then waits for the worker if there is one."""
-    now_ms, boundary_s = time.time() * 1000, feed.timeline.boundary_s
+def _check_rows(log: OutcomeLog, timeline: Timeline) -> None:
+    """Refuses a log with any row that the worker would reject, since nothing sent can be taken back."""
+
+    def refuse(faulty: NDArray[np.bool_], cell: Callable[[int], str], complaint: str) -> None:
+        if len(rows := np.flatnonzero(faulty)):
+            first = rows[log.data_rows[rows].argmin()]
+            raise RitaError(
+                f"Nothing was sent, because the worker would reject {counted_noun(len(rows), 'row')}. "
+                f"In data row {log.data_rows[first]}, {cell(first)} {complaint}"
+            )
+
+    refuse(
+        np.array([len(name) > NAME_LIMIT for name in log.individuals])[log.who],
+        lambda row: f"the individual {log.individuals[log.who[row]][:60]!r}",
+        f"is longer than {NAME_LIMIT} characters. Use shorter ids.",
+    )
+    if (arms := log.arms) is not None:
+        known = {None, *timeline.experiment.arms}
+        refuse(
+            np.array([arm not in known for arm in arms]),
+            lambda row: f"the arm {arms[row][:60]!r}",
+            f"is not one of {list(timeline.experiment.arms)}. Spell the arms the same way in the file and in "
+            "the experiment, or leave out --arm.",
+        )
+    # A range that was changed takes effect at the next boundary, which ends the log's first period.
+    first, later = (
+        experiment.range or (-VALUE_LIMIT, VALUE_LIMIT)
+        for experiment in (timeline.experiment, timeline.coming or timeline.experiment)
+    )
+    for low, high in dict.fromkeys([first, later]):
+        applies = np.where(log.periods == 1, first == (low, high), later == (low, high))
+        refuse(
+            applies & ((log.values < low) | (log.values > high)),
+            lambda row: f"the value {log.values[row]}",
+            f"is outside the experiment's range, {low:g} to {high:g}. Correct the values, or use a config "
+            "with another name and a wider range.",
+        )
+
+
+def _check_times(log: OutcomeLog, boundary_s: float | None, now_ms: float) -> None:
     if log.times_ms[-1] > now_ms:
         raise RitaError(
             f"The log runs until {iso_time(log.times_ms[-1] / 1000)}, which is in the future, so its periods "
@@ -198,15 +238,22 @@ def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], obje
         raise RitaError("The log has times before 1970. Check the unit and format of its times.")
     if boundary_s is not None and log.times_ms[0] / 1000 < boundary_s:
         raise RitaError(
-            f"The log starts before the experiment's last boundary, {iso_time(boundary_s)}, so its "
-            "boundaries would be repeats. Use a config with another name."
+            f"The log starts before the experiment's last boundary, {iso_time(boundary_s)}, so the "
+            "worker would ignore its boundaries as repeats. Use a config with another name."
         )
+
+
+def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], object]) -> Progress:
+    """Checks the whole log, sends it, and then waits for the worker if there is one."""
+    now_ms = time.time() * 1000
+    _check_rows(log, feed.timeline)
+    _check_times(log, feed.timeline.boundary_s, now_ms)
     ends = np.searchsorted(log.times_ms, log.boundary_times_ms).tolist()
     for start, end, boundary_ms in zip([0, *ends], ends, log.boundary_times_ms.tolist(), strict=False):
         for rows in (slice(at, min(at + _CHUNK, end)) for at in range(start, end, _CHUNK)):
             names = log.individuals[log.who[rows]].tolist()
             arms = repeat(None) if log.arms is None else log.arms[rows].tolist()
-            # As seconds, because a log that counts from its own start would not read as milliseconds.
+            # Seconds, because the worker would take the milliseconds of a log that starts at 0 for seconds.
             times_s = (log.times_ms[rows] / 1000).tolist()
             feed.send(names, map(Event, names, log.values[rows].tolist(), repeat(None), arms, times_s))
         if boundary_ms <= now_ms:  # A period that is still running stays open.

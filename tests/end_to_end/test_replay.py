@@ -1,5 +1,6 @@
 import pytest
 
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import Rct
 from stream_rita.study.simulation import CorePolicy, run
@@ -61,3 +62,37 @@ def test_a_log_can_be_sent_before_any_worker_runs(live, tmp_path):
     ]
     assert [d["previous"]["response"] for d in experiment.decisions()["007"][1:]] == [0.25, 0.5]
     assert "last boundary" in experiment.run("replay", log, "--append", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (
+            ["s1,2024-01-14,1,0.0", "s2,2024-01-13,0,1.0"],
+            "2 rows. In data row 1, the arm '0.0' is not one of",
+        ),
+        (["s1,2024-01-13,1,0", "s2,2024-01-14,80,"], "1 row. In data row 2, the value 80.0 is outside"),
+        (["s1,2024-01-13,1,0", "s" * 257 + ",2024-01-14,0,1"], "data row 2, the individual 'sss"),
+    ],
+    ids=["arm", "range", "id"],
+)
+def test_nothing_is_sent_from_a_log_with_a_row_that_the_worker_would_reject(live, tmp_path, rows, message):
+    log = tmp_path / "log.csv"
+    log.write_text("\n".join(["individual,time,value,arm", *rows]))
+    experiment = live(arms=["0", "1"], range=[0, 1])
+    refused = experiment.run("replay", log, "--arm", "arm", check=False)
+    assert refused.returncode == 1
+    assert message in refused.stderr
+    assert experiment.read("outcomes") == experiment.read("control") == []
+
+
+def test_a_log_is_checked_against_the_recorded_range_of_each_period(live, tmp_path):
+    experiment = live()  # Its config has no range.
+    experiment.connection.prepare()
+    for high in (1, 100):  # The second waits for the next boundary.
+        experiment.connection.command(Settings(Experiment(**experiment.settings, range=(0, high))))
+    log = tmp_path / "log.csv"
+    log.write_text("individual,time,value\ns1,2024-01-13,80\ns1,2024-01-14,80\n")
+    assert "1 row. In data row 1," in experiment.run("replay", log, check=False).stderr
+    log.write_text("individual,time,value\ns1,2024-01-13,1\ns1,2024-01-14,80\n")
+    assert "Sent 2 outcomes and closed 2 periods" in experiment.run("replay", log).stdout

@@ -45,6 +45,12 @@ def test_too_many_periods_are_refused_with_a_length_that_works(read):
     assert len(read(*rows, period="2s").boundary_times_ms) == 50_001
 
 
+def test_a_missing_id_is_refused_but_an_arm_may_be_called_none(read):
+    assert read("a,0,1,None", arm="arm").arms.tolist() == ["None"]
+    with pytest.raises(RitaError, match="data row 2, column 'user'"):
+        read("a,0,1,A", "None,0,1,A")
+
+
 def test_durations():
     lengths_ms = [parse_duration(text) for text in ("90s", "15m", "1.5h", " 1 D", "2w")]
     assert lengths_ms == [90_000, 900_000, 5_400_000, DAY_MS, 14 * DAY_MS]

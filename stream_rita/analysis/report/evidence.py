@@ -110,7 +110,7 @@ def _exported(db: duckdb.DuckDBPyConnection, files: Files) -> Evidence:
 
 def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
     with open_columns(path, ["individual", "period", "arm", "probability", "response"]) as columns:
-        (individuals, who), (arm_names, arms) = columns["individual"].labels(), columns["arm"].labels()
+        (individuals, who), (arm_names, arms) = columns["individual"].ids(), columns["arm"].labels()
         periods, probabilities = columns["period"].numbers(), columns["probability"].numbers()
         responses = columns["response"].numbers(may_be_blank=True)
         columns["period"].refuse(

@@ -10,10 +10,23 @@ from numpy.typing import NDArray
 from stream_rita.core.arrays import Floats
 from stream_rita.core.errors import RitaError
 
-# 1,234 or 1.234: a thousands separator to some, a decimal mark to others.
+HALF_CHARACTER = "\uffff"  # Stands for half a surrogate pair. Unicode reserves it for such internal use.
+
+# In 1,234 or 1.234, the mark may be a decimal mark or a thousands separator.
 _EITHER_MARK = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 # How a spreadsheet saves a long number, dropping its last digits.
-_ROUNDED = r"\d([.,]\d{1,5})?E\+\d\d"
+ROUNDED_BY_SPREADSHEET = r"\d([.,]\d{1,5})?E\+\d\d"
+_ROUNDED_ID = "|".join(
+    [
+        ROUNDED_BY_SPREADSHEET,
+        r"\d[.,]\d{4,5}e\+\d\d",  # printf's %g keeps six digits. R's 1e+05 is exact, and is allowed.
+        r"\d([.,]\d+[eE]\+?|[eE]\+)(1[5-9]|[2-9]\d)",  # Floating point keeps about 15.
+        r"(9|\d{2,})\d{15}\.0",
+    ]
+)
+# What databases, R, pandas, spreadsheets and JavaScript write where there is no id. Case matters, because
+# Nan and Na are people's names.
+_NO_ID = r"\\N|NULL|null|\(null\)|NA|<NA>|#?N/A|n/a|NaN|nan|None|undefined|\[object Object\]"
 
 
 def _number_pattern(decimal: str, thousands: str) -> str:
@@ -28,14 +41,22 @@ class Column:
     db: duckdb.DuckDBPyConnection
     file: str
     name: str
-    cell: str  # our own name for it in the table `cells`
-    delimiter: str | None
+    cell: str  # Its name in the table `cells`.
+    delimiter: str | None  # None for JSON and Parquet.
+
+    def ids(self) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
+        """As `labels`, but refuses any text that would merge several individuals into one."""
+        self.refuse(self.matches(_NO_ID), "stands for a missing id. Fill it in or remove the row.")
+        self.refuse_rounded(self.matches(_ROUNDED_ID))
+        return self.labels()
 
     def labels(self, *, may_be_blank: bool = False) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
         """The distinct texts in sorted order, and each row's index into them."""
         if not may_be_blank:
             self.refuse_blanks()
-        self.refuse_rounded()
+        self.refuse(
+            self.matches(f"(?s).*{HALF_CHARACTER}.*"), "was cut in the middle of a character. Correct it."
+        )
         text = f"coalesce({self.cell}, '')"
         self.db.execute("DROP TYPE IF EXISTS label")
         self.db.execute(f"CREATE TYPE label AS ENUM (SELECT DISTINCT {text} FROM cells ORDER BY 1)")
@@ -44,11 +65,14 @@ class Column:
         return np.where(labels == "", np.array(None), labels), codes
 
     def numbers(self, *, may_be_blank: bool = False) -> Floats:
-        """Finite numbers, with true and false as 1 and 0."""
+        """Finite numbers, with true or t as 1, and false or f as 0."""
         if not may_be_blank:
             self.refuse_blanks()
         numbers = self.parse_numbers()
-        truths = self.floats(f"CASE lower({self.cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END")
+        truths = self.floats(
+            f"CASE WHEN lower({self.cell}) IN ('true', 't') THEN 1 "
+            f"WHEN lower({self.cell}) IN ('false', 'f') THEN 0 END"
+        )
         numbers = np.where(np.isnan(truths), numbers, truths)
         self.refuse(
             ~np.isfinite(numbers) & ~self._blanks(),
@@ -57,12 +81,12 @@ class Column:
         return numbers
 
     def parse_numbers(self) -> Floats:
-        """NaN where a cell is no number. The column's other cells settle what 1,234 means."""
+        """NaN where a cell is not a number. The column's other cells decide what 1,234 means."""
         cell = f"trim({self.cell})"
         plain = self.floats(
             f"CASE WHEN NOT contains({self.cell}, '_') THEN try_cast({self.cell} AS DOUBLE) END"
         )
-        # Semicolons come from places that write a thousand as 1.000.
+        # Files with semicolons come from countries that write a thousand as 1.000.
         if self.delimiter != ";" and not (np.isnan(plain) & ~self._blanks()).any():
             return plain
         by_point, by_comma = (
@@ -82,8 +106,8 @@ class Column:
                 doubtful &= np.isnan(plain)
             self.refuse(
                 doubtful,
-                "is ambiguous: its mark may set off decimals or thousands, and the other rows do not settle "
-                "it. Save the file with commas between cells, decimal points and no thousands separators.",
+                "is ambiguous: its mark may separate decimals or thousands, and no other row shows which. "
+                "Save the file with commas between cells, decimal points and no thousands separators.",
             )
         first, second = (by_comma, by_point) if uses_comma else (by_point, by_comma)
         return np.where(np.isnan(first), second, first)
@@ -107,15 +131,15 @@ class Column:
     def refuse_blanks(self) -> None:
         self.refuse(self._blanks(), "is blank or missing. Fill it in or remove the row.")
 
-    def refuse_rounded(self) -> None:
-        if self.delimiter:
-            self.refuse(
-                self.matches(_ROUNDED),
-                "is a long number whose last digits a spreadsheet dropped. Export the file again from its "
-                "source, with this column as text.",
-            )
+    def refuse_rounded(self, rounded: NDArray[np.bool_]) -> None:
+        self.refuse(
+            rounded,
+            "is a long number whose last digits a spreadsheet or another program dropped. Export the file "
+            "again from its source, with this column as text.",
+        )
 
     def refuse(self, faulty: NDArray[np.bool_], complaint: str) -> None:
+        """Raises if any row is faulty, and names the first."""
         if count := int(faulty.sum()):
             self.refuse_row(
                 int(faulty.argmax()), complaint + (f" ({count:,} such rows)" if count > 1 else "")

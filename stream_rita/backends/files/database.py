@@ -9,7 +9,7 @@ import duckdb
 
 @contextmanager
 def database(*, frugal: bool = False) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A frugal one works from disk beyond 512 MB."""
+    """With `frugal`, it uses two threads and 512 MB of memory, and spills the rest to disk."""
     with tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
         config: dict[str, str | bool | int | float | list[str]] = {
             "autoinstall_known_extensions": False,

@@ -6,16 +6,17 @@ import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_rita.backends.files.columns import Column
+from stream_rita.backends.files.columns import ROUNDED_BY_SPREADSHEET, Column
 from stream_rita.core.arrays import Floats
 from stream_rita.core.errors import RitaError
 
-_MILLISECONDS_FROM = 1e11
 _UNIT_MS = {"seconds": 1e3, "milliseconds": 1.0, "microseconds": 1e-3, "nanoseconds": 1e-6}
 _DAY_MS = 86_400_000
 _SPREADSHEET_EPOCH_DAY = 25_569  # 1970-01-01 as a spreadsheet counts days
 _SPREADSHEET_DAYS = (36_526, 54_789)  # 2000 to 2050
 _TIME_RANGE_MS = (-2_208_988_800_000, 7_258_118_400_000)  # 1900 to 2200
+_YEAR_MS = 365 * _DAY_MS
+_LONGEST_GAP_YEARS = 10
 
 # DuckDB's cast alone is too generous: it reads 01/02/24 as the year 1, and BST as Bangladesh's time.
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z| UTC|[+-]\d\d(:?\d\d)?)?)?"
@@ -25,6 +26,8 @@ _DATES = (
     *("%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y"),
 )
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p")
+# UTC, GMT or a name such as Europe/London. DuckDB's %Z also takes abbreviations, and picks one meaning.
+_CLEAR_ZONE = r"(?i).*(UTC|GMT|[a-z]/[a-z]).*"
 
 
 def read_times_ms(column: Column, time_format: str | None = None) -> NDArray[np.int64]:
@@ -50,13 +53,31 @@ def read_times_ms(column: Column, time_format: str | None = None) -> NDArray[np.
         "is not between the years 1900 and 2200. Correct it, or give a time format such as "
         "microseconds, nanoseconds or '%Y%m%d%H%M%S'.",
     )
-    column.refuse_rounded()
+    # R writes the odd round number exactly, as 1.70208e+12, so a small e counts only if every row has one.
+    all_rounded = column.matches(f"(?i){ROUNDED_BY_SPREADSHEET}").all()
+    column.refuse_rounded(column.matches(ROUNDED_BY_SPREADSHEET) | all_rounded)
+    _refuse_placeholders(column, times)
     # Round to microseconds first: 1.001 s is a hair under 1001 ms in floating point.
     return np.round(times * 1000).astype(np.int64) // 1000
 
 
 def _plausible(times: Floats) -> NDArray[np.bool_]:
     return (times >= _TIME_RANGE_MS[0]) & (times < _TIME_RANGE_MS[1])
+
+
+def _refuse_placeholders(column: Column, times: Floats) -> None:
+    """Programs write 0, 1900-01-01 or 2099-12-31 for a missing time, which would add years of empty periods.
+
+    A log may count from its own start, so 0 is wrong only when it is far from the other rows.
+    """
+    ordered = np.sort(times)
+    for before_gap in ordered[:-1][np.diff(ordered) > _LONGEST_GAP_YEARS * _YEAR_MS]:
+        early = times <= before_gap
+        column.refuse(
+            early if before_gap < _YEAR_MS or early.mean() < 0.5 else ~early,
+            f"is over {_LONGEST_GAP_YEARS} years from the rest of the log, so it may stand for a missing "
+            "time. Correct it or remove the row.",
+        )
 
 
 def _inferred(column: Column) -> Floats:
@@ -75,7 +96,13 @@ def _inferred(column: Column) -> Floats:
         column.refuse_row(
             0, "may be seconds or a spreadsheet's day number. Give a time format: seconds or spreadsheet."
         )
-    return np.where(numbers < _MILLISECONDS_FROM, numbers * 1000, numbers)
+    # Microseconds and nanoseconds count only from 2001, so that .NET's ticks are not read as 1990.
+    is_microseconds = (numbers >= 1e15) & (numbers < 1e17)
+    return np.select(
+        [numbers < 1e11, is_microseconds, numbers >= 1e18],
+        [numbers * 1e3, numbers / 1e3, numbers / 1e6],
+        numbers,
+    )
 
 
 def _dates(column: Column) -> Floats:
@@ -89,13 +116,19 @@ def _dates(column: Column) -> Floats:
     if complete:
         column.refuse(
             np.ptp(list(complete.values()), axis=0) > 0,
-            "is ambiguous: no row settles the order of day, month and year. Give a time format, such as "
+            "is ambiguous: no row shows the order of day, month and year. Give a time format, such as "
             f"{' or '.join(map(repr, complete))}.",
         )
     return min(readings.values(), key=lambda times: np.isnan(times).sum(), default=column.floats("NULL"))
 
 
 def _by_pattern(column: Column, pattern: str) -> Floats:
+    if "%Z" in pattern:
+        column.refuse(
+            ~column.matches(_CLEAR_ZONE),
+            "has no clear time zone: an abbreviation such as BST has several meanings. Write UTC or a name "
+            "such as Europe/London, or write an offset such as +01:00 and use %z.",
+        )
     with suppress(duckdb.Error):
         if "%" in pattern:
             return _strptime(column, [pattern])
