@@ -30,10 +30,12 @@ _OPTIONS = (
     "auto_detect = false, header = false, skip = 0, comment = '', null_padding = true, parallel = false, "
     "hive_partitioning = false"
 )
+# This takes any line ending. Left to expect CRLF, DuckDB drops the character after a lone CR.
+_LENIENT = r"strict_mode = false, new_line = '\n'"
 # The lines that are not blank. Line breaks are the only delimiter, and quotes mean nothing.
 _LINES = (
-    f"FROM read_csv($source, {_OPTIONS}, columns = {{line: 'VARCHAR'}}, delim = '\n', quote = '', "
-    "escape = '', strict_mode = false) WHERE regexp_matches(line, '[^\\s\\pZ]')"
+    f"FROM read_csv($source, {_OPTIONS}, {_LENIENT}, columns = {{line: 'VARCHAR'}}, delim = '\n', "
+    "quote = '', escape = '') WHERE regexp_matches(line, '[^\\s\\pZ]')"
 )
 
 
@@ -159,7 +161,8 @@ def _load_quoted(db: duckdb.DuckDBPyConnection, source: str, header: _Row, posit
 
 
 def _quoted_rows(*, strict: bool) -> str:
+    mode = "strict_mode = true" if strict else _LENIENT
     return (
         f"""FROM read_csv($source, {_OPTIONS}, columns = $fields, delim = $delimiter, quote = '"', """
-        f"""escape = '"', strict_mode = {strict})"""
+        f"""escape = '"', {mode})"""
     )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stream_rita.backends.files.columns import ROUNDED_BY_SPREADSHEET, Column
 from stream_rita.core.arrays import Floats
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.fields import unix_seconds
 
 _UNIT_MS = {"seconds": 1e3, "milliseconds": 1.0, "microseconds": 1e-3, "nanoseconds": 1e-6}
 _DAY_MS = 86_400_000
@@ -96,13 +97,9 @@ def _inferred(column: Column) -> Floats:
         column.refuse_row(
             0, "may be seconds or a spreadsheet's day number. Give a time format: seconds or spreadsheet."
         )
-    # Microseconds and nanoseconds count only from 2001, so that .NET's ticks are not read as 1990.
-    is_microseconds = (numbers >= 1e15) & (numbers < 1e17)
-    return np.select(
-        [numbers < 1e11, is_microseconds, numbers >= 1e18],
-        [numbers * 1e3, numbers / 1e3, numbers / 1e6],
-        numbers,
-    )
+    # As nanoseconds these would lie before 2001. They are more likely the ticks of .NET or Windows.
+    are_ticks = (numbers >= 1e17) & (numbers < 1e18)
+    return np.where(are_ticks, np.nan, unix_seconds(numbers) * 1000)
 
 
 def _dates(column: Column) -> Floats:

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import itertools
 import random
 from datetime import datetime
 
@@ -90,6 +91,12 @@ SAVED = {
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_files_as_people_save_them(read, content):
     assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_any_mix_of_line_endings(read, delimiter):
+    for ends in itertools.product(["\n", "\r\n", "\r"], repeat=2):
+        assert read(CLEAN.replace(",", delimiter).replace("\n", "{}").format(*ends, "\n")) == EXPECTED
 
 
 def test_parquet_and_gzip(read, tmp_path):
@@ -250,8 +257,8 @@ def test_times(convert, time_format, times):
         ("time", ["13/02/2024", "14/02/24"], "row 2.*1900 and 2200"),
         ("time", ["20240102"], "may be a date or a count"),
         ("time", ["45304.5"], "seconds or spreadsheet"),
-        ("time", ["20240113093000"], "1900 and 2200"),
-        ("time", ["638407350000000000"], "1900 and 2200"),  # .NET's ticks.
+        ("time", ["20240113093000"], "give a time format"),
+        ("time", ["638407350000000000"], "give a time format"),  # .NET's ticks.
         ("time", ["1705138200", "1.70514E+09"], "row 2.*last digits"),
         ("time", ["1.70514e+09", "1.7052e+09"], "row 1.*last digits"),
         ("time", ["1705138200", "1705138300", "0", "1705238200"], "row 3.*'0'.*missing time"),
