@@ -1,3 +1,5 @@
+"""The `report` command."""
+
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -71,4 +73,5 @@ def describe_report(findings: "Findings") -> str:
     from stream_rita.analysis.report.wording import verdict_of
 
     verdict = verdict_of(findings)
-    return "\n".join(map(printable, [verdict.sentence, verdict.arms, *verdict.caveats, *findings.notes]))
+    lines = [verdict.sentence, verdict.outlook, verdict.participation, verdict.arms, *verdict.caveats]
+    return "\n".join(printable(line) for line in [*lines, *findings.notes] if line)

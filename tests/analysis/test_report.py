@@ -104,18 +104,18 @@ def test_fewer_errors_from_those_who_left_is_no_help(tmp_path):
     shard.population["last_period"][leavers] = 2
     verdict = verdict_of(findings_of(tmp_path, shard, batches))
     assert verdict.helped is None
-    assert "taking part less is enough" in verdict.sentence
+    assert "people took part less under it than on A and B" in verdict.sentence
     assert re.match(r"Retention is lower under the policy than on A, by 33\.\d", verdict.caveats[0])
 
 
-def test_a_total_that_grew_by_more_practice_says_so(tmp_path):
+def test_more_practice_is_reported_beside_the_verdict(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(presence=0.8, **SMALL), holdout=0.5)
     assert verdict_of(findings_of(tmp_path, shard, batches)).caveats == []
     on_policy = np.flatnonzero(shard.population["reason"][:1500] != 4)
     for column in ("lifetime_total", "lifetime_count"):
         shard.population[column][on_policy] *= 2
     caveats = verdict_of(findings_of(tmp_path, shard, batches)).caveats
-    assert re.match(r"Individuals gave more outcomes under the policy than on A, by [78]\.", caveats[0])
+    assert re.match(r"The verdict is on how well .* are [78]\.\d\d more than on A and", caveats[0])
 
 
 def test_totals_and_looks_stop_at_the_end(tmp_path):
@@ -139,7 +139,7 @@ ALIKE = World(arms={"A": Effect(mean=1), "B": Effect(mean=1)}, individuals=400, 
         (None, 0.1, "no period has closed"),
         (ALIKE, 0, "has no holdout"),
         (ALIKE.but(individuals=2, periods=1), 0.1, "needs 30 individuals, and the holdout on A has 0"),
-        (ALIKE.but(noise_sd=0), 0.4, "the same total"),
+        (ALIKE.but(noise_sd=0), 0.4, "the same result"),
         (ALIKE, 0.4, "everyone on A and B is within the margin of error"),
     ],
 )

@@ -9,22 +9,31 @@ import duckdb
 import numpy as np
 
 from stream_rita.analysis.export_files import Files, Manifest, open_export
+from stream_rita.analysis.report.spelling import likely_typos
 from stream_rita.backends.files.database import database
 from stream_rita.backends.files.tables import open_columns
-from stream_rita.core.arrays import Columns, Floats
+from stream_rita.core.arrays import Array, Columns, Floats, Ints, Mask, starts_of
 from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
-from stream_rita.core.estimates.estimates import POLICY
+from stream_rita.core.estimates.activity import POLICY
+from stream_rita.core.estimates.intervals import FEWEST
 from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import VALUE_LIMIT
+from stream_rita.core.words import counted_noun
 
 _LEAST_PROBABILITY = 1e-9
 _LAST_PERIOD = 10**9
+_BATCH_ROWS = 1_000_000
+_MOST_SPELLINGS = 100  # With more, the column does not hold arms, and the file is refused.
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The table `responses` has those outside the holdout, with individuals and arms as numbers from 0."""
+    """The data behind a report, as tables in which individuals and arms are numbers from 0.
+
+    `responses` has the responses outside the holdout. An export also has `all_responses` and `people`.
+    Overridden individuals are in none of them.
+    """
 
     db: duckdb.DuckDBPyConnection
     title: str
@@ -40,7 +49,7 @@ class Evidence:
         }
 
     def weighted_sums(self) -> tuple[Floats, Floats, Floats]:
-        """What `arm_effects` takes. A probability of 1 gave no other arm a chance, and so is left out."""
+        """What `arm_effects` takes. A probability of 1 allowed no other arm, and so is left out."""
         cells = self._columns(
             "SELECT who, arm, fsum(1 / probability) AS weight, fsum(response / probability) AS total, "
             "count(*) AS count FROM responses WHERE probability < 1 GROUP BY ALL"
@@ -50,34 +59,50 @@ class Evidence:
         return tables[0].sum(axis=1), tables[1], tables[2]
 
     def counts(self) -> Columns:
-        """Responses by period, arm and tenth of probability, with those that follow one, and that switch."""
+        """By period, arm and tenth of probability: all responses, those after another, and switches."""
         # With two arms, one probability gives the other, so all can be shown as that of the first.
-        chance = "if(arm = 0, probability, 1 - probability)" if len(self.arms) == 2 else "probability"
+        shown = "if(arm = 0, probability, 1 - probability)" if len(self.arms) == 2 else "probability"
         return self._columns(
-            f"SELECT period, arm, least(floor(round({chance} * $1, 6)), $1 - 1)::INTEGER AS tenth, "
+            f"SELECT period, arm, least(floor(round({shown} * $1, 6)), $1 - 1)::INTEGER AS tenth, "
             "count(*) AS responses, count(before) AS followed, count(*) FILTER (arm <> before) AS switched "
             "FROM (SELECT period, arm, probability, "
             "lag(arm) OVER (PARTITION BY who ORDER BY period) AS before FROM responses) GROUP BY ALL",
             PROBABILITY_BINS,
         )
 
-    def totals(self, joined_before: int) -> Columns:
-        """Everyone in an export who enrolled before this period, in the group that they were drawn into."""
+    def people(self) -> Columns:
+        """Everyone in an export, in the group that they were drawn into."""
         return self._columns(
             """SELECT if("group" = 'holdout', list_position($1, first_arm) - 1, $2) AS "group", total, """
-            "outcomes, uncredited, coalesce(last_period, 0) AS last_period FROM individuals "
-            "WHERE first_period < $3 ORDER BY individual",
+            "outcomes, uncredited, first_period, coalesce(last_period, 0) AS last_period FROM people "
+            "ORDER BY who",
             list(self.arms),
             POLICY,
-            joined_before,
         )
+
+    def periods(self, until: int) -> Iterator[tuple[int, Columns]]:
+        """Each period of an export in turn, with all its responses. Only a few are in memory at a time."""
+        batches = self.db.execute(
+            "SELECT min(period), max(period) FROM (SELECT period, sum(count(*)) OVER (ORDER BY period) // $2 "
+            "AS batch FROM all_responses WHERE period <= $1 GROUP BY period) GROUP BY batch ORDER BY batch",
+            (until, _BATCH_ROWS),
+        ).fetchall()
+        for first, last in batches:
+            rows = self._columns(
+                "SELECT period, who, arm, probability, response, outcomes FROM all_responses "
+                "WHERE period BETWEEN $1 AND $2 ORDER BY period, who",
+                first,
+                last,
+            )
+            starts = np.flatnonzero(starts_of(rows["period"])).tolist()
+            for start, stop in zip(starts, [*starts[1:], None], strict=True):
+                yield int(rows["period"][start]), {name: column[start:stop] for name, column in rows.items()}
 
     def final_arms(self) -> Columns:
         """For an export, the attributes of those ever ranked, and their arm when they last were."""
         return self._columns(
             "SELECT last.arm, attributes FROM (SELECT who, arg_max(arm, period) AS arm FROM responses "
-            "WHERE ranked GROUP BY who) AS last JOIN individuals ON who = individuals.rowid "
-            "ORDER BY individual"
+            "WHERE ranked GROUP BY who) AS last JOIN people USING (who) ORDER BY who"
         )
 
 
@@ -98,14 +123,25 @@ def open_evidence(path: Path) -> Iterator[Evidence]:
 def _exported(db: duckdb.DuckDBPyConnection, files: Files) -> Evidence:
     manifest = open_export(db, files)
     experiment = manifest.experiment
+    # An override after the end comes too late to change any total.
     db.execute(
-        "CREATE TABLE responses AS SELECT individuals.rowid AS who, period, "
-        "list_position($1, exported_rows.arm) - 1 AS arm, probability, response, rank IS NOT NULL AS ranked "
-        """FROM exported_rows JOIN individuals USING (individual) WHERE "group" = 'policy' """
-        "AND response IS NOT NULL",
+        "CREATE TABLE people AS SELECT row_number() OVER (ORDER BY individual) - 1 AS who, * FROM "
+        "individuals ANTI JOIN (SELECT individual FROM exported_rows WHERE reason IN ('override', "
+        "'released') AND period < $1) USING (individual)",
+        [manifest.ended_in or manifest.periods + 1],
+    )
+    db.execute(
+        "CREATE TABLE all_responses AS SELECT who, period, list_position($1, exported_rows.arm) - 1 AS arm, "
+        """probability, response, exported_rows.outcomes, rank IS NOT NULL AS ranked, "group" = 'policy' """
+        "AS on_policy FROM exported_rows JOIN people USING (individual) WHERE response IS NOT NULL",
         [list(experiment.arms)],
     )
-    return Evidence(db, experiment.name, experiment.arms, manifest.individuals, manifest, manifest.notes)
+    db.execute("CREATE VIEW responses AS FROM all_responses WHERE on_policy")
+    overridden = manifest.individuals - db.table("people").shape[0]
+    notes = [f"Individuals left out because they were overridden: {overridden:,}."] if overridden else []
+    return Evidence(
+        db, experiment.name, experiment.arms, manifest.individuals, manifest, manifest.notes + notes
+    )
 
 
 def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
@@ -119,7 +155,7 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         )
         columns["probability"].refuse(
             (probabilities < _LEAST_PROBABILITY) | (probabilities > 1),
-            "is not usable. Give the chance of the arm received, above 0 and up to 1, such as 0.6.",
+            "is not usable. Give the probability of the arm received, above 0 and up to 1, such as 0.6.",
         )
         columns["response"].refuse(
             np.abs(responses) > VALUE_LIMIT, f"is beyond {VALUE_LIMIT:g}. Use a larger unit."
@@ -129,6 +165,8 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         columns["individual"].refuse(
             repeated, "has an earlier row for the same period. Keep one row for each period."
         )
+    kept, notes = _check_spelling(arm_names, arms, who)
+    arm_names, usable, arms = arm_names[kept], kept[arms], (kept.cumsum() - 1)[arms]
     if len(arm_names) > MOST_ARMS:
         first = ", ".join(repr(arm[:30]) for arm in arm_names[:12])
         raise RitaError(
@@ -137,9 +175,26 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         )
     given = {"who": who, "period": periods.astype(np.int64), "arm": arms, "probability": probabilities}
     answered = ~np.isnan(responses)
-    db.register(
-        "responses", {name: column[answered] for name, column in (given | {"response": responses}).items()}
-    )
-    blank = len(answered) - int(answered.sum())
-    notes = [f"Rows left out because their response is blank: {blank:,}."] if blank else []
+    given |= {"response": responses}
+    db.register("responses", {name: column[answered & usable] for name, column in given.items()})
+    if blank := len(answered) - int(answered.sum()):
+        notes.append(f"Rows left out because their response is blank: {blank:,}.")
     return Evidence(db, path.name, tuple(arm_names), len(individuals), None, notes)
+
+
+def _check_spelling(names: Array, arms: Ints, who: Ints) -> tuple[Mask, list[str]]:
+    """Which arms to keep, and a note on each likely typo. One that is too rare for an estimate goes."""
+    kept, notes = np.ones(len(names), bool), list[str]()
+    if len(names) > _MOST_SPELLINGS:
+        return kept, notes
+    individuals = np.bincount(np.unique(who * len(names) + arms) % len(names))
+    for typo, meant in likely_typos(dict(zip(names, individuals.tolist(), strict=True))).items():
+        at = names.tolist().index(typo)
+        kept[at] = individuals[at] >= FEWEST
+        rows = counted_noun(int(np.count_nonzero(arms == at)), "row")
+        fate = "counted as an arm of its own" if kept[at] else "left out"
+        notes.append(
+            f"The arm {typo!r}, in {rows}, may be a typo for {meant!r}. It is {fate}. If it is a typo, "
+            "correct the file."
+        )
+    return kept, notes

@@ -10,7 +10,7 @@ from stream_rita.analysis.export_files import staging
 from stream_rita.analysis.report import wording
 from stream_rita.analysis.report.figures import draw_figures
 from stream_rita.analysis.report.findings import Findings
-from stream_rita.core.estimates.estimates import FEWEST
+from stream_rita.core.estimates.intervals import FEWEST
 
 
 def render(findings: Findings) -> str:
@@ -18,6 +18,7 @@ def render(findings: Findings) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": wording.number, "span": wording.span, "formatted": format}
+    environment.globals["optimised_name"] = wording.optimised_name
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     figures = {name: b64encode(svg).decode() for name, svg in draw_figures(findings).items()}
     return template.render(

@@ -1,11 +1,16 @@
-"""The findings in plain sentences."""
+"""The report's opening lines: the findings in plain sentences, for a reader who is no statistician."""
 
 import math
 from dataclasses import dataclass
 
-from stream_rita.analysis.report.findings import Arms, Findings, Holdout, Versus
-from stream_rita.core.estimates.estimates import FEWEST, Interval
+from stream_rita.analysis.report.findings import Arms, Findings
+from stream_rita.analysis.report.holdout import Holdout, Immediate, Versus
+from stream_rita.core.estimates.intervals import FEWEST, Interval
+from stream_rita.core.estimates.verdict import Result
 from stream_rita.core.settings import Experiment
+from stream_rita.core.words import counted_noun
+
+_OUT_OF_REACH = 100  # Times the present number of individuals.
 
 
 @dataclass(frozen=True)
@@ -13,132 +18,267 @@ class Verdict:
     helped: bool | None  # True: it beat every holdout arm. False: one beat it. None: it cannot be said.
     sentence: str
     caveats: list[str]
-    arms: str  # On the average effect of the arms.
+    arms: str  # Which arm is ahead.
+    outlook: str | None = None  # What it would take to get a verdict.
+    participation: str | None = None
+    immediate: str | None = None
 
 
 def number(value: float, sign: str = "-") -> str:
     """Three significant digits, and all of a whole part that is short enough to read."""
     if value == 0 or not 1e-5 <= abs(value) < 1e12:
-        return f"{value:{sign}.3g}"
+        return f"{value:{sign}z.3g}"
     return f"{value:{sign},.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def span(interval: Interval, sign: str = "+") -> str:
-    return f"{number(interval.low, sign)} to {number(interval.high, sign)}"
+def span(interval: Interval) -> str:
+    return f"{number(interval.low, '+')} to {number(interval.high, '+')}"
+
+
+def optimised_name(settings: Experiment) -> str:
+    """What the verdict is on."""
+    return {"mean": "mean score", "sum": "total per individual", "level": "change in level per individual"}[
+        settings.measure
+    ]
 
 
 def verdict_of(findings: Findings) -> Verdict:
-    holdout, settings = findings.holdout, findings.settings
-    helped, caveats = None, []
-    if holdout is None or settings is None:
-        sentence = _unsaid("this file has no holdout group to compare it with")
-    else:
-        helped, sentence = _judge(holdout, settings, findings.ended_in is not None)
-        caveats = [
-            f"Retention is {'higher' if side > 0 else 'lower'} under the policy than on {versus.arm}, by "
-            f"{abs(versus.retention.estimate) * 100:.1f} percentage points."
-            for versus in holdout.versus
-            if versus.retention and (side := versus.retention.side())
-        ]
-        if settings.measure == "mean":  # The policy ranks means, but a total also grows with their number.
-            caveats += [
-                f"Individuals gave {'more' if side > 0 else 'fewer'} outcomes under the policy than on "
-                f"{versus.arm}, by {number(abs(versus.outcomes.estimate))} each, so the totals compare how "
-                "much they did as well as how well."
-                for versus in holdout.versus
-                if versus.outcomes and (side := versus.outcomes.side())
-            ]
-        if findings.arms.contrasts and len(settings.arms) > 2 and settings.bounds[0] == 0:
-            caveats.append(
-                "The lower bound is 0, so some draws gave an arm no chance, and the average effect of the "
-                "arms may be biased."
-            )
-    if not findings.arms.balanced:
+    holdout, settings, arms = findings.holdout, findings.settings, findings.arms
+    caveats = []
+    if not arms.balanced:
         caveats.append(
             "Do not trust the average effect of the arms: their weights do not add up alike. Either the "
             "probabilities are not those of the arm received, or the arm affects whether there is a response."
         )
-    return Verdict(helped, sentence, caveats, _arms(findings.arms))
+    if holdout is None or settings is None:
+        sentence = _unsaid("this file has no holdout group to compare it with")
+        return Verdict(None, sentence, caveats, _within_a_period(arms, 1))
+    if arms.contrasts and len(settings.arms) > 2 and settings.bounds[0] == 0:
+        caveats.append(
+            "The lower bound is 0, so some draws could not give every arm. The average effect of the arms "
+            "and the immediate effect may be biased."
+        )
+    ended = findings.ended_in is not None
+    return Verdict(
+        helped=holdout.helped,
+        sentence=_sentence(holdout, settings, ended),
+        caveats=[*_volume(holdout, settings), *_contradictions(findings.immediate, holdout), *caveats],
+        arms=_arms(holdout, arms, settings),
+        outlook=_outlook(holdout, ended),
+        participation=_participation(holdout),
+        immediate=_immediate(findings.immediate, settings),
+    )
 
 
 def _unsaid(because: str) -> str:
     return f"Whether the policy helped cannot be said yet, because {because}."
 
 
-def _judge(holdout: Holdout, settings: Experiment, ended: bool) -> tuple[bool | None, str]:
+def _sentence(holdout: Holdout, settings: Experiment, ended: bool) -> str:
     if not holdout.versus:
-        return None, _unsaid("the experiment has no holdout; a new one with `holdout = 0.1` would show it")
+        return _unsaid("the experiment has no holdout; a new one with `holdout = 0.1` would show it")
     if holdout.period == 0:
-        return None, _unsaid("no period has closed")
+        return _unsaid("no period has closed")
     if ended and holdout.period == 1:
-        return None, _unsaid("the experiment ended before any period closed")
+        return _unsaid("the experiment ended before any period closed")
+    if holdout.helped:
+        return f"The policy helped: {_differences(holdout.versus, holdout, settings)}."
+    if losses := [versus for versus in holdout.versus if versus.result == Result.worse]:
+        return f"The policy did worse than a single arm: {_differences(losses, holdout, settings)}."
+    return _unsaid(_obstacle(holdout, optimised_name(settings)))
 
-    sides = {versus.arm: versus.total.side(settings.sign) for versus in holdout.versus if versus.total}
-    for versus in holdout.versus:
-        if _rewards_leaving(holdout, settings, versus, sides.get(versus.arm, 0)):
-            return None, _unsaid(
-                f"the policy group and those held out on {versus.arm} differ in how much they took part, and "
-                "here taking part less is enough to improve a total"
-            )
-    if losses := [versus for versus in holdout.versus if sides.get(versus.arm) == -1]:
-        return False, f"The policy did worse than a single arm: {_differences(losses, holdout, settings)}."
-    if all(sides.get(versus.arm) == 1 for versus in holdout.versus):
-        return True, f"The policy helped: {_differences(holdout.versus, holdout, settings)}."
 
-    smallest = min(holdout.groups, key=lambda group: group.individuals)
-    if smallest.individuals < FEWEST:
-        name = "policy group" if smallest.holdout_arm is None else f"holdout on {smallest.holdout_arm}"
-        return None, _unsaid(
-            f"each group needs {FEWEST} individuals, and the {name} has {smallest.individuals}"
+def _obstacle(holdout: Holdout, name: str) -> str:
+    """Why there is no verdict. Of several reasons, the one that is hardest to overcome."""
+
+    def arms(result: Result) -> str:
+        return _listed([versus.arm for versus in holdout.versus if versus.result == result])
+
+    if arms(Result.too_few):
+        smallest = min(holdout.groups, key=lambda group: group.took_part)
+        group = "policy group" if smallest.holdout_arm is None else f"holdout on {smallest.holdout_arm}"
+        return (
+            f"each group needs {FEWEST} individuals, and the {group} has {smallest.took_part} who took part"
         )
-    if len(sides) < len(holdout.versus):
-        return None, _unsaid(
-            "everyone in one of the groups has the same total, which leaves its spread unknown"
+    if arms(Result.no_variation):
+        return "everyone in one of the groups has the same result, which leaves its spread unknown"
+    if fewer := _listed([versus.arm for versus in holdout.versus if versus.took_part_less]):
+        return (
+            f"people took part less under it than on {fewer}, and losing people can by itself improve the "
+            f"{name}"
         )
-    level, beaten = ([arm for arm, side in sides.items() if side == wanted] for wanted in (0, 1))
-    although = f", although it beats everyone on {_listed(beaten)}" if beaten else ""
-    return None, _unsaid(
-        f"its difference from everyone on {_listed(level)} is within the margin of error{although}"
-    )
-
-
-def _rewards_leaving(holdout: Holdout, settings: Experiment, versus: Versus, side: int) -> bool:
-    """Where outcomes count against a total, as errors do, the group that looks better may only have left."""
-    compared = (group for group in holdout.groups if group.holdout_arm in (None, versus.arm))
-    if not side or all((group.total or 0) * settings.sign > 0 for group in compared):
-        return False
-    # Under `sum`, outcomes may be the very events to avoid, and under `level` their number adds nothing.
-    taking_part = [versus.retention, versus.outcomes if settings.measure == "mean" else None]
-    return any(interval and interval.side() == -side for interval in taking_part)
+    if behind := arms(Result.took_part_more):
+        return f"its {name} is worse than on {behind}, but it kept more people, which could explain that"
+    if ahead := arms(Result.may_have_left):
+        return f"its {name} is better than on {ahead}, but people taking part less could still explain that"
+    although = f", although it beats everyone on {beaten}" if (beaten := arms(Result.better)) else ""
+    return f"its difference from everyone on {arms(Result.unclear)} is within the margin of error{although}"
 
 
 def _differences(against: list[Versus], holdout: Holdout, settings: Experiment) -> str:
     """For comparisons that all point one way. Of many, only the policy's least favourable is given."""
-    totals = {versus.arm: versus.total for versus in against if versus.total}
+    gaps = {versus.arm: gap for versus in against if (gap := versus.optimised(settings.measure))}
     others = ""
-    if len(totals) > 2:
-        others = f", and it also differs clearly from {len(totals) - 1} other arms"
-        totals = dict([min(totals.items(), key=lambda item: item[1].estimate * settings.sign)])
-    parts = [
-        f"{number(abs(total.estimate))} {'higher' if total.estimate > 0 else 'lower'} than with everyone on "
-        f"{arm} (95% interval {number(min(abs(total.low), abs(total.high)))} to "
-        f"{number(max(abs(total.low), abs(total.high)))})"
-        for arm, total in totals.items()
-    ]
-    return f"by period {holdout.period:,}, the mean total per individual is {_listed(parts)}{others}"
+    if len(gaps) > 2:
+        others = f", and it also differs clearly from {len(gaps) - 1} other arms"
+        gaps = dict([min(gaps.items(), key=lambda item: item[1].estimate * settings.sign)])
+    parts = [_gap(gap, f"with everyone on {arm}") for arm, gap in gaps.items()]
+    return f"by period {holdout.period:,}, the {optimised_name(settings)} is {_listed(parts)}{others}"
+
+
+def _gap(gap: Interval, other: str) -> str:
+    """Such as "0.2 lower than on A (95% interval 0.1 to 0.3)"."""
+    direction = 1 if gap.estimate >= 0 else -1
+    low, high = sorted((gap.low * direction, gap.high * direction))
+    return (
+        f"{number(abs(gap.estimate))} {'higher' if direction > 0 else 'lower'} than {other} "
+        f"(95% interval {number(low)} to {number(high)})"
+    )
 
 
 def _listed(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def _arms(arms: Arms) -> str:
-    if arms.contrasts:
-        arm, contrast = max(arms.contrasts.items(), key=lambda item: abs(item[1].difference.estimate))
-        which = f", the furthest of {len(arms.contrasts)} other arms," if len(arms.contrasts) > 1 else ""
+def _outlook(holdout: Holdout, ended: bool) -> str | None:
+    outlook = holdout.outlook
+    if outlook is None:
+        if holdout.helped is None and any(versus.took_part_less for versus in holdout.versus):
+            return "More individuals will not change this. Find out why people take part less."
+        return None
+    enrolled = sum(group.individuals for group in holdout.groups)
+    if outlook.helped is not None and outlook.more_individuals > _OUT_OF_REACH * enrolled:
+        return f"The difference looks too small to show, even with {_OUT_OF_REACH} times as many individuals."
+    more = counted_noun(_roughly(outlook.more_individuals), "more individual")
+    takes = f"would {'have taken' if ended else 'take'} about {more}"
+    if outlook.helped is None:
+        text = f"A first comparison {takes}."
+    else:
+        verdict = "helped" if outlook.helped else "did worse"
+        text = f"If the difference is as large as it looks, showing that the policy {verdict} {takes}."
+    if ended:
+        return text
+    if outlook.more_periods is None:
+        return f"{text} Nobody has joined lately, so waiting helps only if the difference grows."
+    periods = counted_noun(_roughly(outlook.more_periods), "more period")
+    if outlook.joining:
+        return f"{text} At the recent rate of joining, that is about {periods}."
+    return f"{text} With the present individuals alone, it would take about {periods}."
+
+
+def _roughly(count: int) -> int:
+    """Rounded up to two significant digits."""
+    step: int = 10 ** max(len(str(count)) - 2, 0)
+    return -(-count // step) * step
+
+
+def _participation(holdout: Holdout) -> str | None:
+    changes = {versus.arm: versus.participation for versus in holdout.versus if versus.participation}
+    if not changes:
+        return None
+    arm, change = min(changes.items(), key=lambda item: item[1].estimate)
+    if not any(each.low or each.high for each in changes.values()):
+        return "People took part in as many periods under the policy as on any one arm."
+    margin = f"95% interval {change.low:+z.1%} to {change.high:+z.1%}"
+    if not change.side():
         return (
-            f"Compared with {arms.reference}, a period's response on {arm}{which} differs on average by "
-            f"{number(contrast.difference.estimate, '+')} (95% interval {span(contrast.difference)})."
+            f"No fall shows: the periods in which people took part differ by {change.estimate:+z.1%} from "
+            f"those on {arm}, the arm with the most ({margin})."
+        )
+    return (
+        f"People took part in {abs(change.estimate):.1%} {'more' if change.estimate > 0 else 'fewer'} "
+        f"periods under the policy than on {arm}, the arm with the most ({margin})."
+    )
+
+
+def _volume(holdout: Holdout, settings: Experiment) -> list[str]:
+    """Clear differences in how many stayed, and in how much they did."""
+    caveats = [
+        f"Retention is {'higher' if side > 0 else 'lower'} under the policy than on {versus.arm}, by "
+        f"{abs(versus.retention.estimate) * 100:.1f} percentage points."
+        for versus in holdout.versus
+        if versus.retention and (side := versus.retention.side())
+    ]
+    gaps = [
+        f"{number(abs(versus.outcomes.estimate))} {'more' if side > 0 else 'fewer'} than on {versus.arm}"
+        for versus in holdout.versus
+        if versus.outcomes and (side := versus.outcomes.side())
+    ]
+    if gaps and settings.measure == "mean":
+        caveats.append(
+            "The verdict is on how well people did, not on how much. Under the policy, the outcomes per "
+            f"individual are {_listed(gaps)}."
+        )
+    return caveats
+
+
+def _immediate(effects: list[Immediate], settings: Experiment) -> str | None:
+    known = {each.arm: each.effect for each in effects if each.effect}
+    if len(known) < len(effects):
+        return None
+    arm, effect = min(known.items(), key=lambda item: item[1].estimate * settings.sign)
+    gap = _gap(effect, f"on {arm}, its strongest rival")
+    return (
+        f"Within a single period, a response under the policy is {gap}. This leaves out what an arm does to "
+        "later periods, so it does not set the verdict."
+    )
+
+
+def _contradictions(effects: list[Immediate], holdout: Holdout) -> list[str]:
+    lasting = {versus.arm: versus.score for versus in holdout.versus}
+    return [
+        f"The holdout contradicts the immediate effect against {each.arm}: a response differs by "
+        f"{number(score.estimate, '+')} from the holdout's, and by {number(each.effect.estimate, '+')} "
+        "within a period. An arm or a switch seems to affect later periods, so trust the holdout."
+        for each in effects
+        if each.contradicted and each.effect and (score := lasting.get(each.arm))
+    ]
+
+
+def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
+    """The holdout comes first, because only it shows what an arm does in the long run."""
+    within = _within_a_period(arms, settings.sign)
+    gaps = [(pair, gap) for pair in holdout.between if (gap := pair.optimised(settings.measure))]
+    if not gaps or len(gaps) < len(holdout.between):
+        return within + (" That leaves out what an arm does to later periods." if arms.contrasts else "")
+    behind = {pair.arm for pair, _ in gaps}
+    leader = next(arm for arm in settings.arms if arm not in behind)
+    pair, gap = min(
+        (each for each in gaps if each[0].holdout_arm == leader), key=lambda each: abs(each[1].estimate)
+    )
+    standing = {
+        Result.better: "is ahead",
+        Result.unclear: "leads, but within the margin of error",
+        Result.may_have_left: "leads, but perhaps only because people took part less",
+        Result.took_part_less: "leads, but people took part less on it",
+    }[pair.result]
+    other = f"on {pair.arm}{', the next best' if len(settings.arms) > 2 else ''}"
+    lasting = (
+        f"Among those kept on one arm, {leader} {standing}: its {optimised_name(settings)} is "
+        f"{_gap(gap, other)}."
+    )
+    if not arms.contrasts:
+        return lasting
+    if _ranked(arms, settings.sign)[0] != leader:
+        within += " That leaves out what an arm does to later periods, which only the holdout shows."
+    return f"{lasting} {within}"
+
+
+def _ranked(arms: Arms, sign: int) -> list[str]:
+    return sorted(arms.means, key=lambda arm: -sign * arms.means[arm])
+
+
+def _within_a_period(arms: Arms, sign: int) -> str:
+    if arms.contrasts:
+        ranked = _ranked(arms, sign)
+        arm = next(arm for arm in ranked if arm != arms.reference)
+        gap = _gap(arms.contrasts[arm].normalised_difference, f"on {arms.reference}")
+        if len(ranked) == 2:
+            return f"Within a single period, the response on {arm} is {gap}."
+        which = "It" if arm == ranked[0] else f"Next comes {arm}, where it"
+        return (
+            f"Within a single period, the response is {'highest' if sign > 0 else 'lowest'} on {ranked[0]}. "
+            f"{which} is {gap}."
         )
     arm, count = min(arms.individuals.items(), key=lambda item: item[1])
     if len(arms.individuals) < 2:

@@ -37,6 +37,7 @@ class Activity:
         """Takes in the outcomes that made no response, given everyone's figures over all valid outcomes.
 
         Mostly those who switch arms have uncredited outcomes, so leaving them out would flatter a policy.
+        `last_period` is that of the last outcome, or 0 where it is not known.
         """
         unseen = (self.responses == 0) & (outcomes > 0)
         self.responses[unseen] = 1
@@ -48,5 +49,5 @@ class Activity:
             self.response_total = total
         self.active[unseen & ((total != 0) | (self.measure != "sum"))] = 1
         if self.measure != "sum":
-            self.last_active = np.maximum(self.last_active, last_period)
+            self.last_active = np.where(last_period > 0, last_period, self.last_active)
         self.total, self.outcomes = total, outcomes.astype(np.float64)

@@ -60,14 +60,14 @@ class Group:
             for name, values in adjusted.items()
             if self.size
         }
-        self.responded = int(np.count_nonzero(sums["active"]))
+        self.took_part = int(np.count_nonzero(sums["active"]))
 
     def __getitem__(self, name: str) -> _Figure:
         return self._means[name]
 
     @property
     def comparable(self) -> bool:
-        return self.responded >= FEWEST and min(self[name].value for name in ("active", "responses")) > 0
+        return self.took_part >= FEWEST and min(self[name].value for name in ("active", "responses")) > 0
 
     @cached_property
     def score(self) -> _Figure:

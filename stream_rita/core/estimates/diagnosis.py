@@ -10,7 +10,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from stream_rita.core.arrays import Array, Floats, Ints
-from stream_rita.core.estimates.estimates import ALPHA
+from stream_rita.core.estimates.intervals import ALPHA
 
 MOST_LEVELS = 12
 FEWEST_IN_LEVEL = 5  # Rarer values are pooled, which also keeps one person's value out of a report.

@@ -5,6 +5,8 @@ individual's earlier ones, and the prediction is corrected by the arm's logged p
 prediction only widens the interval. What an arm does to later periods is left out.
 """
 
+import math
+
 import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints
@@ -61,3 +63,10 @@ class ImmediateEffect:
         value = float(gains.sum() / drawn.sum())
         noise = Noise.of(POLICY, (gains - value * drawn) / drawn.mean(), self._magnitude)
         return Estimate(value, (noise,)) if noise.sd else None
+
+
+def contradicts(lasting: Estimate, immediate: Estimate, z: float) -> bool:
+    """Whether the holdout's difference in mean response and the immediate effect clearly disagree."""
+    lower, higher = sorted((lasting.interval(z), immediate.interval(z)), key=lambda each: each.estimate)
+    margin = math.hypot(lower.high - lower.estimate, higher.estimate - higher.low)
+    return higher.estimate - lower.estimate > margin

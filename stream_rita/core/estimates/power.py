@@ -1,4 +1,4 @@
-"""How many individuals it takes for intervals to lie above zero."""
+"""How many individuals or periods it takes for intervals to lie above zero."""
 
 import math
 from collections.abc import Sequence
@@ -37,6 +37,18 @@ def individuals_needed(
     if surplus(low) >= 0:
         return math.ceil(fewest)
     return math.ceil(math.exp(optimize.bisect(surplus, low, high, xtol=1e-4)))
+
+
+def periods_needed(period: int, error_ratio: float, variance_share: float) -> int | None:
+    """The period by which the same individuals bring a mean's variance down to this share of today's.
+
+    `error_ratio` is its standard error at half as many periods, over today's. That tells the part of the
+    variance that falls with time from the lasting differences between individuals. None if those are too
+    large.
+    """
+    falling = min((error_ratio**2 - 1) / (period / (period // 2) - 1), 1)
+    room = variance_share - (1 - falling)
+    return math.ceil(period * falling / room) if room > 0 else None
 
 
 def _sampling_errors(claims: Sequence[Estimate]) -> Floats:

@@ -1,11 +1,12 @@
 """Decides whether one group did better than another, and how many individuals it would take to tell."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, Group, groups_of
-from stream_rita.core.estimates.intervals import critical_value
+from stream_rita.core.estimates.intervals import FEWEST, critical_value
 from stream_rita.core.estimates.power import POWER, individuals_needed
 
 _NEGLIGIBLE = 0.01  # A fall in participation below this share does not by itself stop a verdict.
@@ -87,10 +88,35 @@ class Judgement:
             if comparison is None or took_part_less(comparison, self.z):
                 return None
             claims += [comparison.gain, *comparison.guarded_gains]
-        return individuals_needed(claims, self.shares(holdout), self.z, power)
+        return individuals_needed(claims, self._shares(holdout), self.z, power)
 
-    def shares(self, holdout: float) -> tuple[float, float]:
-        """Of all individuals, in the policy group and in one arm's holdout."""
+    def nearest_verdict(self, holdout: float) -> tuple[bool | None, int | None]:
+        """The value of `helped` that the estimates point to, and how many individuals in all it would take.
+
+        While a group is too small it points to None, and the number is enough for a first comparison.
+        There is no number once there is a verdict, or where more individuals would not bring one.
+        """
+        comparisons, shares = list(filter(None, self.comparisons)), self._shares(holdout)
+        if (
+            self.helped is not None
+            or not {Result.no_variation, Result.took_part_more}.isdisjoint(self.results)
+            or any(took_part_less(comparison, self.z) for comparison in comparisons)
+        ):
+            return self.helped, None
+        if Result.too_few in self.results:
+            enrolled = sum(group.size for group in self.groups.values())
+            took_part = sum(group.took_part for group in self.groups.values())
+            missing = max(
+                (FEWEST - group.took_part) / shares[number != POLICY] for number, group in self.groups.items()
+            )
+            return None, enrolled + math.ceil(missing * enrolled / took_part) if took_part else None
+        worst = min((comparison.gain for comparison in comparisons), key=lambda gain: gain.value)
+        if worst.value < 0:
+            return False, individuals_needed([worst.times(-1)], shares, self.z)
+        return True, self.individuals_needed(holdout)
+
+    def _shares(self, holdout: float) -> tuple[float, float]:
+        """The shares of all individuals who are in the policy group, and in one arm's holdout."""
         return 1 - holdout, holdout / len(self.results)
 
 

@@ -1,0 +1,208 @@
+"""The report's figures on the policy: against each holdout arm, and within single periods."""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from stream_rita.analysis.export_files import Manifest
+from stream_rita.analysis.report.evidence import Evidence
+from stream_rita.core.arrays import Ints
+from stream_rita.core.estimates.activity import POLICY, Activity
+from stream_rita.core.estimates.comparison import Comparison, retained_from
+from stream_rita.core.estimates.immediate import ImmediateEffect, contradicts
+from stream_rita.core.estimates.intervals import Estimate, Interval, critical_value
+from stream_rita.core.estimates.power import periods_needed
+from stream_rita.core.estimates.verdict import Judgement, Result, compare, judge, result_of, took_part_less
+from stream_rita.core.settings import Experiment
+
+
+@dataclass(frozen=True)
+class Group:
+    """The policy group, or those held out on one arm. Its means are plain ones, and None if it is empty."""
+
+    holdout_arm: str | None
+    individuals: int
+    took_part: int  # How many of them did so in any period.
+    score: float | None  # The mean response.
+    total: float | None
+    outcomes: float | None
+    active_periods: float | None
+    retention: float | None
+    uncredited_share: float | None
+
+
+@dataclass(frozen=True)
+class Versus:
+    """One group less those held out on `arm`. The intervals are None if either group is too small."""
+
+    holdout_arm: str | None  # That of the first group, or None for the policy.
+    arm: str
+    result: Result
+    took_part_less: bool = False
+    score: Interval | None = None
+    total: Interval | None = None
+    outcomes: Interval | None = None
+    participation: Interval | None = None  # In active periods, as a share of the second group's.
+    retention: Interval | None = None
+
+    def optimised(self, measure: str) -> Interval | None:
+        return self.score if measure == "mean" else self.total
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a verdict would take, if the differences are as large as they look."""
+
+    helped: bool | None  # The verdict that would come. None if this is only enough for a first interval.
+    more_individuals: int
+    joining: bool  # Whether anyone has joined lately.
+    more_periods: int | None  # For that many to join, or else for those present to be enough, if they can be.
+
+
+@dataclass(frozen=True)
+class Holdout:
+    period: int  # The last that the totals cover.
+    z: float  # How many standard errors the intervals of `versus` reach.
+    alpha: float  # How often such an interval would miss at this one look.
+    retained_from: int  # Retention is the share who took part in or after this period.
+    overridden: int  # How many individuals are in no group, because they were overridden.
+    groups: list[Group]  # The policy's is first.
+    helped: bool | None
+    versus: list[Versus]  # The policy against each arm. This and `between` are empty without a holdout.
+    between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
+    outlook: Outlook | None
+
+
+@dataclass(frozen=True)
+class Immediate:
+    """Per response, the policy less what this arm would have given in the same period."""
+
+    arm: str
+    effect: Interval | None
+    contradicted: bool  # Whether the holdout shows a clearly different effect.
+
+
+def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list[Immediate]]:
+    settings, arms = manifest.experiment, manifest.experiment.arms
+    # Totals stop at the end, so a later report repeats the look after the last whole period.
+    period = manifest.ended_in - 1 if manifest.ended_in else manifest.periods
+    people = evidence.people()
+    activity = Activity(settings.measure, people["group"], people["first_period"])
+    immediate = ImmediateEffect(len(activity.groups), len(arms))
+    halfway = None
+    for number, rows in evidence.periods(until=period):
+        if halfway is None and number > period // 2:
+            halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2))
+        activity.add(number, rows["who"], rows["response"], rows["outcomes"])
+        on_policy = activity.groups[rows["who"]] == POLICY
+        immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
+    # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
+    activity.complete(people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in))
+
+    judgement = judge(activity, len(arms), settings.sign, period)
+    held_out = arms if settings.holdout else ()
+    holdout = Holdout(
+        period=manifest.ended_in or period,
+        z=judgement.z,
+        alpha=float(2 * special.ndtr(-judgement.z)),
+        retained_from=retained_from(period),
+        overridden=manifest.individuals - len(activity.groups),
+        groups=[
+            _group(number, arm, activity, people["uncredited"], period)
+            for number, arm in enumerate((None, *held_out), POLICY)
+        ],
+        helped=judgement.helped,
+        versus=[
+            _versus(None, arm, comparison, judgement.z)
+            for arm, comparison in zip(held_out, judgement.comparisons, strict=False)
+        ],
+        between=_between(judgement, settings, period) if held_out else [],
+        outlook=_outlook(judgement, settings, activity.joined, period, halfway) if held_out else None,
+    )
+    effects = zip(arms, immediate.estimates(), judgement.comparisons, strict=True)
+    return holdout, [_immediate(*effect, judgement.z) for effect in effects]
+
+
+def share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def _group(number: int, arm: str | None, activity: Activity, uncredited: Ints, period: int) -> Group:
+    members = np.flatnonzero((activity.groups == number) & (activity.joined <= period))
+    count, outcomes = len(members), activity.outcomes[members].sum()
+    return Group(
+        holdout_arm=arm,
+        individuals=count,
+        took_part=int(np.count_nonzero(activity.active[members])),
+        score=share(activity.response_total[members].sum(), activity.responses[members].sum()),
+        total=share(activity.total[members].sum(), count),
+        outcomes=share(outcomes, count),
+        active_periods=share(activity.active[members].sum(), count),
+        retention=share((activity.last_active[members] >= retained_from(period)).sum(), count),
+        uncredited_share=share(uncredited[members].sum(), outcomes),
+    )
+
+
+def _versus(first: str | None, second: str, comparison: Comparison | None, z: float) -> Versus:
+    result = result_of(comparison, z)
+    if comparison is None:
+        return Versus(first, second, result)
+    varies = result != Result.no_variation
+    return Versus(
+        first,
+        second,
+        result,
+        took_part_less=took_part_less(comparison, z),
+        score=comparison.score.interval(z) if varies else None,
+        total=comparison.difference("total").interval(z) if varies else None,
+        outcomes=comparison.difference("outcomes").interval(z),
+        participation=comparison.change("active").interval(z),
+        retention=comparison.retention(z),
+    )
+
+
+def _between(judgement: Judgement, settings: Experiment, period: int) -> list[Versus]:
+    arms, groups = settings.arms, judgement.groups
+    pairs = list(combinations(range(len(arms)), 2))
+    z = critical_value(period, 2 * len(pairs))  # Either arm of a pair could wrongly come out ahead.
+    found = []
+    for first, second in pairs:
+        comparison = compare(groups[first], groups[second], settings.measure, settings.sign)
+        if comparison and comparison.gain.value < 0:
+            first, second, comparison = second, first, comparison.reversed()
+        found.append(_versus(arms[first], arms[second], comparison, z))
+    return found
+
+
+def _immediate(arm: str, effect: Estimate | None, comparison: Comparison | None, z: float) -> Immediate:
+    if effect is None:
+        return Immediate(arm, None, False)
+    return Immediate(arm, effect.interval(z), bool(comparison and contradicts(comparison.score, effect, z)))
+
+
+def _outlook(
+    judgement: Judgement, settings: Experiment, joined: Ints, period: int, halfway_error: float | None
+) -> Outlook | None:
+    """None if there is a verdict already, or if more individuals would not bring one."""
+    helped, needed = judgement.nearest_verdict(settings.holdout)
+    if needed is None:
+        return None
+    enrolled = int(np.count_nonzero(joined <= period))
+    more = max(needed - enrolled, 1)
+    # Whoever was there already joined in period 1, which says nothing about the rate of joining.
+    since = max(retained_from(period), 2)
+    if newcomers := int(np.count_nonzero((joined >= since) & (joined <= period))):
+        return Outlook(helped, more, True, math.ceil(more * (period + 1 - since) / newcomers))
+    error, periods = _score_error(judgement), None
+    if error and halfway_error:
+        periods = periods_needed(period, halfway_error / error, enrolled / (enrolled + more))
+    return Outlook(helped, more, False, periods and max(periods - period, 1))
+
+
+def _score_error(judgement: Judgement) -> float | None:
+    """The standard error of the policy's difference in mean response, on average over the arms."""
+    errors = [comparison.score.error for comparison in judgement.comparisons if comparison]
+    return float(np.mean(errors)) if len(errors) == len(judgement.comparisons) else None
