@@ -16,24 +16,19 @@ from stream_rita.core.errors import RitaError
 from stream_rita.local.workspace import Workspace
 
 KAFKA_VERSION = "4.2.2"  # 4.3 and 4.4 can lose a commit when a broker stops (KAFKA-20734).
+KAFKA_LOGGER = "org.slf4j:slf4j-simple:1.7.36"
 OLDEST_JAVA = 17
 JDK = "openjdk=21"
 
 COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
-POM = f"""\
+POM = """\
 <project>
   <modelVersion>4.0.0</modelVersion>
-  <groupId>local</groupId><artifactId>kafka</artifactId><version>1</version>
-  <dependencies>
-    <dependency>
-      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{KAFKA_VERSION}</version>
-    </dependency>
-    <dependency>
-      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
-    </dependency>
-  </dependencies>
+  <groupId>local</groupId><artifactId>jars</artifactId><version>1</version>
+  <dependencies>{}</dependencies>
 </project>
 """
+DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>"
 
 
 def program(name: str, package: str, *companions: str) -> Path:
@@ -49,21 +44,27 @@ def java() -> Path:
     return found if version.isdigit() and int(version) >= OLDEST_JAVA else _from_conda_forge("java", JDK)
 
 
-def kafka_jars() -> Path:
+def kafka_jars(version: str = KAFKA_VERSION) -> Path:
     """The directory that holds Kafka's jars."""
+    return maven_jars(f"kafka-{version}", f"org.apache.kafka:kafka_2.13:{version}", KAFKA_LOGGER)
+
+
+def maven_jars(name: str, *artifacts: str) -> Path:
+    """The cache directory `name`, with these artifacts (`group:artifact:version`) and all that they need."""
 
     def download(target: Path) -> None:
         maven = program("mvn", "maven", JDK)
+        dependencies = "".join(DEPENDENCY.format(*artifact.split(":")) for artifact in artifacts)
         with closing(Workspace()) as workspace:
-            (workspace.directory / "pom.xml").write_text(POM)
+            (workspace.directory / "pom.xml").write_text(POM.format(dependencies))
             command = [str(maven), "--batch-mode", "--quiet", COPY_JARS, f"-DoutputDirectory={target}"]
             if workspace.spawn(command, {"JAVA_HOME": _java_property(java(), "java.home")}).wait():
                 raise workspace.failure(
-                    f"Maven could not download Kafka {KAFKA_VERSION}. Check the network, "
+                    f"Maven could not download {name}. Check the network, "
                     "and any proxy or mirror in ~/.m2/settings.xml, then try again."
                 )
 
-    return install_once(f"kafka-{KAFKA_VERSION}", download)
+    return install_once(name, download)
 
 
 def install_once(name: str, install: Callable[[Path], None]) -> Path:

@@ -188,7 +188,9 @@ def test_an_old_or_broken_java_gives_way_to_the_installed_one(version, put_on_pa
 def test_a_failed_download_names_cause_and_remedy(put_on_path, cache):
     put_on_path("java", "echo '    java.specification.version = 17' >&2")
     put_on_path("mvn", "echo 'No route to host'; exit 1")
-    with pytest.raises(RitaError, match=r"(?s)could not download Kafka.*Check the network.*No route to host"):
+    with pytest.raises(
+        RitaError, match=r"(?s)could not download kafka-.*Check the network.*No route to host"
+    ):
         kafka_jars()
 
 
