@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -18,15 +19,17 @@ PATIENCE_S = 60.0
 _QUEUE = {"queue.buffering.max.messages": 100_000, "batch.num.messages": 50_000}
 
 
-def produce_all(producer: Producer, topic: str, keys: Iterable[Any], values: Iterable[bytes]) -> None:
-    """Waits for room when the queue is full."""
-    produce = producer.produce
+def produce_all(
+    producer: Producer, topic: str, keys: Iterable[Any], values: Iterable[bytes], **options: Any
+) -> None:
+    """Waits for room when the queue is full. `options` are those of `Producer.produce`."""
+    produce: Callable[..., None] = partial(producer.produce, **options) if options else producer.produce
     with kafka_errors(f"writing {topic}"):
         for key, value in zip(keys, values, strict=True):
             try:
                 produce(topic, value, key)
             except BufferError:
-                _when_there_is_room(producer, topic, value, key)
+                _when_there_is_room(producer, topic, value, key, **options)
         producer.poll(0)
 
 
@@ -92,9 +95,7 @@ class TransactionalProducer:
     After an error, only `close` is safe.
     """
 
-    def __init__(
-        self, clients: Clients, name: str, topics: Iterable[Topic], defaults: dict[str, Any]
-    ) -> None:
+    def __init__(self, clients: Clients, name: str, topics: Iterable[str], defaults: dict[str, Any]) -> None:
         """The transactional id is `name` after the experiment's. `topics` are those that it will write."""
         self._clients, self._open = clients, False
         self._producer = clients.producer(defaults, transactional_id=f"{clients.name}.{name}")
@@ -104,11 +105,11 @@ class TransactionalProducer:
                 self._producer.list_topics(clients.topic(topic), PATIENCE_S)
             self._producer.init_transactions(PATIENCE_S)
 
-    def write_all(self, topic: Topic, keys: Iterable[Any], values: Iterable[bytes]) -> None:
+    def write_all(self, topic: str, keys: Iterable[Any], values: Iterable[bytes]) -> None:
         self._begin()
         produce_all(self._producer, self._clients.topic(topic), keys, values)
 
-    def write(self, topic: Topic, value: bytes, key: str | bytes | None = None, **options: Any) -> None:
+    def write(self, topic: str, value: bytes, key: str | bytes | None = None, **options: Any) -> None:
         """Writes one record, with options of `Producer.produce` such as `partition` or `headers`."""
         self._begin()
         with kafka_errors(f"writing {self._clients.topic(topic)}"):
@@ -119,6 +120,11 @@ class TransactionalProducer:
         self._begin()
         with kafka_errors("committing"):
             self._producer.send_offsets_to_transaction(offsets, group_metadata, PATIENCE_S)
+
+    def flush(self) -> None:
+        """Returns once the brokers have answered for every record written."""
+        if waiting := self._producer.flush(PATIENCE_S):
+            raise Unavailable(f"Kafka has not confirmed {waiting} records. Check that the brokers are up.")
 
     def commit(self) -> None:
         self._begin()
