@@ -60,12 +60,12 @@ async def serve_http(
 
 
 def _within_file_limit(connections: int) -> int:
-    """Leaves a quarter of the process's file descriptors for Redis and Kafka."""
+    """Leaves half of the process's file descriptors for Kafka, Redis and sockets that are being accepted."""
     if sys.platform == "win32":  # Sockets are not file descriptors there.
         return connections
     import resource
 
-    return min(connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
+    return min(connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
 class _OpenConnections:

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from stream_rita.runtime.http import listen, serve_http
 from stream_rita.runtime.retrying import Service
 
-MOST_CONNECTIONS = 256  # Only scrapers and probes connect.
+MOST_CONNECTIONS = 128  # Only scrapers and probes connect.
 
 
 def probe_answer(passed: bool) -> web.Response:
