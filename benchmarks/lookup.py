@@ -18,7 +18,7 @@ AT_REST_S = 10
 
 
 async def load(port, flag, names, until):
-    """Milliseconds from when each request was due, so that a stall counts against all that it delays."""
+    """Times each request from when it was due, so that a stall counts against every request it delays."""
     idle, latencies_ms, asking = asyncio.Queue(), [], []
     for _ in range(CONNECTIONS):
         idle.put_nowait(await asyncio.open_connection("127.0.0.1", port))
@@ -29,7 +29,7 @@ async def load(port, flag, names, until):
         head = f"POST /ofrep/v1/evaluate/flags/{flag} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
         writer.write(f"{head}\r\n\r\n{body}".encode())
         answer = await reader.readuntil(b"\r\n\r\n")
-        answer += await reader.readexactly(int(re.search(rb"content-length: (\d+)", answer)[1]))
+        answer += await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", answer)[1]))
         latencies_ms.append(1000 * (time.perf_counter() - due_s))
         idle.put_nowait((reader, writer))
         if not answer.startswith(b"HTTP/1.1 200"):
@@ -50,7 +50,7 @@ def measure(servers, repeats, count=1_000_000):
     with experiment_on(servers) as experiment, ThreadPoolExecutor(1) as pool:
         names, server = names_of(count), experiment.start("serve")
         experiment.worker()
-        gc.disable()  # This process's own pauses would count as the service's.
+        gc.disable()  # Garbage collection in this process would be measured as the service's latency.
 
         def during(work, *arguments):
             cpu_s, working = sum(process_of(server).cpu_times()[:2]), pool.submit(work, *arguments)

@@ -9,73 +9,12 @@ from contextlib import closing, suppress
 
 import numpy as np
 import pytest
-from openfeature import api
-from openfeature.contrib.provider.ofrep import OFREPProvider
-from openfeature.evaluation_context import EvaluationContext
-from openfeature.exception import ErrorCode
 
 from stream_rita import Client, RitaError, Unavailable
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.local import RedisServer, Servers
-from tests.support.live import Live
+from tests.support.lookups import BEARER, KNOWN, TOKEN, asking, facts, facts_of_flag, post, told
 from tests.support.servers import redis_cluster
-
-TOKEN = "a-token-for-tests"
-BEARER = {"Authorization": f"Bearer {TOKEN}"}
-KNOWN = [f"u{n}" for n in range(300)]
-
-
-def post(server, path, body, headers=BEARER):
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
-        connection.request("POST", f"/ofrep/v1/evaluate/flags{path}", body, headers)
-        answer = connection.getresponse()
-        return answer.status, json.loads(answer.read() or b"null"), answer.headers
-
-
-def asking(individual):
-    return json.dumps({"context": {"targetingKey": individual}})
-
-
-def facts(decision):
-    return decision["arm"], decision["period"], decision["probability"], decision["reason"]
-
-
-def told(arm):
-    return str(arm), arm.period, arm.probability, arm.reason
-
-
-@pytest.fixture(scope="module")
-def running(servers, tmp_path_factory):
-    """An experiment of two shards, in its second period, and a `serve` that wants a token."""
-    with closing(Live(servers, tmp_path_factory.mktemp("lookup"), shards=2, holdout=0.2)) as experiment:
-        experiment.send([{"individual": name, "value": n} for n, name in enumerate(KNOWN)])
-        experiment.command("override", individual="u0", arm="B")
-        experiment.boundary()
-        server = experiment.start("serve", env={"STREAM_RITA_SERVE__TOKEN": TOKEN + "\n"})
-        experiment.worker()
-        experiment.checkpointed(period=1)
-        yield experiment, server.ready()
-
-
-def test_openfeatures_own_client_gets_each_published_decision(running):
-    experiment, server = running
-    provider = OFREPProvider(f"http://127.0.0.1:{server.port}", headers_factory=lambda: BEARER, timeout=30)
-    provider.session.trust_env = False  # No proxy.
-    api.set_provider_and_wait(provider, experiment.name)
-    flags, decisions, reasons = api.get_client(experiment.name), experiment.decisions(), set()
-    for name in KNOWN[:60]:
-        details = flags.get_string_details(experiment.name, "default", EvaluationContext(name))
-        assert facts({"arm": details.value, **details.flag_metadata}) == facts(decisions[name][-1])
-        assert details.variant == details.value
-        reasons.add((details.flag_metadata["reason"], details.reason))
-    assert reasons == {("policy", "SPLIT"), ("holdout", "SPLIT"), ("override", "TARGETING_MATCH")}
-
-    for key, context, code in [
-        ("another", EvaluationContext("u1"), ErrorCode.FLAG_NOT_FOUND),
-        (experiment.name, EvaluationContext(), ErrorCode.TARGETING_KEY_MISSING),
-        (experiment.name, EvaluationContext("u" * 257), ErrorCode.INVALID_CONTEXT),
-    ]:
-        details = flags.get_string_details(key, "default", context)
-        assert (details.value, details.error_code) == ("default", code)
 
 
 def test_requests_that_share_a_read_each_get_their_own_answer(running):
@@ -83,9 +22,7 @@ def test_requests_that_share_a_read_each_get_their_own_answer(running):
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda name: post(server, f"/{experiment.name}", asking(name))[1], KNOWN))
     decisions = experiment.decisions()
-    assert [facts({"arm": each["value"], **each["metadata"]}) for each in answers] == [
-        facts(decisions[name][-1]) for name in KNOWN
-    ]
+    assert [facts_of_flag(each) for each in answers] == [facts(decisions[name][-1]) for name in KNOWN]
 
 
 def test_the_bulk_endpoint_and_its_etag(running):
@@ -115,6 +52,13 @@ def test_a_bad_request_gets_the_protocols_error(running, body, status, code):
     experiment, server = running
     got, answer, _ = post(server, f"/{experiment.name}", body)
     assert (got, answer["key"], answer["errorCode"]) == (status, experiment.name, code)
+
+
+def test_half_an_emoji_matters_only_in_the_individual(running):
+    experiment, server = running
+    context = {"targetingKey": "u0", "nickname": "Ada \ud83d", "\ude00": ["\ud83d"]}
+    assert post(server, f"/{experiment.name}", json.dumps({"context": context}))[1]["value"] == "B"
+    assert post(server, f"/{experiment.name}", asking("u0\ud83d"))[1]["errorCode"] == "INVALID_CONTEXT"
 
 
 def test_a_huge_head_is_cut_off(running):
@@ -188,6 +132,23 @@ def test_it_answers_503_and_recovers_while_redis_is_away_empty_or_hung(servers, 
         assert Client.from_config(experiment.path, lookup_timeout_s=30).arm("u") in ("A", "B")
         assert server.stop() == 0
         assert "Traceback" not in server.log
+
+
+def test_it_stays_ready_while_any_shard_can_be_looked_up(live):
+    experiment = live(shards=2)
+    server, worker = experiment.start("serve"), experiment.worker()
+    experiment.checkpointed()
+    worker.kill()
+    server.ready()
+    first, second = experiment.connection.stores
+
+    first.delete()
+    assert server.get("/readyz")[0] == 200
+    statuses = {(shard_of(name, 2), post(server, "", asking(name))[0]) for name in KNOWN[:20]}
+    assert statuses == {(0, 503), (1, 200)}
+    assert "Redis does not hold shard 0" in server.log
+    second.delete()
+    assert server.get("/readyz")[0] == 503
 
 
 def test_lookups_follow_shards_across_a_redis_cluster(servers, live):
