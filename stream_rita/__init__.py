@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Loads the client on first use, so that the command starts without numpy and the drivers."""
+        """Loads the client on first use, so that commands start without importing numpy or the drivers."""
         if name in __all__:
             return getattr(import_module("stream_rita.client"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The Python client: arms straight from Redis, outcomes straight to Kafka."""
+"""The Python client, which reads arms from Redis and sends events to Kafka."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ Individual = TypeVar("Individual", bound=str | int)
 
 
 class Client:
-    """One experiment, for an app. Make one and share it: it is safe across threads and forks.
+    """An app's connections to one experiment. Make one and share it: it is safe across threads and forks.
 
     Every method raises `Unavailable` when trying again may work, and `RitaError` when it will not.
     """
@@ -33,7 +33,7 @@ class Client:
             raise RitaError("A timeout is a number of seconds above 0.")
         self._config, self._send_timeout_s = config, send_timeout_s
         self._lookups = Lookups(config, lookup_timeout_s)
-        self._outboxes: dict[int, Outbox] = {}  # By process.
+        self._outboxes: dict[int, Outbox] = {}  # By process id, because a forked child needs its own.
 
     @classmethod
     def from_config(
@@ -43,12 +43,12 @@ class Client:
         return cls(load_config(path), lookup_timeout_s, send_timeout_s)
 
     def arm(self, individual: str | int) -> Arm:
-        """Their current arm, or the one that they will be enrolled on. Never a guess."""
+        """The individual's current arm. For a newcomer, it is the arm that they will be enrolled on."""
         name = individual_of(individual)
         return self._lookups.arms([name])[name]
 
     def arms(self, individuals: Iterable[Individual]) -> dict[Individual, Arm]:
-        """`arm` for many, keyed as they were given, in a few round trips."""
+        """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
         if isinstance(individuals, str | bytes):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
         names = {individual: individual_of(individual) for individual in individuals}
@@ -92,7 +92,7 @@ class Client:
             outbox.flush()
 
     def close(self) -> None:
-        """Flushes, and lets go of the Kafka connection. Using the client again opens a new one."""
+        """Flushes, and closes the Kafka connection. Using the client again opens a new one."""
         if outbox := self._outboxes.pop(os.getpid(), None):
             outbox.flush()
 
@@ -124,6 +124,7 @@ class Client:
 
 
 def _plain(value: Any) -> Any:
+    """Converts the common types that msgspec cannot encode."""
     if isinstance(value, np.floating):
         return float(value)
     if isinstance(value, np.integer | np.bool_):  # Not a datetime64, whose item can be in nanoseconds.

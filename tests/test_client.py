@@ -113,6 +113,25 @@ def test_a_failed_send_is_raised_or_logged_even_at_exit(experiment, caplog):
     assert "too large" in python(script, experiment.path).stderr
 
 
+def test_a_forked_child_with_producers_of_its_own_can_drop_an_inherited_client(experiment):
+    script = """
+        import gc, os, signal, sys, stream_rita
+        inherited = stream_rita.Client.from_config(sys.argv[1], send_timeout_s=60)
+        inherited.record("parent", 1)
+        if not os.fork():
+            signal.alarm(60)
+            inherited.record("child", 1)
+            another = stream_rita.Client.from_config(sys.argv[1], send_timeout_s=60)
+            another.record("child", 1)
+            del inherited
+            gc.collect()
+            sys.exit()
+        assert os.wait()[1] == 0, "the child hung"
+    """
+    done = python(script, experiment.path)
+    assert done.returncode == 0, done.stderr
+
+
 def test_forked_children_send_their_own_and_nobody_sends_twice(experiment):
     script = """
         import multiprocessing, os, sys, stream_rita

@@ -1,4 +1,4 @@
-"""Sends an app's outcomes one at a time, from any thread of one process."""
+"""Sends the Python client's events to Kafka, from any thread of one process."""
 
 import ctypes
 import logging
@@ -11,25 +11,27 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from stream_rita.backends.kafka.clients import Clients, Denied, failure
 from stream_rita.core.errors import Unavailable
 
-_POLL_S = 0.002  # Another thread may take our delivery report, so no wait is long.
+_POLL_S = 0.002  # Short, because another thread's poll may deliver our report without waking this one.
 _GRACE_S = 5.0  # librdkafka looks for timed-out records once a second.
 
 logger = logging.getLogger("stream_rita")
 
 
 class _Queue:
-    """All that has to outlive an `Outbox`, so that its last records can be flushed."""
+    """Holds the producer, and counts the failures of records that no caller waited for.
+
+    It is separate from `Outbox` so that it can still be flushed after that is garbage collected.
+    """
 
     def __init__(self, clients: Clients, timeout_s: float) -> None:
         self.clients, self.timeout_s, self.topic = clients, timeout_s, clients.topic("outcomes")
-        # Failures of records that nobody waited for.
         self._counting = threading.Lock()
         self._last_error = KafkaError(KafkaError._MSG_TIMED_OUT)
         self._unlogged = self._unraised = 0
         defaults = {"linger.ms": 1, "message.timeout.ms": max(2, int(timeout_s * 1000))}
         self.producer: Producer = clients.producer(defaults, delivery_report_only_error=False)
 
-    def note(self, error: KafkaError | None, _: Message) -> None:
+    def note_delivery(self, error: KafkaError | None, _: Message) -> None:
         if error:
             with self._counting:
                 self._last_error = error
@@ -65,18 +67,23 @@ class _Queue:
         except KafkaException as fatal:
             logger.error("%s", self.explain(fatal.args[0], max(1, len(self.producer))))
         self.producer.purge(blocking=False)
-        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.producer))
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.producer))  # The reference that `Outbox` added.
 
 
 class Outbox:
-    """Belongs to the process that made it. Flushes, and logs what failed, when it is dropped or at exit."""
+    """Holds the queue of one process, and must not be used in a forked child.
+
+    When it is garbage collected or the process exits, it flushes the queue and logs any failure.
+    """
 
     def __init__(self, clients: Clients, timeout_s: float) -> None:
         self._queue = queue = _Queue(clients, timeout_s)
-        self.broken = False
-        # A forked child has none of librdkafka's threads, and would hang if it freed this producer.
+        self.broken = False  # After a fatal error, the caller must make a new outbox.
+        # This extra reference is not for speed. It keeps a forked child from ever freeing the producer, even
+        # at exit. Freeing it joins librdkafka's threads, which the child lacks, and hangs for good if one of
+        # the child's own threads has reused the handle. tests/test_client.py hangs without it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(queue.producer))
-        # Unlike atexit, this also runs in a multiprocessing child, and never in a process that inherited it.
+        # Unlike atexit, this runs in a multiprocessing child too, and only in the process that registered it.
         Finalize(self, queue.close, exitpriority=0)
         try:
             # A missing topic would otherwise show only as a timeout.
@@ -88,9 +95,9 @@ class Outbox:
             raise queue.explain(error)
 
     def send(self, key: str, value: bytes, wait: bool) -> None:
-        """Raises only for this record."""
+        """Raises if this record fails. Failures of earlier records are logged, and raised by `flush`."""
         queue, reports = self._queue, list[KafkaError | None]()
-        on_delivery = (lambda error, _: reports.append(error)) if wait else queue.note
+        on_delivery = (lambda error, _: reports.append(error)) if wait else queue.note_delivery
         deadline, queued = time.monotonic() + queue.timeout_s + _GRACE_S, False
         try:
             while not (queued and (reports or not wait)):
