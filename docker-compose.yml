@@ -1,4 +1,4 @@
-# One machine, without authentication, so every port is on loopback. See docs/deploy.md.
+# Everything on one machine. Nothing has a password, so every port is on loopback. See docs/deploy.md.
 name: stream-rita
 
 x-healthcheck: &healthcheck
@@ -9,7 +9,7 @@ x-healthcheck: &healthcheck
 
 x-service: &service
   restart: unless-stopped
-  logging: {driver: local} # It rotates, unlike the default.
+  logging: {driver: local} # This driver rotates its logs, and the default does not.
 
 x-rita: &rita
   <<: *service
@@ -26,7 +26,7 @@ x-rita: &rita
       source: ${RITA_CONFIG:-./deploy/compose/rita.toml}
       target: /etc/stream-rita/rita.toml
       read_only: true
-      bind: {create_host_path: false} # Or a mistyped path would become an empty directory.
+      bind: {create_host_path: false} # Otherwise a mistyped path would become an empty directory.
   depends_on:
     kafka: {condition: service_healthy}
     redis: {condition: service_healthy}
@@ -55,7 +55,7 @@ services:
       KAFKA_ADVERTISED_LISTENERS: INSIDE://kafka:19092,OUTSIDE://127.0.0.1:9092
       KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CONTROLLER:PLAINTEXT,INSIDE:PLAINTEXT,OUTSIDE:PLAINTEXT
       KAFKA_INTER_BROKER_LISTENER_NAME: INSIDE
-      # Or an app that sends first would create the outcomes topic with the wrong settings.
+      # Otherwise an app that sends first would create the outcomes topic with the wrong settings.
       KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
       KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
       KAFKA_OFFSETS_TOPIC_NUM_PARTITIONS: 2

@@ -5,7 +5,7 @@
 groups:
   - name: stream-rita
     rules:
-      # Looks back a day, because the last worker to die takes the list of shards with it.
+      # It looks back a day, because nothing reports the list of shards once the last worker has stopped.
       - alert: RitaShardUnowned
         expr: |
           max by (namespace, experiment, shard) (max_over_time(rita_shard_info{experiment!=""}[1d]))
@@ -53,7 +53,7 @@ groups:
           summary: "{{ $labels.experiment }}: shard {{ $labels.shard }} is falling behind its outcomes."
           runbook: docs/monitoring.md#ritalaggrowing
 
-      # The workers cannot see this: to them, a relay that has stopped is an app that is quiet.
+      # This needs the relay's own metrics. To the workers, a stopped relay looks like a quiet app.
       - alert: RitaRelayBehind
         expr: |
           max by (namespace, experiment) (max_over_time(rita_relay_partitions{experiment!=""}[1d]))
@@ -76,7 +76,7 @@ groups:
           summary: "{{ $labels.experiment }}: Redis is behind shard {{ $labels.shard }}, so lookups give old decisions."
           runbook: docs/monitoring.md#ritacheckpointstale
 
-      # The second half carries on from the last report when a shard has no owner, which is when it matters most.
+      # Each `or` falls back on the last reported value, so that the alert still works when a shard has no owner.
       - alert: RitaRetentionNearCheckpoint
         expr: |
           time() - (
@@ -94,8 +94,8 @@ groups:
           summary: "{{ $labels.experiment }}: Kafka will delete records that shard {{ $labels.shard }} still needs."
           runbook: docs/monitoring.md#ritaretentionnearcheckpoint
 
-      # The totals move with their shard. The newest less the oldest, from whichever worker, counts each record
-      # once, where increase() would count twice for a shard that left a worker and came back.
+      # A shard takes its totals with it to another worker. The highest total minus the lowest counts each record
+      # once. increase() would count some twice if a shard left a worker and came back.
       - alert: RitaRejectedShareHigh
         expr: |
           sum by (namespace, experiment) (
@@ -132,7 +132,7 @@ groups:
           summary: "{{ $labels.experiment }}: over 10% of recent records were late or named the wrong arm."
           runbook: docs/monitoring.md#ritauncreditedsharehigh
 
-      # People settle by the periods that they take part in, not by the calendar. The last clause estimates those.
+      # Individuals settle only in periods that they take part in. The last clause estimates how many those are.
       - alert: RitaSwitchRateNotSettling
         expr: |
           max by (namespace, experiment) (rita_switch_rate{experiment!=""} and rita_ranked{experiment!=""} >= 500) > 0.35
@@ -156,8 +156,8 @@ groups:
           summary: "{{ $labels.experiment }}: nearly every response ties with another."
           runbook: docs/monitoring.md#ritaresponsestied
 
-      # Against the sum of each individual's own probability, so an honest drift toward one arm stays quiet.
-      # No `for`: the figures are final for their period, and the next period may hide the loss.
+      # The expected count is the sum of individuals' own probabilities, so learning toward one arm does not fire it.
+      # It has no `for`, because a period's figures are final and the next period may hide the loss.
       - alert: RitaSampleRatioMismatch
         expr: |
           max by (namespace, experiment) (

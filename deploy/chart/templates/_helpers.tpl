@@ -87,7 +87,7 @@ spec:
           {{- if eq .component "lookup" }}
           lifecycle:
             preStop:
-              sleep: {seconds: 5} # It answers until the Service has stopped sending it requests.
+              sleep: {seconds: 5} # It keeps answering until the Service stops sending it requests.
           {{- end }}
           resources: {{ toJson (get $values .component).resources }}
           securityContext:
@@ -114,7 +114,7 @@ metadata:
   labels: {{- include "rita.labels" .root | nindent 4 }}
 spec:
   maxUnavailable: 1
-  # Or an outage of Kafka or Redis, which makes every pod unready, would block every drain.
+  # Otherwise an outage of Kafka or Redis, which makes every pod unready, would block node drains.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "rita.podSelector" . | nindent 6 }}
@@ -125,7 +125,7 @@ spec:
 app.kubernetes.io/component: {{ .component }}
 {{- end }}
 
-{{/* The config as JSON, once it is known to be fit for a ConfigMap. */}}
+{{/* The config as JSON. It fails if the config is not valid, or holds a secret. */}}
 {{- define "rita.config" -}}
 {{- $config := fromToml .Values.config -}}
 {{- if $config.Error -}}

@@ -23,7 +23,7 @@ metadata:
   name: {{ .Release.Name | quote }}
   labels: {{- merge (dict) $monitoring.alerts.labels (include "rita.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
-  {{- /* Narrowed to this release, or each release would raise every other's alerts too. */}}
+  {{- /* The rules are narrowed to this release. Otherwise each release would also raise the alerts of all the others. */}}
   {{- $ours := printf "namespace=%q, experiment=%q" .Release.Namespace $name }}
   {{- .Files.Get "files/alerts.yml" | replace `experiment!=""` $ours | fromYaml | toYaml | nindent 2 }}
 {{- end }}
