@@ -1,4 +1,4 @@
-"""What assigns arms in a simulation: the interface, and the systems that a policy is compared with."""
+"""`System`, which assigns arms in a simulation, and the systems that a policy is compared with."""
 
 from abc import ABC, abstractmethod
 
@@ -10,7 +10,7 @@ from stream_rita.study.worlds import Period, Realisation
 
 
 def highest(table: Floats) -> Ints:
-    """`argmax` over the arms, which are rows. Several times quicker than it, as there are few."""
+    """The row with the highest value in each column. With few rows, it is much quicker than `argmax`."""
     arms, most = np.zeros(table.shape[1], np.uint8), table[0]
     for arm, row in enumerate(table[1:], 1):
         arms, most = np.maximum(arms, (row > most) * np.uint8(arm)), np.maximum(most, row)
@@ -33,7 +33,7 @@ class System(ABC):
 
 
 class Oracle(System):
-    """Knows each individual's best arm in every period."""
+    """Gives each individual the arm with the best expected response now. It does not look ahead."""
 
     def choose(self, period: Period) -> Ints:
         return highest(-period.shortfalls(self.experiment.sign))
@@ -63,7 +63,7 @@ class _Trial(System):
 
 
 class _Scores:
-    """Running moments of the scores in each subgroup (a row) on each arm (a column)."""
+    """Holds the count, sum and sum of squares of the scores, for each subgroup (a row) and arm (a column)."""
 
     def __init__(self, subgroups: int, arms: int) -> None:
         self.count, self._total, self._squares = np.zeros((3, subgroups, arms))
@@ -149,7 +149,7 @@ class AttributeBandit(System):
     def choose(self, period: Period) -> Ints:
         groups = self.realisation.groups.take(period.present).astype(np.intp)
         samples = self._random.standard_normal((self.arm_count, len(groups)))
-        if self._scores.count.min() >= 2:  # Until each mean has an error, all arms are equally likely.
+        if self._scores.count.min() >= 2:  # Until each mean has a variance, all arms are equally likely.
             for row, means, errors in zip(
                 samples, self._scores.means().T, self._scores.errors().T, strict=True
             ):

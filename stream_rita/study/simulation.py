@@ -35,7 +35,7 @@ def experiment_for(world: World, **settings: Any) -> Experiment:
 
 @dataclass(frozen=True)
 class Closed:
-    """What a boundary publishes."""
+    """Holds the decisions and the summary that a close publishes."""
 
     decisions: list[Decisions]
     _closing: Closing
@@ -170,8 +170,8 @@ class Track:
         self.mean_totals: list[float] = []  # This and `counts` have an entry for each period.
         self.counts: list[list[int]] = []  # Of the responses on each arm.
         self.outcomes = 0
-        self.regret = 0.0  # Per individual: what the oracle would expect to have gained on this system.
-        self.regret_floor = 0.0  # What keeping every arm at the lower bound would cost the oracle itself.
+        self.regret = 0.0  # Per individual, how far the expected responses were behind the best arm's.
+        self.regret_floor = 0.0  # The regret that comes from keeping every arm at the lower bound.
         self._switches = 0
 
     def play(self, period: Period) -> Turn:

@@ -1,13 +1,14 @@
-"""Pooled: estimate each individual's effects, shrunk toward a population that is learned as it goes.
+"""The pooled policy: estimates each individual's effects, and shrinks them toward the population's.
 
     score = the period's level + the arm's mean + the individual's ability + their effect of the arm + noise
 
-An individual's memory is a weighted mean of what the first two terms leave over, for each arm. The population
-is fitted to how well that memory predicts each new score. Those predictions condition on everything that the
-arm was chosen by, so adaptive assignment does not bias the fit. docs/policies.md has the whole model.
+For each arm, an individual's memory holds a weighted mean of their scores less the first two terms. The
+population's parameters are fitted to how well that memory predicts each new score. The predictions use
+everything that the arm was chosen by, so adaptive assignment does not bias the fit. See docs/policies.md.
 
-Tables here have a row an arm and a column an individual. What runs on a shard's rows uses only arithmetic and
-square roots, and adds arms up with `_total`, so that no grouping of rows can change a bit.
+Tables here have a row for each arm and a column for each individual. Every shard must get the same bits,
+however rows are grouped. So code that runs on a shard's rows uses only arithmetic and square roots, and adds
+arms up with `_total`. The arithmetic is stored format: a recovery must reproduce it exactly.
 """
 
 import math
@@ -22,51 +23,54 @@ from stream_rita.core.policies.base import Cohort, Common, Policy, PolicySetting
 
 MOST_ARMS = 8
 
-# Choosing an arm. Both are in SDs of the doubt about that arm.
-OPTIMISM = 0.5  # Credit for what trying it would teach.
-SHARPNESS = 12.0  # How fast its odds fall as it trails the best.
+# Choosing an arm. Both are measured in SDs of the arm's estimate.
+OPTIMISM = 0.5  # Added to the estimate, so that an uncertain arm gets tried.
+SHARPNESS = 12.0  # How fast an arm's probability falls as its estimate trails the best.
 
-# Extreme values. A width is a typical distance from the median: 0.67 SD of a bell curve, 1 for 0 and 1.
-SURPRISE_SDS, SURPRISE_WIDTHS = 3.5, 2.0  # A score counts as no further from its prediction than both.
-FENCE_WIDTHS, FENCED_SHARE = 8.0, 0.02  # Up to this share, if so far out, have no say in the population.
-FARTHEST = 1e4  # In units, so that any score fits a float32.
+# Extreme values. A width is a typical distance from the median: 0.67 SD of a normal, or 1 for 0s and 1s.
+CLIP_SDS, CLIP_WIDTHS = 3.5, 2.0  # A prediction error is clipped to the larger of these.
+OUTLIER_WIDTHS, OUTLIER_SHARE = 8.0, 0.02  # The fit leaves out up to this share, if they are this far out.
+FARTHEST = 1e4  # Scores are clipped to this many units, so that they fit a float32.
 
-# Change.
-UPHEAVAL_SPREADS = 16.0  # The variance that an upheaval adds to older memory, in variances of the effects.
-UPHEAVAL_EVIDENCE = 10.0  # The log-likelihood by which it has to win.
+# Change over time. An upheaval is a period in which everyone's effects change at once.
+UPHEAVAL_VARIANCES = 16.0  # It adds this multiple of the effects' variance to older memory.
+UPHEAVAL_EVIDENCE = 10.0  # It is assumed only if it raises the log-likelihood by this much.
 MEAN_JUMP_SDS = 3.0  # An arm's mean that seems to have moved further than this is learned afresh.
 MEAN_WANDER = 1e-5  # The variance that an arm's mean gains each period, in units.
-RELAXATION = 0.005  # The share of the prior's doubt about the variances that returns each period.
+RELAXATION = 0.005  # How far the fitted variances' covariance moves back to the prior's each period.
 
 # The population's parameters, in order: the level, the logs of three variances, then for each arm the log
 # of its effects' variance, then each arm's mean.
 LEVEL, NOISE, ABILITY, DRIFT, PER_ARM = range(5)
-LOG_VARIANCES = (-14.0, 10.0)
-NUDGE = 1e-4  # Of a parameter, to find a slope.
+LOG_VARIANCES = (-14.0, 10.0)  # The lowest and highest allowed.
+NUDGE = 1e-4  # The step for numerical derivatives.
 
 
 @dataclass(frozen=True)
 class Model:
-    """What is known of the population. Parameters and memory are in `unit`s, from `origin`."""
+    """Holds the population's parameters, their covariance, and the scale of the scores.
+
+    Parameters and memory are measured in `unit`s from `origin`. The order of the fields is stored format.
+    """
 
     parameters: Floats
     covariance: Floats
-    origin: float = 0.0
-    unit: float = 0.0  # Zero until scores have differed.
-    width: float = 0.0  # In scores.
+    origin: float = 0.0  # The median score of the last sample.
+    unit: float = 0.0  # Follows `width`. It is zero until scores have differed.
+    width: float = 0.0  # On the scale of the scores.
     surveyed: float = 0.0  # How many scores it has seen.
     repeats: float = 0.0  # How many of them were not an individual's first.
-    upheaval: float = 0.0  # The last period in which everyone's effects changed at once.
-    centre: float = 0.0  # This and `scatter` are the mean and SD of the last ranking, from the level.
-    scatter: float = 1.0
+    upheaval: float = 0.0  # The period of the last one.
+    centre: float = 0.0  # The mean of the last sample, less the level.
+    scatter: float = 1.0  # The SD of the last sample.
 
     @classmethod
     def prior(cls, arms: int) -> Self:
-        spreads, means = slice(PER_ARM, PER_ARM + arms), slice(PER_ARM + arms, None)
+        effects, means = slice(PER_ARM, PER_ARM + arms), slice(PER_ARM + arms, None)
         parameters = np.concatenate(([0], np.log([0.8, 0.4, 0.001] + [0.8] * arms), np.zeros(arms)))
         covariance = np.diag([100.0, 2, 3, 3] + [0.3] * arms + [0] * arms)
-        covariance[spreads, spreads] += 2  # Arms probably differ little in how much their effects vary.
-        covariance[means, means] = np.eye(arms) - 1 / arms  # They add up to 0, or the level would be moot.
+        covariance[effects, effects] += 2  # Arms probably differ little in how much their effects vary.
+        covariance[means, means] = np.eye(arms) - 1 / arms  # They add up to 0, which pins down the level.
         return cls(parameters, covariance)
 
     @classmethod
@@ -98,7 +102,7 @@ class Model:
         return self.parameters[self.at_means]
 
     @property
-    def spreads(self) -> Floats:
+    def effect_variances(self) -> Floats:
         """The variance of each arm's effects, as a column."""
         return np.array([[self.variance(PER_ARM + arm)] for arm in range(self.arm_count)])
 
@@ -111,7 +115,7 @@ class Model:
         return replace(self, parameters=parameters)
 
     def relaxed(self, share: float) -> Self:
-        """Forgets the level, and brings back this share of the prior's doubt about the variances."""
+        """Resets the level's covariance to the prior's, and moves the variances' by this share."""
         prior, shares = self.prior(self.arm_count).covariance, np.zeros(len(self.parameters))
         shares[LEVEL], shares[self.at_variances] = 1, min(share, 1)
         kept, renewed = np.sqrt(1 - shares), np.sqrt(shares)
@@ -122,51 +126,52 @@ class Model:
         reach = FARTHEST * self.unit
         return np.clip(scores - self.origin, -reach, reach) / self.unit
 
-    def tamed(self, errors: Floats, variances: Floats) -> tuple[Floats, Floats]:
-        """Errors of prediction, cut down to what is believable, and the share of each that is left."""
-        tolerance = np.maximum(SURPRISE_SDS * np.sqrt(variances), SURPRISE_WIDTHS * self.width / self.unit)
-        believed = tolerance / np.maximum(np.abs(errors), tolerance)
-        return errors * believed, believed
+    def clipped(self, errors: Floats, variances: Floats) -> tuple[Floats, Floats]:
+        """Prediction errors with the extreme ones clipped, and the share of each that was kept."""
+        tolerance = np.maximum(CLIP_SDS * np.sqrt(variances), CLIP_WIDTHS * self.width / self.unit)
+        kept = tolerance / np.maximum(np.abs(errors), tolerance)
+        return errors * kept, kept
 
 
 class Memory(NamedTuple):
-    """The stored columns, as tables."""
+    """Holds the policy's stored columns, as tables."""
 
     weight: Floats  # How many responses the mean was worth, when the arm was last tried.
     mean: Floats
-    tried_in: Floats
+    tried_in: Floats  # The period in which it was last tried.
 
     @classmethod
     def of(cls, columns: Columns) -> Self:
         return cls(*(columns[name].T.astype(np.float64, order="C") for name in cls._fields))
 
 
-class Beliefs:
-    """What memory says of each individual on each arm, in one period."""
+class Posterior:
+    """Holds each individual's estimated score on each arm in one period, and how uncertain it is."""
 
     def __init__(self, model: Model, memory: Memory, period: int | Floats) -> None:
-        self.noise, spreads = model.variance(NOISE), model.spreads
-        # Memory fades: what has drifted since blurs an old mean just as noise does.
-        blur = model.variance(DRIFT) * (period - memory.tried_in)
+        self.noise, effect_variances = model.variance(NOISE), model.effect_variances
+        # Effects drift, so the older a mean is, the more variance is added to it.
+        staleness = model.variance(DRIFT) * (period - memory.tried_in)
         if model.upheaval:
-            blur += (memory.tried_in < model.upheaval) * (UPHEAVAL_SPREADS * spreads)
-        self.precisions = memory.weight / (self.noise + memory.weight * blur)
-        self._pooling = 1 / (1 + self.precisions * spreads)  # The share of an estimate that is not its mean.
-        on_ability = self.precisions * self._pooling
-        self._ability_doubt = 1 / (1 / model.variance(ABILITY) + _total(on_ability))
-        ability = self._ability_doubt * _total(on_ability * memory.mean)
-        self.expected = memory.mean + self._pooling * (ability - memory.mean) + model.means[:, None]
-        self.doubts = self._pooling * spreads  # The variance of each effect, were the ability known.
+            staleness += (memory.tried_in < model.upheaval) * (UPHEAVAL_VARIANCES * effect_variances)
+        self.precisions = memory.weight / (self.noise + memory.weight * staleness)
+        # How far each estimate moves from the arm's own mean toward the individual's ability.
+        self._shrinkage = 1 / (1 + self.precisions * effect_variances)
+        on_ability = self.precisions * self._shrinkage
+        self._ability_variance = 1 / (1 / model.variance(ABILITY) + _total(on_ability))
+        ability = self._ability_variance * _total(on_ability * memory.mean)
+        self.expected = memory.mean + self._shrinkage * (ability - memory.mean) + model.means[:, None]
+        self.variances = self._shrinkage * effect_variances  # Given the ability.
 
     def predict(self, cells: Ints) -> tuple[Floats, Floats]:
         """The mean and variance of each individual's next score, less the level."""
-        pooling = self._pooling.take(cells)
-        doubts = self.doubts.take(cells) + pooling * pooling * self._ability_doubt
-        return self.expected.take(cells), doubts + self.noise
+        shrinkage = self._shrinkage.take(cells)
+        variances = self.variances.take(cells) + shrinkage * shrinkage * self._ability_variance
+        return self.expected.take(cells), variances + self.noise
 
 
 def _total(table: Floats) -> Floats:
-    """The sum over arms, in their order. numpy's own order depends on the table's shape."""
+    """Adds the arms up in a fixed order. numpy's order, and so its rounding, depends on the table's shape."""
     total: Floats = reduce(np.add, table)
     return total
 
@@ -177,29 +182,29 @@ def _cells(arms: Ints) -> Ints:
 
 
 class PopulationFit:
-    """One period's sample, as it bears on the population."""
+    """Holds one period's sample, less its outliers, and updates a `Model` from it."""
 
     def __init__(self, model: Model, sample: Cohort) -> None:
         scores, memory = model.in_units(sample.scores), Memory.of(sample.memory)
         distances = np.maximum(np.abs(scores), np.abs(memory.mean).max(axis=0))
-        usual = np.sort(distances)[max(math.floor((1 - FENCED_SHARE) * len(scores)) - 1, 0)]
-        rows = np.flatnonzero(distances <= max(usual, FENCE_WIDTHS * model.width / model.unit))
+        usual = np.sort(distances)[max(math.floor((1 - OUTLIER_SHARE) * len(scores)) - 1, 0)]
+        rows = np.flatnonzero(distances <= max(usual, OUTLIER_WIDTHS * model.width / model.unit))
         self._period, self._arms, self._scores = sample.period, sample.arms[rows], scores[rows]
         self._memory, self._cells = Memory(*(table.take(rows, 1) for table in memory)), _cells(self._arms)
 
     def update(self, model: Model) -> Model:
         count = len(self._scores)
-        # First responses show only the sum of the variances, so early fits must not bind later ones.
+        # First responses show only the sum of the variances, so early fits are soon forgotten.
         early = (count / (model.repeats + count)) ** 4
         model = model.relaxed(early + RELAXATION * count / (count + 100))
         model = self._allowing_jumps(model.moved(LEVEL, float(np.median(self._errors(model)[0]))))
         upheaved = replace(model, upheaval=self._period)
-        # An upheaval every period would be noise by another name.
+        # Upheavals in consecutive periods could not be told from noise, so they are ruled out.
         possible = model.repeats and model.upheaval < self._period - 1
         if possible and self._likelihood(upheaved) > self._likelihood(model) + UPHEAVAL_EVIDENCE:
-            # A change in the noise looks much the same, so each explanation gets room to fit.
-            (calm, calm_peak), (upheaved, peak) = (self._fit(m.relaxed(0.05)) for m in (model, upheaved))
-            model = upheaved if peak > calm_peak + UPHEAVAL_EVIDENCE else calm
+            # A rise in the noise looks much the same, so fit both explanations with a looser prior.
+            (steady, steady_peak), (upheaved, peak) = (self._fit(m.relaxed(0.05)) for m in (model, upheaved))
+            model = upheaved if peak > steady_peak + UPHEAVAL_EVIDENCE else steady
         else:
             model, _ = self._fit(model)
         return replace(
@@ -211,13 +216,13 @@ class PopulationFit:
 
     def _errors(self, model: Model) -> tuple[Floats, Floats]:
         """How far each score is from its prediction, and the variance expected of that."""
-        predicted, variances = Beliefs(model, self._memory, self._period).predict(self._cells)
+        predicted, variances = Posterior(model, self._memory, self._period).predict(self._cells)
         return self._scores - model.parameters[LEVEL] - predicted, variances
 
     def _centred_errors(self, model: Model) -> tuple[Floats, Floats]:
-        """The same, tamed, and at the level that suits the model best."""
+        """`_errors`, clipped, and centred so that a wrong level does not count against the model."""
         errors, variances = self._errors(model)
-        errors, _ = model.tamed(errors - np.median(errors), variances)
+        errors, _ = model.clipped(errors - np.median(errors), variances)
         return errors - np.average(errors, weights=1 / variances), variances
 
     def _likelihood(self, model: Model) -> float:
@@ -225,7 +230,7 @@ class PopulationFit:
         return -0.5 * float(np.sum(errors * errors / variances + np.log(variances)))
 
     def _allowing_jumps(self, model: Model) -> Model:
-        """Reopens the question of an arm's mean, as far as this period contradicts it."""
+        """Widens the uncertainty of an arm's mean, as far as this period contradicts it."""
         (errors, variances), at, arms = self._centred_errors(model), model.at_means, model.arm_count
         precisions = np.bincount(self._arms, 1 / variances, arms) + 1e-9
         moves = np.bincount(self._arms, errors / variances, arms) / precisions
@@ -246,7 +251,7 @@ class PopulationFit:
                 new_errors, new_variances = self._errors(model.moved(at, NUDGE))
                 slopes[at] = (errors - new_errors) / NUDGE
                 log_slopes[at] = (new_variances / variances - 1) / NUDGE
-            errors, _ = model.tamed(errors, variances)
+            errors, _ = model.clipped(errors, variances)
             weighted, varied = slopes / variances, log_slopes[at_variances]
             gradient, information = _products(weighted, errors), _products(weighted, slopes)
             gradient[at_variances] += _products(varied, errors * errors / variances - free) / 2
@@ -282,22 +287,24 @@ def _inverse(matrix: Floats) -> Floats:
 
 
 def _rescaled(model: Model, scores: Floats) -> Model:
-    """Follows the scale of the scores, in a way that neither ties nor one individual can upset."""
+    """Updates the origin, width and unit. Medians without ties keep them robust to outliers and to 0s."""
     count, median = len(scores), np.sort(scores)[len(scores) // 2]
     distances = np.sort(np.abs(scores[scores != median] - median))
     model = replace(model, origin=median)
     if len(distances) < (2 if count > 2 else 1):
         return model
     width = distances[(len(distances) - 1) // 2]
-    if model.unit:  # A few scores move it a little, however far out they are.
+    if model.unit:  # Limits how far a small sample can move the width.
         change = min(max(math.log(width / model.width), -count), count)
         width = model.width * math.exp(change * count / (count + min(model.surveyed, 30)))
-    # Memory is in units, so the unit moves only when the scale is clearly another.
+    # Memory is in units, so the unit changes only when the width is over three times off.
     unit = min(max(model.unit or width, width / 3), width * 3)
     return replace(model, width=width, unit=unit, surveyed=model.surveyed + count)
 
 
 class Pooled(Policy):
+    """Fits the population in `survey`, and sets each individual's probabilities in `learn`."""
+
     sample_size = 2048
 
     def __init__(self, experiment: PolicySettings) -> None:
@@ -327,53 +334,54 @@ class Pooled(Policy):
             _remember(model, memory, cohort)
             for name, table in memory._asdict().items():
                 cohort.memory[name].T[:] = table
-        beliefs = Beliefs(model, memory, cohort.period + 1)
-        sds = np.sqrt(beliefs.doubts + np.abs(model.covariance.diagonal()[model.at_means, None]))
-        return self._probabilities(beliefs.expected + OPTIMISM * sds, sds).T
+        posterior = Posterior(model, memory, cohort.period + 1)
+        sds = np.sqrt(posterior.variances + np.abs(model.covariance.diagonal()[model.at_means, None]))
+        return self._probabilities(posterior.expected + OPTIMISM * sds, sds).T
 
     def merits(self, common: Common, memory: Columns) -> Floats:
         model, tables = Model.of(common, self._arms), Memory.of(memory)
-        expected = Beliefs(model, tables, tables.tried_in.max(axis=0)).expected
+        expected = Posterior(model, tables, tables.tried_in.max(axis=0)).expected
         sds = (expected - model.centre) / model.scatter
-        bent = sds * (1 + 0.2 * sds * sds)  # With the next line, within 0.01 of the normal distribution.
-        shares: Floats = 0.5 + 0.5 * bent / np.sqrt(bent * bent + math.pi / 2)
+        cubic = sds * (1 + 0.2 * sds * sds)  # With the next line, this is the normal CDF to within 0.01.
+        shares: Floats = 0.5 + 0.5 * cubic / np.sqrt(cubic * cubic + math.pi / 2)
         return shares.T
 
     def staying(self) -> Floats:
         return self._probabilities(np.eye(self._arms), np.array(1e-9)).T
 
-    def _probabilities(self, hopes: Floats, sds: Floats) -> Floats:
+    def _probabilities(self, estimates: Floats, sds: Floats) -> Floats:
         """Gives each arm the lower bound, and shares out the rest, up to the upper bound."""
         low, high = self.experiment.bounds
         spare, room = max(1 - self._arms * low, 0), high - low
-        extra = spare * _shares(hopes, sds)
+        extra = spare * _shares(estimates, sds)
         if spare > room + 1e-12:
-            full = np.zeros(hopes.shape, bool)
-            for _ in range(self._arms - 1):  # The arms with room compete afresh for what is left.
+            full = np.zeros(estimates.shape, bool)
+            for _ in range(self._arms - 1):  # Shares what is left among the arms below the bound.
                 full |= extra > room + 1e-12
                 left = np.maximum(spare - room * full.sum(axis=0), 0)
-                extra = np.where(full, room, left * _shares(np.where(full, -np.inf, hopes), sds))
+                extra = np.where(full, room, left * _shares(np.where(full, -np.inf, estimates), sds))
         return low + extra
 
 
-def _shares(hopes: Floats, sds: Floats) -> Floats:
-    odds: Floats = 1 / (1 + (hopes.max(axis=0) - hopes) * (SHARPNESS / 16) / sds)
+def _shares(estimates: Floats, sds: Floats) -> Floats:
+    """A softmax over the arms."""
+    weights: Floats = 1 / (1 + (estimates.max(axis=0) - estimates) * (SHARPNESS / 16) / sds)
     for _ in range(4):  # The 16th power stands in for an exponential.
-        odds *= odds
-    return odds / _total(odds)
+        weights *= weights
+    return weights / _total(weights)
 
 
 def _remember(model: Model, memory: Memory, cohort: Cohort) -> None:
     """Adds each score to the mean of the arm that it came from."""
-    beliefs, cells = Beliefs(model, memory, cohort.period), _cells(cohort.arms)
-    predicted, variances = beliefs.predict(cells)
+    posterior, cells = Posterior(model, memory, cohort.period), _cells(cohort.arms)
+    predicted, variances = posterior.predict(cells)
     errors = model.in_units(cohort.scores) - model.parameters[LEVEL] - predicted
-    errors, believed = model.tamed(errors, variances)
+    errors, kept = model.clipped(errors, variances)
     own = predicted + errors - model.means.take(cohort.arms)
-    weight, mean = beliefs.precisions.take(cells) * beliefs.noise + 1, memory.mean.take(cells)
+    weight, mean = posterior.precisions.take(cells) * posterior.noise + 1, memory.mean.take(cells)
     memory.mean.put(cells, mean + (own - mean) / weight)
-    # A surprise is a slip or a real change. Trusting the mean less lets the next responses tell which.
-    memory.weight.put(cells, weight * np.maximum(believed, 0.5))
+    # A clipped score is a fluke or a real change. A lower weight lets the next responses tell which.
+    memory.weight.put(cells, weight * np.maximum(kept, 0.5))
     memory.tried_in.put(cells, cohort.period)
 
 

@@ -23,10 +23,9 @@ class Mean(msgspec.Struct):
         error = float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
         return cls(float(np.mean(values)), error)
 
-    @property
-    def side(self) -> int:
-        """The mean's sign if it is over two standard errors from zero, and otherwise 0."""
-        return int(np.sign(self.mean)) if abs(self.mean) > 2 * (self.error or 0) else 0
+    def side(self, errors: float = 2) -> int:
+        """The mean's sign if it is over this many standard errors from zero, and otherwise 0."""
+        return int(np.sign(self.mean)) if abs(self.mean) > errors * (self.error or 0) else 0
 
 
 class Behaviour(msgspec.Struct):

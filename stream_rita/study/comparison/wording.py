@@ -19,7 +19,7 @@ def against_a_trial(policy: str, result: SystemResult, seeds: int) -> str:
         return (
             f"In this one seed, the gain of {policy} over a plain trial is {gain.mean:+.3g} per individual."
         )
-    if not gain.side:
+    if not gain.side():
         return f"These seeds cannot tell {policy} from a plain trial in this world. {tally}"
     outcome = "beats" if gain.mean > 0 else "loses to"
     return f"In this world, {policy} {outcome} a plain trial by {abs(gain.mean):.3g} per individual. {tally}"
@@ -40,8 +40,9 @@ def against_single_arms(experiment: Experiment, policy: Figures, arms: Mapping[s
     def rival(figure: str, sign: int) -> _Rival:
         arm = max(arms, key=lambda arm: sign * np.mean(arms[arm][figure]))
         ours, theirs = policy[figure], arms[arm][figure]
-        side = sign * Mean.of(np.subtract(ours, theirs).tolist()).side
-        return _Rival(arm, side, f"{np.mean(ours):.3g} against {np.mean(theirs):.3g}")
+        # The arm is picked with hindsight, which favours it. So this asks for more than the usual two errors.
+        side = sign * Mean.of(np.subtract(ours, theirs).tolist()).side(errors=3)
+        return _Rival(arm, side, f"{np.mean(ours):.4g} against {np.mean(theirs):.4g}")
 
     name, by_mean = experiment.policy, experiment.measure == "mean"
     score = rival("mean_response" if by_mean else "total", experiment.sign)

@@ -145,7 +145,7 @@ def _scenario(
             switch_rates[name].append(tracks[name].switch_rate)
         del tracks, single  # Or two populations would be in memory at once.
 
-    ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side > 0}
+    ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side() > 0}
     planted = PlantedLog(recording, advantage, spread, seeds[0], copies_needed(recording))
     sizes = size_experiments(planted, ahead, holdout, after_period)
     prospects = {

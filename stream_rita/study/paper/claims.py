@@ -1,4 +1,4 @@
-"""The paper's results beside ours. Nothing here is tuned to match them."""
+"""Measures each result that the paper reports, and says whether it reproduces. Nothing is tuned to match."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ class PaperRun:
 
 @dataclass(frozen=True)
 class _Claim:
+    """One result as the paper prints it, and how to measure it in a run."""
+
     label: str
     worlds: tuple[int, ...]
     measure: Callable[[PaperRun], float]
@@ -62,7 +64,7 @@ _CLAIMS = (
 
 
 class CheckedClaim(msgspec.Struct):
-    """The paper reports one run, so it reproduces if that lies between our 1st and 99th percentiles."""
+    """The paper reports one run. A result reproduces if it lies between our 1st and 99th percentiles."""
 
     figure: str
     paper: str

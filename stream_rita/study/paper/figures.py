@@ -1,4 +1,4 @@
-"""Draws the paper's Figures 2 to 5 from our own runs, a panel a world."""
+"""Draws the paper's Figures 2 to 5 from our own runs, with a panel for each world."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -12,8 +12,8 @@ from stream_rita.core.arrays import Ints, Mask
 class Attendance:
     """Who responds in each period. Individuals are numbered in the order in which they first do."""
 
-    present: list[Ints]  # Ascending, an entry a period.
-    original: Ints  # For each individual, the number that they were given under.
+    present: list[Ints]  # For each period, those who respond, ascending.
+    original: Ints  # Each individual's number in the source, before renumbering.
 
     @classmethod
     def of(cls, who: Ints, periods: Ints, last_period: int = 0) -> Self:
@@ -27,7 +27,7 @@ class Attendance:
 
     @classmethod
     def from_matrix(cls, present: Mask) -> Self:
-        """From a row a period and a column an individual."""
+        """From a table with a row for each period and a column for each individual."""
         periods, who = np.nonzero(present)
         return cls.of(who, periods + 1, len(present))
 

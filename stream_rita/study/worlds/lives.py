@@ -9,7 +9,7 @@ from stream_rita.study.worlds.realisation import Period, Realisation, logistic
 from stream_rita.study.worlds.world import MOST_PRACTICE
 
 NO_ARM_YET = 255  # As the last arm of someone who has not responded.
-_STEADINESS = 4  # The gamma shape of someone's practice from period to period, which varies by half.
+_STEADINESS = 4  # The gamma shape of someone's effort in a period, which gives it an SD of half its mean.
 
 
 class Lives:
@@ -83,8 +83,8 @@ class Lives:
         switches = self._switches(rows, np.arange(len(world.arms))[:, None])
         factors = world.by_arm("practice_factor") * np.where(switches, world.switch.practice_factor, 1)
         usual = np.clip(self._practice[rows] * factors, 1, MOST_PRACTICE)
-        zeal, rounding = self._random.gamma(_STEADINESS, 1 / _STEADINESS, size), self._random.random(size)
-        return usual, 1 + ((usual - 1) * zeal[rows] + rounding[rows]).astype(np.int64)
+        effort, rounding = self._random.gamma(_STEADINESS, 1 / _STEADINESS, size), self._random.random(size)
+        return usual, 1 + ((usual - 1) * effort[rows] + rounding[rows]).astype(np.int64)
 
     def _dropout(self, rows: Ints, arms: Ints) -> Floats:
         """The probability that each leaves for good after this period."""

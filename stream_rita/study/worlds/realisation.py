@@ -11,7 +11,7 @@ from stream_rita.study.worlds.world import World
 
 
 def individual_names(seed: int, count: int) -> list[str]:
-    """The seed is in the name, so each seed draws its own arms under one salt."""
+    """The names contain the seed, so that each seed draws different arms under the same salt."""
     return [f"{seed}-{number:08d}" for number in range(count)]
 
 
@@ -69,11 +69,11 @@ class Realisation:
         return individual_names(self.seed, self.size)
 
     def random(self, purpose: str) -> np.random.Generator:
-        """A stream of its own for each purpose, so that changing one part of a world leaves the rest."""
+        """A separate random stream for each purpose, so that changing one part of a world leaves the rest."""
         return np.random.default_rng([*purpose.encode(), self.seed])
 
     def effects(self) -> Iterator[Floats]:
-        """Everyone's effects in each period in turn, a row an arm."""
+        """Everyone's effects in each period in turn, with a row for each arm."""
         world, random, traits = self.world, self.random("drift"), self._traits
         mean, sd, slope, by_group = map(world.by_arm, ("mean", "sd", "slope", "by_group"))
         moving = world.drift or slope.any()

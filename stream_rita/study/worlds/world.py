@@ -84,10 +84,9 @@ class World(BaseModel):
     late_joiners: Share = 0  # The share who join after period 1, evenly over the rest.
     _attendance: Attendance | None = None
 
-    practice: float = Field(default=1, strict=True, ge=1, le=MOST_PRACTICE)  # Mean outcomes a response.
-    practice_sd: float = Field(
-        default=0, strict=True, ge=0, le=3
-    )  # Of the log of each individual's own mean.
+    # The mean number of outcomes in a response, and the SD of the log of each individual's own mean.
+    practice: float = Field(default=1, strict=True, ge=1, le=MOST_PRACTICE)
+    practice_sd: float = Field(default=0, strict=True, ge=0, le=3)
     dropout: Share = 0  # The probability of leaving for good after a response.
     weak_dropout_factor: Factor = 1  # Multiplies it for those with below-average ability.
     switch: Switch = Switch()
