@@ -49,9 +49,8 @@ def shown(recording: Recording, advantage: float, spread: float, size: int, seed
             *(each[drawn] for each in (period.present, arms, policy.probabilities(period), responses))
         )
         policy.learn(period, arms, responses)
-        number, outcomes = planted.logged(period)
-        activity.add(number, period.present, responses, outcomes)
-    judgement = judge(activity, arm_count, experiment.sign, number)
+        activity.add(period.number_in_log, period.present, responses, period.outcomes_in_log)
+    judgement = judge(activity, arm_count, experiment.sign, recording.period_numbers[-1])
     sides = [
         effect and effect.interval(judgement.z).side(experiment.sign) for effect in immediate.estimates()
     ]

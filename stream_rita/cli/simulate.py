@@ -158,7 +158,7 @@ def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advanta
 
     recording = Recording(log, experiment)
     runs = len(SPREADS) * (len(seeds) + 1)  # Each spread has one more run, which sizes the experiments.
-    with _progress("Periods", runs * len(recording.periods)) as advance:
+    with _progress("Periods", runs * len(recording.period_numbers)) as advance:
         return forecast(recording, advantage, seeds, SPREADS, advance)
 
 
@@ -184,5 +184,5 @@ def study_extra(needed_by: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise RitaError(
-            f"{needed_by} needs {error.name}. Install the study extra: pip install 'stream-rita[study]'"
+            f'{needed_by} needs {error.name}. In your checkout of stream-rita, run: pip install ".[study]"'
         ) from None

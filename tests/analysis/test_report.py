@@ -226,7 +226,7 @@ def test_the_demos_report_takes_a_free_name_and_needs_no_extra_to_succeed(tmp_pa
         "print(demo.write_report(pathlib.Path('trial.csv')))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "pip install 'stream-rita[study]'" in done.stdout
+    assert 'pip install ".[study]"' in done.stdout
 
 
 INSPECT = """page => ({

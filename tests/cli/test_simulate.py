@@ -54,7 +54,7 @@ def test_a_world_needs_no_extra_and_lists_every_system():
 def test_the_missing_extra_is_named(tmp_path, arguments):
     result = without_the_extra(*(argument.format(tmp_path) for argument in arguments.split()))
     assert result.returncode == 1
-    assert "stream-rita[study]" in result.stderr
+    assert 'pip install ".[study]"' in result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -9,7 +9,7 @@ from stream_rita.core.settings import Experiment
 from stream_rita.study.forecast.planting import PlantedLog
 from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.forecast.scenarios import crossing, forecast
-from stream_rita.study.forecast.sizing import copies_needed, size_experiments
+from stream_rita.study.forecast.sizing import PilotLog, size_experiments
 from stream_rita.study.logfile import OutcomeLog, read_log
 
 
@@ -108,15 +108,14 @@ def test_the_holdout_needed_is_the_least_that_is_enough():
     assert sizes(least).verdict <= 20_000 < sizes(least - 0.01).verdict
 
 
-def test_each_copy_has_the_individuals_values_and_effects_of_its_own():
+def test_each_copy_has_the_individuals_responses_in_another_order_and_effects_of_its_own():
     recording = record([1, 1, 0, 1], [1, 1, 3, 3], [2, 4, 7, 5])
     planted = PlantedLog(recording, 0, 0, seed=0, copies=2)
     assert planted.joined.tolist() == [1, 1, 3, 3]
     assert [
-        (number, period.responses[0].tolist(), outcomes.tolist())
+        (period.number_in_log, period.responses[0].tolist(), period.outcomes_in_log.tolist())
         for period in planted.periods()
-        for number, outcomes in [planted.logged(period)]
-    ] == [(1, [3, 3], [2, 2]), (3, [5, 5, 7, 7], [1, 1, 1, 1])]
+    ] == [(1, [3, 5], [2, 1]), (3, [5, 3, 7, 7], [1, 2, 1, 1])]
     assert len(np.unique(next(PlantedLog(recording, 0, 1, seed=0, copies=2).effects()))) == 8
 
 
@@ -127,7 +126,7 @@ def test_the_tutor_log_needs_few_individuals_whatever_is_added_to_its_values(sha
     experiment, found = Experiment(name="test", arms=("A", "B"), measure="mean"), []
     for added in (0, 3):
         recording = Recording(replace(log, values=log.values + added), experiment)
-        planted = PlantedLog(recording, 0.1, 0.8, 0, copies_needed(recording))
+        planted = PilotLog(recording, 0.1, 0.8, 0)
         found.append(size_experiments(planted, {"rita": experiment}, 0.2)["rita"])
     assert found[0] == found[1]
     assert found[0].verdict <= 10_000 and found[0].immediate_effect <= 1500

@@ -8,21 +8,33 @@ the log itself.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from stream_rita.core.arrays import Ints
+from stream_rita.core.arrays import Floats, Ints
 from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.worlds import Effect, Period, Realisation, World
 
 _LOG_ODDS_SD = math.pi / math.sqrt(3)  # Of the logistic distribution; turns effects in SDs into log-odds.
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlantedPeriod(Period):
+    """Also holds what the report would know of the period, and the policy does not need."""
+
+    number_in_log: int
+    outcomes_in_log: Ints  # How many made each response.
+
+
 class PlantedLog(Realisation):
     """A recording with seeded effects, in which each of its individuals appears `copies` times.
 
     The first arm is better by `advantage` on average, and `spread` is the SD over individuals of the
-    difference between two arms. Both are in SDs of the recorded values. Each copy has effects of its own.
+    difference between two arms. Both are in SDs of the recorded values.
+
+    Each copy has effects of its own, and starts one response further into the individual's responses, going
+    round at the end. If copies shared each period's luck, `pooled` would take it for a change in everyone.
     """
 
     def __init__(
@@ -37,27 +49,38 @@ class PlantedLog(Realisation):
     @property
     def joined(self) -> Ints:
         """The log's number of the period in which each individual joins."""
-        numbers = [period.number for period in self.recording.periods]
-        return np.repeat(numbers, [len(joining) for joining, _ in self._attend()])
+        return np.repeat(self.recording.period_numbers, [len(joining) for joining, _ in self._attend()])
 
-    def logged(self, period: Period) -> tuple[int, Ints]:
-        """The period's number in the log, and how many outcomes made each response there."""
-        recorded = self.recording.periods[period.number - 1]
-        return recorded.number, recorded.outcomes.repeat(self._copies)
-
-    def periods(self) -> Iterator[Period]:
-        ordered, random, arm_count = self.recording.ordered, self.random("ties"), len(self.world.arms)
-        odds_ratios = np.exp(next(self.effects()))
-        recorded_periods = zip(self.recording.periods, self._attend(), strict=True)
-        for number, (recorded, (joining, present)) in enumerate(recorded_periods, 1):
-            # Tables run over arms, values and copies. Tied values are spread over the places they share.
-            below, tied = recorded.below[:, None], (recorded.through - recorded.below)[:, None]
-            places = below + tied * random.random((len(below), self._copies))
-            ratios = odds_ratios.take(present, axis=1).reshape(arm_count, -1, self._copies)
-            raised = ratios.repeat(recorded.values, axis=1) * places
-            moved = len(ordered) * raised / (raised + (len(ordered) - places))
-            values = ordered.take(moved.astype(np.intp), mode="clip")
-            totals = np.add.reduceat(values, recorded.values.cumsum() - recorded.values, axis=1)
-            responses = (totals / recorded.values[:, None]).reshape(arm_count, -1)
+    def periods(self) -> Iterator[PlantedPeriod]:
+        recording, random, odds_ratios = self.recording, self.random("ties"), np.exp(next(self.effects()))
+        firsts = recording.responses_each.cumsum() - recording.responses_each
+        originals, upcoming = np.divmod(np.arange(self.size), self._copies)
+        for past, (joining, present) in enumerate(self._attend()):
+            who = originals[present]
+            recorded = firsts[who] + upcoming[present] % recording.responses_each[who]
+            upcoming[present] += 1
+            responses = self._moved(recorded, odds_ratios.take(present, axis=1), random)
             # A better arm never gives a worse value, so the responses also tell the oracle which arm is best.
-            yield Period(number, joining, present, responses, responses)
+            yield PlantedPeriod(
+                past + 1,
+                joining,
+                present,
+                responses,
+                responses,
+                number_in_log=recording.period_numbers[past],
+                outcomes_in_log=recording.outcomes[recorded],
+            )
+
+    def _moved(self, recorded: Ints, odds_ratios: Floats, random: np.random.Generator) -> Floats:
+        """What these recorded responses become under each arm."""
+        recording, count = self.recording, len(self.recording.ordered)
+        sizes = recording.sizes[recorded]
+        starts = sizes.cumsum() - sizes
+        at = (recording.starts[recorded] - starts).repeat(sizes) + np.arange(sizes.sum())
+        # Tied values are spread at random over the places that they share.
+        places = recording.below.take(at) + recording.tied.take(at) * random.random(len(at))
+        raised = odds_ratios.repeat(sizes, axis=1) * places
+        moved = count * raised / (raised + (count - places))
+        values = recording.ordered.take(moved.astype(np.intp), mode="clip")
+        responses: Floats = np.add.reduceat(values, starts, axis=1) / sizes
+        return responses

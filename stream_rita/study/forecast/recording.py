@@ -1,8 +1,7 @@
 """Prepares a real log for a forecast."""
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,24 +16,6 @@ from stream_rita.study.worlds.realisation import individual_names
 
 if TYPE_CHECKING:
     from stream_rita.study.logfile import OutcomeLog
-
-
-@dataclass(frozen=True, eq=False)
-class RecordedPeriod:
-    """One period's values, grouped by individual in the order of the attendance."""
-
-    number: int  # In the log, where empty periods count too.
-    values: Ints  # How many values each individual has.
-    outcomes: Ints  # How many outcomes are behind them.
-    below: Ints  # For each value, how many of the log's values are lower.
-    through: Ints  # The same, with those that are equal.
-
-    @classmethod
-    def of(cls, number: int, who: Ints, values: Floats, outcomes: Ints, ordered: Floats) -> Self:
-        order = np.argsort(who, kind="stable")
-        _, starts, counts = np.unique(who[order], return_index=True, return_counts=True)
-        below, through = (np.searchsorted(ordered, values[order], side) for side in ("left", "right"))
-        return cls(number, counts, np.add.reduceat(outcomes[order], starts), below, through)
 
 
 class Recording:
@@ -60,23 +41,28 @@ class Recording:
                 f'With measure "{experiment.measure}" this log has no responses that differ, so there is '
                 "nothing to forecast from. Check --value, --measure, --period and any `range` in the config."
             )
-        numbers, starts, places = np.unique(periods, return_index=True, return_inverse=True)
+        numbers, places = np.unique(periods, return_inverse=True)
+        self.period_numbers: list[int] = numbers.tolist()  # As in the log, where empty periods count too.
         self.attendance = Attendance.of(who, places + 1)
         self.individuals = len(self.attendance.original)
-        self.responses = sum(map(len, self.attendance.present))
         renumbered = np.zeros(len(log.individuals), np.int64)
         renumbered[self.attendance.original] = np.arange(self.individuals)
-        self.periods = [
-            RecordedPeriod.of(number, renumbered[who[part]], values[part], outcomes[part], self.ordered)
-            for number, part in zip(numbers.tolist(), _parts(starts), strict=True)
-        ]
+
+        # Values and responses are sorted by individual, and then by period.
+        cells = renumbered[who] * len(numbers) + places
+        order = np.argsort(cells, kind="stable")
+        # For each value, how many of the log's values are lower, and how many are equal.
+        self.below = np.searchsorted(self.ordered, values[order])
+        self.tied = np.searchsorted(self.ordered, values[order], "right") - self.below
+        # For each response, where its values start, how many it has, and how many outcomes made it.
+        cells, self.starts, self.sizes = np.unique(cells[order], return_index=True, return_counts=True)
+        self.outcomes: Ints = np.add.reduceat(outcomes[order], self.starts)
+        self.responses = len(cells)
+        self.responses_each = np.bincount(cells // len(numbers))  # For each individual.
+
         self.measure = experiment.measure
         # The simulation sends each response as one outcome, which is its own mean.
         self.experiment = experiment.model_copy(update={"measure": "mean", "range": None})
-
-
-def _parts(starts: Ints) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise([*starts.tolist(), None])]
 
 
 def _responses(
@@ -86,8 +72,8 @@ def _responses(
     simulator, found = Simulator(experiment), []
     simulator.shard.enroll(individual_names(0, int(who.max()) + 1))
     population, (numbers, starts) = simulator.shard.population, np.unique(periods, return_index=True)
-    for number, part in zip(numbers, _parts(starts), strict=True):
-        simulator.send(who[part], values[part])
+    for number, (start, end) in zip(numbers, pairwise([*starts, len(who)]), strict=True):
+        simulator.send(who[start:end], values[start:end])
         rows = np.flatnonzero(population["count"])
         responses = responses_of(population, rows, experiment.measure)
         found.append((rows, np.full(len(rows), number), responses, population["count"][rows]))

@@ -17,7 +17,7 @@ from stream_rita.study.baselines import SingleArm, System, highest
 from stream_rita.study.comparison import Mean
 from stream_rita.study.forecast.planting import PlantedLog
 from stream_rita.study.forecast.recording import Recording
-from stream_rita.study.forecast.sizing import Sizes, copies_needed, size_experiments
+from stream_rita.study.forecast.sizing import PilotLog, Sizes, size_experiments
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
 from stream_rita.study.worlds import Period, Realisation
 
@@ -96,7 +96,7 @@ def forecast(
     return Forecast(
         verdicts=[_verdict(name, spread, scenarios) for name, spread in break_even.items()],
         individuals=recording.individuals,
-        periods=len(recording.periods),
+        periods=len(recording.period_numbers),
         responses=recording.responses,
         left_out=recording.left_out,
         advantage=advantage,
@@ -146,8 +146,7 @@ def _scenario(
         del tracks, single  # Or two populations would be in memory at once.
 
     ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side() > 0}
-    planted = PlantedLog(recording, advantage, spread, seeds[0], copies_needed(recording))
-    sizes = size_experiments(planted, ahead, holdout, after_period)
+    sizes = size_experiments(PilotLog(recording, advantage, spread, seeds[0]), ahead, holdout, after_period)
     prospects = {
         name: _prospect(gains[name], switch_rates[name], sizes.get(name, Sizes())) for name in policies
     }

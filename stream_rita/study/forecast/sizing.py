@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.immediate import ImmediateEffect
 from stream_rita.core.estimates.power import individuals_needed
 from stream_rita.core.estimates.verdict import Judgement, judge
 from stream_rita.core.settings import Experiment
-from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.planting import PlantedLog, PlantedPeriod
 from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.simulation import CorePolicy
-from stream_rita.study.worlds import Period
 
 _ENOUGH_INDIVIDUALS = 20_000
 _MOST_VALUES = 30_000_000  # Limits the time taken where each individual has very many outcomes.
@@ -34,9 +34,18 @@ class Sizes:
     immediate_effect: int | None = None
 
 
-def copies_needed(recording: Recording) -> int:
-    """How often to repeat each individual, so that the luck of a small log does not set the sizes."""
-    return max(1, min(_ENOUGH_INDIVIDUALS // recording.individuals, _MOST_VALUES // len(recording.ordered)))
+class PilotLog(PlantedLog):
+    """A planted log whose results owe little to luck, so that they can stand in for the truth.
+
+    It repeats a small log's individuals, and spaces their effects evenly with a Halton sequence. With random
+    effects, even 20,000 individuals give sizes that differ by a tenth from seed to seed.
+    """
+
+    def __init__(self, recording: Recording, advantage: float, spread: float, seed: int) -> None:
+        copies = min(_ENOUGH_INDIVIDUALS // recording.individuals, _MOST_VALUES // len(recording.ordered))
+        super().__init__(recording, advantage, spread, seed, max(copies, 1))
+        sequence = stats.qmc.Halton(len(self.world.arms), scramble=False).fast_forward(1)  # The first is 0.
+        self._traits = stats.norm.ppf(sequence.random(self.size).T)
 
 
 def size_experiments(
@@ -65,18 +74,18 @@ class _Pilot:
         )
         self._immediate = ImmediateEffect(planted.size, len(experiment.arms))
 
-    def play(self, period: Period) -> None:
+    def play(self, period: PlantedPeriod) -> None:
         arms = self._policy.choose(period)
         responses = period.under(arms)
         self._immediate.add(period.present, arms, self._policy.probabilities(period), responses)
         self._policy.learn(period, arms, responses)
-        number, outcomes = self._planted.logged(period)
+        number, outcomes = period.number_in_log, period.outcomes_in_log
         for group, in_group in enumerate([responses, *period.responses]):
             self._activity.add(number, period.present + group * self._planted.size, in_group, outcomes)
 
     def sizes(self, holdout: float) -> Sizes:
         experiment, recording = self._policy.experiment, self._planted.recording
-        judgement = judge(self._activity, len(experiment.arms), experiment.sign, recording.periods[-1].number)
+        judgement = judge(self._activity, len(experiment.arms), experiment.sign, recording.period_numbers[-1])
 
         def is_enough(share: float) -> bool:
             needed = judgement.individuals_needed(share)
