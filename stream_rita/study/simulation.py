@@ -56,12 +56,18 @@ class Simulator:
         arms: Ints = self.shard.population["arm"].take(rows)
         return arms
 
-    def send(self, rows: Ints, values: Floats) -> None:
-        """Outcomes for the open period. Those outside `range` are left out, as the worker rejects them."""
+    def send(self, rows: Ints, values: Floats, repeats: Ints | None = None) -> None:
+        """Outcomes for the open period. Those outside `range` are left out, as the worker rejects them.
+
+        With `repeats`, each value counts as that many equal outcomes. That does not suit the measure `level`.
+        """
         shard = self.shard
         if shard.experiment.range is not None:
             valid = (values >= shard.experiment.range[0]) & (values <= shard.experiment.range[1])
-            rows, values = rows[valid], values[valid]
+            rows, values, repeats = rows[valid], values[valid], None if repeats is None else repeats[valid]
+        if repeats is not None:  # The core keeps only a total and a count, so nothing need be repeated.
+            values = values * repeats
+            np.add.at(shard.population["count"], rows, (repeats - 1).astype(np.uint32))
         if len(rows):
             times_s = np.full(len(rows), (shard.timeline.period - 0.5) * PERIOD_S)
             credit(shard.population, shard.timeline, rows, values, times_s, None)
@@ -122,16 +128,16 @@ class CorePolicy(System):
         return probabilities
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
-        rows, values = period.present, responses
+        rows = period.present
         if self._levels is not None:
             self._levels[rows] += responses
-            values = self._levels[rows]
-        elif period.outcomes is not None:
-            # The core keeps only a total and a count, so equal outcomes stand in for the single ones.
+            self.simulator.send(rows, self._levels[rows])
+        elif period.outcomes is None:
+            self.simulator.send(rows, responses)
+        else:
             outcomes = period.outcomes_under(arms)
             each = responses if self.experiment.measure == "mean" else responses / outcomes
-            rows, values = rows.repeat(outcomes), each.repeat(outcomes)
-        self.simulator.send(rows, values)
+            self.simulator.send(rows, each, outcomes)
         self.closed = self.simulator.close()
 
 

@@ -94,6 +94,12 @@ def test_the_shard_counts_every_outcome(measure):
     assert np.array_equal(step.shard.population["lifetime_count"][:200], counts)
 
 
+def test_a_response_outside_the_range_adds_no_outcomes():
+    world = FLAT.but(individuals=50, periods=1, practice=5, noise_sd=1)
+    (step,) = steps(Realisation(world, 0), experiment_for(world, range=(0, 9)))
+    assert np.array_equal(step.shard.population["lifetime_count"][:50], step.outcomes * (step.responses >= 0))
+
+
 def test_each_system_has_a_history_of_its_own():
     world = BEHAVING_WORLDS["switch-doubles-dropout"].but(individuals=300, periods=10)
     alone, beside = (

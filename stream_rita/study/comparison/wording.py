@@ -27,7 +27,7 @@ def against_a_trial(policy: str, result: SystemResult, seeds: int) -> str:
 
 @dataclass(frozen=True)
 class _Rival:
-    """The single arm that is best on one figure, and how the policy stands against it."""
+    """The single arm that is best on one figure, and how the policy compares with it."""
 
     arm: str
     side: int  # 1 if the policy is clearly ahead, -1 if it is clearly behind, and otherwise 0.
@@ -51,8 +51,8 @@ def against_single_arms(experiment: Experiment, policy: Figures, arms: Mapping[s
     sentences = [f"On {figure}, {name} {place} the best single arm, {score.arm}: {score.values}."]
     if (responses := rival("responses", 1)).side < 0:
         sentences = [
-            f"{name} drives individuals away: their responses number {responses.values} on {responses.arm}.",
-            f"That can flatter its {figure}, which is {score.values} on {score.arm}.",
+            f"{name} drives individuals away: active periods are {responses.values} on {responses.arm}.",
+            f"Its {figure} is {score.values} on {score.arm}, and losing individuals can flatter that.",
         ]
     if (skill := rival("skill", experiment.sign)).side < 0:
         sentences.append(f"It teaches less than {skill.arm}: a skill of {skill.values}.")
