@@ -1,6 +1,6 @@
-"""Measures how often the report's intervals cover the truth, and how often they detect a real gain.
+"""Measures how often the report's verdict is wrong, and how often its intervals cover the truth.
 
-    python benchmarks/coverage.py [--runs 1000] [STUDY ...]
+    python benchmarks/coverage.py [--runs 500] [STUDY ...]
 
 Every run is seeded and goes through the worker's own core, so the figures do not depend on the machine.
 """
@@ -8,17 +8,22 @@ Every run is seeded and goes through the worker's own core, so the figures do no
 import argparse
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from stream_rita.core import draws
-from stream_rita.core.draws import CERTAIN
-from stream_rita.core.estimates.estimates import POLICY, Interval, against_holdout, arm_effects
-from stream_rita.study.simulation import Simulator, experiment_for
-from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation, World
+from stream_rita.core.estimates.activity import POLICY, Activity
+from stream_rita.core.estimates.arms import arm_effects
+from stream_rita.core.estimates.immediate import ImmediateEffect
+from stream_rita.core.estimates.intervals import Estimate, Interval
+from stream_rita.core.estimates.verdict import Judgement, between_arms, judge
+from stream_rita.core.settings import Experiment
+from stream_rita.study.baselines import SingleArm
+from stream_rita.study.simulation import CorePolicy, Turn, experiment_for, turns
+from stream_rita.study.worlds import BEHAVING_WORLDS, PAPER_WORLDS, Effect, Realisation, World
 
 REFERENCE_SEED = 10**9
 
@@ -26,126 +31,173 @@ REFERENCE_SEED = 10**9
 @dataclass(frozen=True)
 class Study:
     world: World
-    holdout: float = 0.2
-    leaving: tuple[float, float] = (0, 0)  # After a period on each arm; doubled by a response under 0.5.
-    keenness_sd: float = 0  # Of the log of an individual's chance to respond, which skews the totals.
+    settings: dict[str, object] = field(default_factory=dict)
+    zero_on_delivery: bool = False  # Whether the app sends a 0 each period for everyone who is absent.
+
+    @property
+    def experiment(self) -> Experiment:
+        return experiment_for(self.world, **{"holdout": 0.1, **self.settings})
+
+    def but(self, **changes) -> "Study":
+        return replace(self, world=self.world.but(**changes))
 
 
-_ALIKE = World(arms={"A": Effect(mean=0.7), "B": Effect(mean=0.7)}, ability_sd=0.4, noise_sd=1)
-STUDIES = {
-    "no-effect": Study(_ALIKE.but(presence=0.7, late_joiners=0.3)),
-    "known-effect": Study(PAPER_WORLDS[1].but(noise_sd=0.5)),
-    "attrition": Study(PAPER_WORLDS[2], leaving=(0.005, 0.03)),
-    "rita-logs": Study(World(arms={"A": Effect(mean=0.7, sd=0.4), "B": Effect(mean=0.7, sd=0.1)})),
-    "skewed": Study(_ALIKE.but(individuals=500), keenness_sd=1.5),
+_ERRORS = {"measure": "sum", "goal": "minimize"}
+_ALIKE = {"A": Effect(mean=0.7), "B": Effect(mean=0.7)}
+# In these the policy does not help, so every "helped" is false.
+NO_HELP = {
+    "no-effect": Study(BEHAVING_WORLDS["no-effect"]),
+    "switch-loses-weak": Study(BEHAVING_WORLDS["switch-loses-weak"]),
+    "switch-doubles-dropout": Study(BEHAVING_WORLDS["switch-doubles-dropout"], _ERRORS),
+    "zero-on-delivery": Study(BEHAVING_WORLDS["switch-doubles-dropout"], _ERRORS, zero_on_delivery=True),
+    "switch-adds-practice": Study(BEHAVING_WORLDS["switch-adds-practice"]),
+    "more-but-worse": Study(BEHAVING_WORLDS["more-but-worse"]),
+    "harder-teaches-more": Study(BEHAVING_WORLDS["harder-teaches-more"], {"policy": "pooled"}),
+    "adaptive-difficulty": Study(BEHAVING_WORLDS["adaptive-difficulty"], {"measure": "level"}),
+    "small-and-skewed": Study(
+        World(arms=_ALIKE, individuals=500, ability_sd=0.4, noise_sd=1, practice=5, practice_sd=1.5),
+        {"measure": "sum", "holdout": 0.2},
+    ),
 }
-POWER = Study(PAPER_WORLDS[4].but(individuals=10_000), holdout=0.1)
+HELP = {
+    "short-lives": Study(BEHAVING_WORLDS["short-lives"]),
+    "world-4": Study(PAPER_WORLDS[4].but(individuals=1000), {"measure": "level", "holdout": 0.2}),
+}
+STUDIES = NO_HELP | HELP
+
+
+class ZeroOnDelivery(CorePolicy):
+    """The policy in an app that also sends a 0 for everyone who is absent."""
+
+    def learn(self, period, arms, responses) -> None:
+        absent = np.ones(period.joining.stop, bool)
+        absent[period.present] = False
+        self.simulator.send(np.flatnonzero(absent), np.zeros(np.count_nonzero(absent)))
+        super().learn(period, arms, responses)
 
 
 class Run:
-    """One experiment under RITA, or with everyone on the arm `fixed`."""
+    """One experiment, whose published decisions are summed as the report sums them."""
 
-    def __init__(self, study: Study, seed: int, fixed: int | None = None) -> None:
-        self.study, self.fixed, self.realisation = study, fixed, Realisation(study.world, seed)
-        self.simulator = Simulator(experiment_for(study.world, holdout=study.holdout))
-        size, seeds = self.realisation.size, draws.seeds_of("simulation", self.realisation.names)
-        self.groups = np.where(
-            draws.held_out(seeds, study.holdout), draws.first_arms(seeds, 2), np.int64(POLICY)
+    def __init__(self, study: Study, seed: int) -> None:
+        realisation, self.experiment = Realisation(study.world, seed), study.experiment
+        self._policy = (ZeroOnDelivery if study.zero_on_delivery else CorePolicy)(
+            realisation, self.experiment
         )
-        self.weights, self.sums, self.plain_weights, self.plain_sums = np.zeros((4, size, 2))
-        self.true_effects = []  # The sum and the count of B less A, over each period's responses.
+        size, seeds = realisation.size, draws.seeds_of(self.experiment.salt, realisation.names)
+        held_out = draws.held_out(seeds, self.experiment.holdout)
+        groups = np.where(held_out, draws.first_arms(seeds, 2), np.int64(POLICY))
+        self.activity = Activity(self.experiment.measure, groups, np.full(size, study.world.periods + 1))
+        self.immediate = ImmediateEffect(size, 2)
+        self.weights, self.sums = np.zeros((2, size, 2))
+        self._true_gains, self._drawn = np.zeros(2), np.zeros(size)
 
-    def looks(self, weigh: bool = True) -> Iterator[np.ndarray]:
-        """After each period, the lifetime totals of those enrolled."""
-        study, shard, size = self.study, self.simulator.shard, self.realisation.size
-        random, here = self.realisation.random("habits"), np.ones(size, bool)
-        keenness = np.exp(random.normal(-2, study.keenness_sd, size)) if study.keenness_sd else 1
-        for period in self.realisation.periods():
-            if period.joining:
-                shard.enroll(self.realisation.names[period.joining.start : period.joining.stop])
-            comes, leaves = random.random((2, size))
-            at = np.flatnonzero((here & (comes < keenness))[period.present])
-            rows = period.present[at]
-            arms = self.simulator.arms(rows) if self.fixed is None else np.full(len(rows), self.fixed)
-            responses = period.responses[arms, at]
-            here[rows] = leaves[rows] >= np.take(study.leaving, arms) * (1 + (responses < 0.5))
-            if weigh:
-                drawn = self.groups[rows] == POLICY
-                self._weigh(rows[drawn], arms[drawn], responses[drawn])
-                effects = (period.expected[1] - period.expected[0])[at[drawn]]
-                self.true_effects.append((effects.sum(), len(effects)))
-            self.simulator.send(rows, responses)
-            self.simulator.close()
-            yield shard.population["lifetime_total"][: shard.population.size]
+    @property
+    def true_immediate(self) -> np.ndarray:
+        """The policy's immediate effect against each arm, in the responses so far."""
+        return self._true_gains / self._drawn.sum()
 
-    def _weigh(self, rows: np.ndarray, arms: np.ndarray, responses: np.ndarray) -> None:
-        weights = CERTAIN / self.simulator.shard.population["ppm"][rows, arms]
-        self.weights[rows, arms] += weights
-        self.sums[rows, arms] += weights * responses
-        self.plain_weights[rows, arms] += 1
-        self.plain_sums[rows, arms] += responses
+    def looks(self) -> Iterator[tuple[int, Judgement]]:
+        for turn in turns(self._policy):
+            self._add(turn)
+            yield turn.period.number, judge(self.activity, 2, self.experiment.sign, turn.period.number)
+
+    def arm_difference(self) -> Interval | None:
+        effects = arm_effects(self._drawn, self.weights, self.sums)
+        return effects and effects.contrasts[0].normalised_difference
+
+    def _add(self, turn: Turn) -> None:
+        period, decisions = turn.period, self._policy.closed.decisions
+        self.activity.joined[period.joining.start : period.joining.stop] = period.number
+        if not decisions:
+            return
+        who = np.concatenate([part.rows for part in decisions])
+        arms, ppm, responses, outcomes = (
+            np.concatenate([getattr(part.previous, name) for part in decisions])
+            for name in ("arms", "ppm", "responses", "outcomes")
+        )
+        self.activity.add(period.number, who, responses, outcomes)
+        drawn = self.activity.groups[who] == POLICY
+        who, arms, probabilities, responses = who[drawn], arms[drawn], ppm[drawn] / 1e6, responses[drawn]
+        self.immediate.add(who, arms, probabilities, responses)
+        self.weights[who, arms] += 1 / probabilities
+        self.sums[who, arms] += responses / probabilities
+        self._drawn[who] += 1
+        gains = period.expected.take(period.cells(turn.arms)) - period.expected
+        self._true_gains += gains[:, self.activity.groups[period.present] == POLICY].sum(axis=1)
 
 
-def truth(study: Study, individuals: int) -> tuple[np.ndarray, float]:
-    """The policy's gain over each arm at each look, and B less A, with no estimator and no holdout.
+def truth(study: Study, individuals: int) -> np.ndarray:
+    """What the policy optimises at each look, with a column for the policy and one for each arm.
 
-    One large population lives three times, on the same noise: under RITA, all on A, and all on B.
+    One large population lives three times on the same noise, with no holdout and no estimator.
     """
-    large = Study(study.world.but(individuals=individuals), 0, study.leaving, study.keenness_sd)
-    runs = [Run(large, REFERENCE_SEED, fixed) for fixed in (None, 0, 1)]
-    means = np.array([[totals.mean() for totals in run.looks(run.fixed is None)] for run in runs])
-    effects, count = np.sum(runs[0].true_effects, axis=0)
-    return (means[0] - means[1:]).T, effects / count
+    realisation = Realisation(study.world.but(individuals=individuals), REFERENCE_SEED)
+    experiment = study.experiment.model_copy(update={"holdout": 0})
+    policy = (ZeroOnDelivery if study.zero_on_delivery else CorePolicy)(realisation, experiment)
+    columns = []
+    for system in (policy, *(SingleArm(arm, realisation, experiment) for arm in range(2))):
+        rows = [
+            (turn.responses.sum(), len(turn.responses), turn.period.joining.stop) for turn in turns(system)
+        ]
+        totals, responses, enrolled = np.transpose(rows)
+        columns.append(totals.cumsum() / (responses.cumsum() if experiment.measure == "mean" else enrolled))
+    return np.transpose(columns)
 
 
-def _covers(interval: Interval | None, true: float) -> bool:
+def _covers(estimate: Estimate | None, z: float, true: float) -> bool:
+    """An interval that is withheld is not a miss."""
+    interval = estimate and estimate.interval(z)
     return interval is None or bool(interval.low <= true <= interval.high)
 
 
-def coverage(study: Study, seeds, reference_individuals: int = 100_000) -> dict[str, float]:
-    """Shares of the runs. An interval that is withheld is not a miss, so `withheld` counts those looks."""
-    gains, effect = truth(study, reference_individuals)
-    counts, runs = Counter(), 0
-    for seed in seeds:
-        run, covered, runs = Run(study, seed), True, runs + 1
-        for period, totals in enumerate(run.looks(), 1):
-            intervals = against_holdout(totals, run.groups[: len(totals)], 2, period)
-            covered &= all(map(_covers, intervals, gains[period - 1]))
-            counts["withheld"] += (None in intervals) / study.world.periods
-        counts["holdout"] += covered
-        responses = run.plain_weights.sum(axis=1)
-        weighted = arm_effects(responses, run.weights, run.sums).contrasts[0]
-        unweighted = arm_effects(responses, run.plain_weights, run.plain_sums).contrasts[0]
-        counts["difference"] += _covers(weighted.difference, effect)
-        counts["normalised"] += _covers(weighted.normalised_difference, effect)
-        counts["unweighted"] += _covers(unweighted.normalised_difference, effect)
-    return {name: count / runs for name, count in counts.items()}
+def _one_run(study: Study, seed: int, true: np.ndarray) -> dict[str, float]:
+    run = Run(study, seed)
+    found = {"helped at any look": False, "holdout": True, "between arms": True, "immediate": True}
+    withheld = 0
+    for period, judgement in run.looks():
+        policy, *arms = true[period - 1]
+        z, withheld = judgement.z, withheld + (None in judgement.comparisons)
+        found["helped at any look"] |= judgement.helped is True
+        for arm, (comparison, effect) in enumerate(
+            zip(judgement.comparisons, run.immediate.estimates(), strict=True)
+        ):
+            found["holdout"] &= _covers(comparison and comparison.optimised, z, policy - arms[arm])
+            found["immediate"] &= _covers(effect, z, run.true_immediate[arm])
+        pairs, z = between_arms(judgement)
+        for (first, second), comparison in pairs.items():
+            found["between arms"] &= _covers(
+                comparison and comparison.optimised, z, arms[first] - arms[second]
+            )
+    difference, true_difference = run.arm_difference(), run.true_immediate[0] - run.true_immediate[1]
+    return found | {
+        "arms within a period": difference is None or difference.low <= true_difference <= difference.high,
+        "helped in the end": judgement.helped is True,
+        "worse in the end": judgement.helped is False,
+        "looks withheld": withheld / study.world.periods,
+    }
 
 
-def power(study: Study, seeds) -> dict[str, float]:
-    """The share of runs in which the policy beats both arms at the look after these periods."""
-    counts, runs = Counter(), 0
+def measure(study: Study, seeds, reference_individuals: int = 400_000) -> dict[str, float]:
+    """Shares of the runs. A run counts as covered only if its intervals for both arms hold at every look."""
+    true, counts, runs = truth(study, reference_individuals), Counter(), 0
     for seed in seeds:
-        run, runs = Run(study, seed), runs + 1
-        for period, totals in enumerate(run.looks(weigh=False), 1):
-            if period in (5, 10, study.world.periods):
-                intervals = against_holdout(totals, run.groups, 2, period)
-                counts[f"period {period}"] += all(interval.side() == 1 for interval in intervals)
+        counts.update({name: float(value) for name, value in _one_run(study, seed, true).items()})
+        runs += 1
     return {name: count / runs for name, count in counts.items()}
 
 
 def main() -> None:
-    names = [*STUDIES, "power"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"some of {', '.join(names)}")
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"some of {', '.join(STUDIES)}")
+    parser.add_argument("--runs", type=int, default=500)
     arguments = parser.parse_args()
-    if not set(arguments.studies) <= set(names) or arguments.runs < 1:
-        parser.error(f"give at least one run, and studies among {', '.join(names)}")
-    for name in arguments.studies or names:
+    if not set(arguments.studies) <= set(STUDIES) or arguments.runs < 1:
+        parser.error(f"give at least one run, and studies among {', '.join(STUDIES)}")
+    for name in arguments.studies or STUDIES:
         seeds = track(range(arguments.runs), name, console=Console(stderr=True), transient=True)
-        shares = power(POWER, seeds) if name == "power" else coverage(STUDIES[name], seeds)
-        print(f"{name:13}", ", ".join(f"{label} {share:.1%}" for label, share in shares.items()), flush=True)
+        shares = measure(STUDIES[name], seeds)
+        print(f"{name:22}", ", ".join(f"{label} {share:.1%}" for label, share in shares.items()), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 from scipy import special
@@ -13,9 +12,16 @@ from stream_rita.core.arrays import Ints
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, retained_from
 from stream_rita.core.estimates.immediate import ImmediateEffect, contradicts
-from stream_rita.core.estimates.intervals import Estimate, Interval, critical_value
+from stream_rita.core.estimates.intervals import Estimate, Interval
 from stream_rita.core.estimates.power import periods_needed
-from stream_rita.core.estimates.verdict import Judgement, Result, compare, judge, result_of, took_part_less
+from stream_rita.core.estimates.verdict import (
+    Judgement,
+    Result,
+    between_arms,
+    judge,
+    result_of,
+    took_part_less,
+)
 from stream_rita.core.settings import Experiment
 
 
@@ -119,7 +125,7 @@ def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list
             _versus(None, arm, comparison, judgement.z)
             for arm, comparison in zip(held_out, judgement.comparisons, strict=False)
         ],
-        between=_between(judgement, settings, period) if held_out else [],
+        between=_between(judgement, arms) if held_out else [],
         outlook=_outlook(judgement, settings, activity.joined, period, halfway) if held_out else None,
     )
     effects = zip(arms, immediate.estimates(), judgement.comparisons, strict=True)
@@ -164,17 +170,9 @@ def _versus(first: str | None, second: str, comparison: Comparison | None, z: fl
     )
 
 
-def _between(judgement: Judgement, settings: Experiment, period: int) -> list[Versus]:
-    arms, groups = settings.arms, judgement.groups
-    pairs = list(combinations(range(len(arms)), 2))
-    z = critical_value(period, 2 * len(pairs))  # Either arm of a pair could wrongly come out ahead.
-    found = []
-    for first, second in pairs:
-        comparison = compare(groups[first], groups[second], settings.measure, settings.sign)
-        if comparison and comparison.gain.value < 0:
-            first, second, comparison = second, first, comparison.reversed()
-        found.append(_versus(arms[first], arms[second], comparison, z))
-    return found
+def _between(judgement: Judgement, arms: tuple[str, ...]) -> list[Versus]:
+    pairs, z = between_arms(judgement)
+    return [_versus(arms[first], arms[second], each, z) for (first, second), each in pairs.items()]
 
 
 def _immediate(arm: str, effect: Estimate | None, comparison: Comparison | None, z: float) -> Immediate:

@@ -10,7 +10,7 @@ from stream_rita.core.estimates.verdict import Result
 from stream_rita.core.settings import Experiment
 from stream_rita.core.words import counted_noun
 
-_OUT_OF_REACH = 100  # Times the present number of individuals.
+_OUT_OF_REACH = 30  # Past this multiple of today's individuals, the number needed is mostly noise.
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,11 @@ def _obstacle(holdout: Holdout, name: str) -> str:
         )
     if behind := arms(Result.took_part_more):
         return f"its {name} is worse than on {behind}, but it kept more people, which could explain that"
-    if ahead := arms(Result.may_have_left):
-        return f"its {name} is better than on {ahead}, but people taking part less could still explain that"
-    although = f", although it beats everyone on {beaten}" if (beaten := arms(Result.better)) else ""
-    return f"its difference from everyone on {arms(Result.unclear)} is within the margin of error{although}"
+    if level := arms(Result.unclear):
+        although = f", although it beats everyone on {beaten}" if (beaten := arms(Result.better)) else ""
+        return f"its difference from everyone on {level} is within the margin of error{although}"
+    ahead = arms(Result.may_have_left)
+    return f"its {name} is better than on {ahead}, but people taking part less could still explain that"
 
 
 def _differences(against: list[Versus], holdout: Holdout, settings: Experiment) -> str:
@@ -128,12 +129,12 @@ def _differences(against: list[Versus], holdout: Holdout, settings: Experiment) 
 
 def _gap(gap: Interval, other: str) -> str:
     """Such as "0.2 lower than on A (95% interval 0.1 to 0.3)"."""
-    direction = 1 if gap.estimate >= 0 else -1
-    low, high = sorted((gap.low * direction, gap.high * direction))
-    return (
-        f"{number(abs(gap.estimate))} {'higher' if direction > 0 else 'lower'} than {other} "
-        f"(95% interval {number(low)} to {number(high)})"
-    )
+    same, opposite = ("higher", "lower") if gap.estimate >= 0 else ("lower", "higher")
+    near, far = (gap.low, gap.high) if gap.estimate >= 0 else (-gap.high, -gap.low)
+    reach = f"{number(near)} to {number(far)}"
+    if near < 0:
+        reach = f"{number(-near)} {opposite} to {number(far)} {same}"
+    return f"{number(abs(gap.estimate))} {same} than {other} (95% interval {reach})"
 
 
 def _listed(items: list[str]) -> str:
@@ -148,14 +149,20 @@ def _outlook(holdout: Holdout, ended: bool) -> str | None:
         return None
     enrolled = sum(group.individuals for group in holdout.groups)
     if outlook.helped is not None and outlook.more_individuals > _OUT_OF_REACH * enrolled:
-        return f"The difference looks too small to show, even with {_OUT_OF_REACH} times as many individuals."
+        return (
+            "The estimates are too uncertain to say what a verdict would take. About "
+            f"{_roughly(3 * enrolled):,} more individuals would halve the margin of error."
+        )
     more = counted_noun(_roughly(outlook.more_individuals), "more individual")
     takes = f"would {'have taken' if ended else 'take'} about {more}"
     if outlook.helped is None:
         text = f"A first comparison {takes}."
     else:
         verdict = "helped" if outlook.helped else "did worse"
-        text = f"If the difference is as large as it looks, showing that the policy {verdict} {takes}."
+        text = (
+            f"There may be no real difference. If it is as large as it looks, showing that the policy "
+            f"{verdict} {takes}."
+        )
     if ended:
         return text
     if outlook.more_periods is None:
@@ -180,15 +187,11 @@ def _participation(holdout: Holdout) -> str | None:
     if not any(each.low or each.high for each in changes.values()):
         return "People took part in as many periods under the policy as on any one arm."
     margin = f"95% interval {change.low:+z.1%} to {change.high:+z.1%}"
-    if not change.side():
-        return (
-            f"No fall shows: the periods in which people took part differ by {change.estimate:+z.1%} from "
-            f"those on {arm}, the arm with the most ({margin})."
-        )
-    return (
+    text = (
         f"People took part in {abs(change.estimate):.1%} {'more' if change.estimate > 0 else 'fewer'} "
         f"periods under the policy than on {arm}, the arm with the most ({margin})."
     )
+    return text if change.side() else f"{text} That is within the margin of error."
 
 
 def _volume(holdout: Holdout, settings: Experiment) -> list[str]:
@@ -225,14 +228,18 @@ def _immediate(effects: list[Immediate], settings: Experiment) -> str | None:
 
 
 def _contradictions(effects: list[Immediate], holdout: Holdout) -> list[str]:
-    lasting = {versus.arm: versus.score for versus in holdout.versus}
-    return [
-        f"The holdout contradicts the immediate effect against {each.arm}: a response differs by "
-        f"{number(score.estimate, '+')} from the holdout's, and by {number(each.effect.estimate, '+')} "
-        "within a period. An arm or a switch seems to affect later periods, so trust the holdout."
-        for each in effects
-        if each.contradicted and each.effect and (score := lasting.get(each.arm))
-    ]
+    caveats = []
+    for each, versus in zip(effects, holdout.versus, strict=False):
+        if each.contradicted and each.effect and versus.score:
+            cause = "An arm or a switch seems to affect later periods, which only the holdout shows."
+            if versus.participation and versus.participation.side():
+                cause = "Participation differs too, so the gap may come from who stayed."
+            caveats.append(
+                f"The holdout contradicts the immediate effect against {each.arm}: the policy's responses "
+                f"differ by {number(versus.score.estimate, '+')} in the long run, and by "
+                f"{number(each.effect.estimate, '+')} within a period. {cause}"
+            )
+    return caveats
 
 
 def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
@@ -246,7 +253,7 @@ def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
     pair, gap = min(
         (each for each in gaps if each[0].holdout_arm == leader), key=lambda each: abs(each[1].estimate)
     )
-    standing = {
+    position = {
         Result.better: "is ahead",
         Result.unclear: "leads, but within the margin of error",
         Result.may_have_left: "leads, but perhaps only because people took part less",
@@ -254,7 +261,7 @@ def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
     }[pair.result]
     other = f"on {pair.arm}{', the next best' if len(settings.arms) > 2 else ''}"
     lasting = (
-        f"Among those kept on one arm, {leader} {standing}: its {optimised_name(settings)} is "
+        f"Among those kept on one arm, {leader} {position}: its {optimised_name(settings)} is "
         f"{_gap(gap, other)}."
     )
     if not arms.contrasts:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.estimates.activity import Activity
 from stream_rita.core.estimates.intervals import FEWEST, ROUNDING, Estimate, Interval, Noise
 
@@ -47,57 +47,62 @@ class _Figure:
 
     def estimate(self, offset: float = 0) -> Estimate:
         noises = (Noise.of(*member, self.magnitude) for member in self.influences.items())
-        return Estimate(self.value + offset, tuple(noises))
+        value = self.value + offset
+        return Estimate(value if abs(value) > ROUNDING * self.magnitude else 0.0, tuple(noises))
 
 
+@dataclass(frozen=True, eq=False)
 class Group:
-    """One group's means per individual, corrected for when its members joined."""
+    """One randomised group at one look. Indexing it gives the adjusted mean of one of `Activity`'s sums."""
 
-    def __init__(self, number: int, sums: dict[str, Floats], adjusted: dict[str, Floats], stayed: Mask):
-        self.size, self.stayed, self._sums = len(stayed), int(stayed.sum()), sums
-        self._means = {
-            name: _Figure(float(values.mean()), {number: values}, float(np.abs(sums[name]).max()))
-            for name, values in adjusted.items()
-            if self.size
-        }
-        self.took_part = int(np.count_nonzero(sums["active"]))
+    number: int
+    measure: str
+    sign: int  # 1 where more is better, and -1 where less is.
+    sums: dict[str, Floats]  # With an entry for each member.
+    adjusted: dict[str, Floats]  # The same, corrected for when they joined.
+    stayed: int
 
     def __getitem__(self, name: str) -> _Figure:
-        return self._means[name]
+        values = self.adjusted[name]
+        return _Figure(float(values.mean()), {self.number: values}, float(np.abs(self.sums[name]).max()))
 
     @property
+    def size(self) -> int:
+        return len(self.sums["total"])
+
+    @cached_property
+    def took_part(self) -> int:
+        return int(np.count_nonzero(self.sums["active"]))
+
+    @cached_property
     def comparable(self) -> bool:
-        return self.took_part >= FEWEST and min(self[name].value for name in ("active", "responses")) > 0
+        counts = ("active", "responses", "outcomes")
+        return self.took_part >= FEWEST and all(self.adjusted[name].sum() > 0 for name in counts)
 
     @cached_property
     def score(self) -> _Figure:
         return self["response_total"].over(self["responses"])
 
-    def varies(self, measure: str) -> bool:
+    @cached_property
+    def varies(self) -> bool:
         """Whether its members differ in what the policy optimises."""
-        sums = self._sums
-        values = self._scores("responses")[0] if measure == "mean" else sums["total"]
+        values = self._own_scores()[0] if self.measure == "mean" else self.sums["total"]
         return bool(np.ptp(values) > ROUNDING * np.abs(values).max())
 
-    def poor_score(self, sign: int) -> float:
-        """A poor individual's mean response, times `sign`."""
-        scores, weights = self._scores("active")
-        mean = np.average(scores, weights=weights)
-        unit = float(np.abs(scores - mean).max()) or 1.0
-        sd = unit * math.sqrt(np.average(((scores - mean) / unit) ** 2, weights=weights))
-        return float(sign * mean - _LEAVERS_SDS * sd)
+    def score_spread(self) -> tuple[float, float]:
+        """The mean and SD of its members' own mean responses, weighted by their active periods."""
+        scores, weights = self._own_scores()
+        mean = float(np.average(scores, weights=weights))
+        return mean, math.sqrt(np.average((scores - mean) ** 2, weights=weights))
 
-    def _scores(self, periods: str) -> tuple[Floats, Floats]:
-        weights = self._sums[periods]
-        return self._sums["response_total"][weights > 0] / weights[weights > 0], weights[weights > 0]
+    def _own_scores(self) -> tuple[Floats, Floats]:
+        active = self.sums["active"]
+        return self.sums["response_total"][active > 0] / active[active > 0], active[active > 0]
 
 
-def groups_of(
-    activity: Activity, period: int, numbers: list[int], among: Mask | None = None
-) -> dict[int, Group]:
-    """These groups at the look after `period`. `among` narrows them, by something known at enrolment."""
-    included = activity.joined <= period
-    rows = np.flatnonzero(included if among is None else included & among)
+def groups_of(activity: Activity, sign: int, period: int, numbers: list[int]) -> dict[int, Group]:
+    """These groups at the look after `period`, each with those who had joined by then."""
+    rows = np.flatnonzero(activity.joined <= period)
     strata = _strata(activity.joined[rows])
     sums = {name: getattr(activity, name)[rows] for name in _SUMS}
     adjusted = {name: _adjusted(values, strata) for name, values in sums.items()}
@@ -106,7 +111,7 @@ def groups_of(
     for number in numbers:
         members = np.flatnonzero(groups == number)
         own, own_adjusted = ({name: table[name][members] for name in _SUMS} for table in (sums, adjusted))
-        found[number] = Group(number, own, own_adjusted, stayed[members])
+        found[number] = Group(number, activity.measure, sign, own, own_adjusted, int(stayed[members].sum()))
     return found
 
 
@@ -130,11 +135,11 @@ def _adjusted(values: Floats, strata: Ints) -> Floats:
 class Comparison:
     """The first group less the second. Both must be `comparable`."""
 
-    def __init__(self, first: Group, second: Group, measure: str, sign: int) -> None:
-        self.first, self.second, self.measure, self.sign = first, second, measure, sign
+    def __init__(self, first: Group, second: Group) -> None:
+        self.first, self.second, self.measure, self.sign = first, second, first.measure, first.sign
 
     def reversed(self) -> "Comparison":
-        return Comparison(self.second, self.first, self.measure, self.sign)
+        return Comparison(self.second, self.first)
 
     def difference(self, name: str) -> Estimate:
         """In the mean per individual of one of `Activity`'s sums."""
@@ -174,13 +179,13 @@ class Comparison:
         a total, leaving cannot have helped, and there is nothing to guard against.
         """
         first, second, sign = self.first, self.second, self.sign
-        poor = second.poor_score(sign)
+        mean, sd = second.score_spread()
+        shortfall = _LEAVERS_SDS * sd
         if self.measure == "mean":
-            shortfall = sign * second["response_total"].value / second["responses"].value - poor
             missed = second["active"].over(first["active"])  # One more than the share that is missing.
-            guarded = first.score.plus(second.score, -1).plus(missed, -sign * abs(shortfall))
-            return [guarded.estimate(offset=sign * abs(shortfall)).times(sign)]
-        costs = {"active": -poor}
+            guarded = first.score.plus(second.score, -1).plus(missed, -sign * shortfall)
+            return [guarded.estimate(offset=sign * shortfall).times(sign)]
+        costs = {"active": shortfall - sign * mean}
         if self.measure == "sum":  # Fewer exercises also make fewer errors.
             costs["outcomes"] = -sign * second["total"].value / second["outcomes"].value
         return [

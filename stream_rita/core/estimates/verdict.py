@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import combinations
 
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, Group, groups_of
@@ -25,15 +26,15 @@ class Result(StrEnum):
     took_part_more = "took_part_more"  # It is behind, by no more than taking part more could explain.
 
 
-def compare(first: Group, second: Group, measure: str, sign: int) -> Comparison | None:
+def compare(first: Group, second: Group) -> Comparison | None:
     """None if either group is too small."""
-    return Comparison(first, second, measure, sign) if first.comparable and second.comparable else None
+    return Comparison(first, second) if first.comparable and second.comparable else None
 
 
 def result_of(comparison: Comparison | None, z: float) -> Result:
     if comparison is None:
         return Result.too_few
-    if not all(group.varies(comparison.measure) for group in (comparison.first, comparison.second)):
+    if not (comparison.first.varies and comparison.second.varies):
         return Result.no_variation
     side = comparison.gain.interval(z).side()
     if side > 0:
@@ -66,6 +67,7 @@ def _survives(comparison: Comparison, z: float) -> bool:
 class Judgement:
     """The policy against each holdout arm, at one look."""
 
+    period: int
     z: float
     groups: dict[int, Group]  # By POLICY, and by the number of each arm.
     comparisons: list[Comparison | None]  # This and `results` have an entry for each arm.
@@ -122,7 +124,20 @@ class Judgement:
 
 def judge(activity: Activity, arm_count: int, sign: int, period: int) -> Judgement:
     """The look after `period`. `sign` is 1 where more is better, and -1 where less is."""
-    groups = groups_of(activity, period, [POLICY, *range(arm_count)])
-    comparisons = [compare(groups[POLICY], groups[arm], activity.measure, sign) for arm in range(arm_count)]
+    groups = groups_of(activity, sign, period, [POLICY, *range(arm_count)])
+    comparisons = [compare(groups[POLICY], groups[arm]) for arm in range(arm_count)]
     z = critical_value(period, arm_count)
-    return Judgement(z, groups, comparisons, [result_of(comparison, z) for comparison in comparisons])
+    return Judgement(period, z, groups, comparisons, [result_of(comparison, z) for comparison in comparisons])
+
+
+def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison | None], float]:
+    """Each pair of holdout arms, with the one that is ahead first, and the z for their intervals."""
+    pairs: dict[tuple[int, int], Comparison | None] = {}
+    for first, second in combinations(range(len(judgement.results)), 2):
+        comparison = compare(judgement.groups[first], judgement.groups[second])
+        if comparison and comparison.gain.value < 0:
+            pairs[second, first] = comparison.reversed()
+        else:
+            pairs[first, second] = comparison
+    # Either arm of a pair could wrongly come out ahead.
+    return pairs, critical_value(judgement.period, 2 * len(pairs))

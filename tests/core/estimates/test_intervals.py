@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from stream_rita.core.estimates.intervals import Estimate, Noise, critical_value
+from stream_rita.core.estimates.power import individuals_needed, periods_needed
+
+
+def difference(first, second):
+    noises = (Noise.of(group, values, np.abs(values).max()) for group, values in enumerate((first, -second)))
+    return Estimate(first.mean() - second.mean(), tuple(noises))
+
+
+def test_a_random_walk_leaves_the_boundary_in_under_five_percent_of_runs():
+    periods = np.arange(1, 1001)
+    walks = np.random.default_rng(0).standard_normal((4000, 1000)).cumsum(axis=1) / np.sqrt(periods)
+    boundary = np.array([critical_value(period) for period in periods])
+    assert 0.02 < (np.abs(walks) > boundary).any(axis=1).mean() < 0.05
+    assert boundary[4:200].max() < 3.3
+    assert critical_value(9, 1) == critical_value(9, 2) < critical_value(9, 8)
+
+
+def test_without_skew_or_heavy_tails_the_interval_is_welchs():
+    half = np.random.default_rng(0).uniform(-1, 1, 220)
+    values = np.stack([half, -half], axis=1).ravel()
+    first, second = values[:400] + 1, values[400:] * 3
+    interval = difference(first, second).interval(3)
+    welch = stats.ttest_ind(first, second, equal_var=False).confidence_interval(1 - 2 * stats.norm.sf(3))
+    assert (interval.low, interval.high) == pytest.approx(welch)
+
+
+def test_a_long_tail_in_a_small_group_stretches_the_interval_on_that_side():
+    values = np.random.default_rng(0).lognormal(0, 1, 440)
+    estimate = difference(values[:400], values[400:])
+    interval, turned = estimate.interval(3), estimate.times(-1).interval(3)
+    assert interval.estimate - interval.low > 1.2 * (interval.high - interval.estimate)
+    assert (turned.low, turned.high) == pytest.approx((-interval.high, -interval.low))
+
+
+def test_the_size_needed_is_the_textbooks_and_counts_a_repeated_claim_once():
+    values = np.random.default_rng(0).standard_normal((3, 100_000))
+    values -= values.mean(axis=1, keepdims=True)
+    claim = difference(values[0] + 0.05, values[1])
+    textbook = (1 / 0.8 + 1 / 0.1) * ((3 + stats.norm.ppf(0.8)) / 0.05) ** 2
+    assert individuals_needed([claim], (0.8, 0.1), 3) == pytest.approx(textbook, rel=0.02)
+    assert individuals_needed([claim, claim], (0.8, 0.1), 3) == pytest.approx(textbook, rel=0.02)
+    assert (
+        individuals_needed([claim, difference(values[0] + 0.05, values[2])], (0.8, 0.1), 3) > 1.1 * textbook
+    )
+    assert individuals_needed([claim.times(-1)], (0.8, 0.1), 3) is None
+
+
+def test_more_periods_remove_only_the_noise_between_periods():
+    def error(period):
+        return np.sqrt(1 + 20 / period)
+
+    assert periods_needed(10, error(5) / error(10), (error(40.5) / error(10)) ** 2) == 41
+    assert periods_needed(10, error(5) / error(10), 0.3) is None
