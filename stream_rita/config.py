@@ -52,7 +52,7 @@ class RedisConfig(Table):
 
 
 class TopicsConfig(Table):
-    """How missing topics are created."""
+    """How missing topics are created, and how long those that hold ids keep their records."""
 
     partitions: int | None = Field(default=None, ge=1, le=4096)
     replication: int | None = Field(default=None, ge=1)
@@ -173,6 +173,8 @@ def read_toml(path: str | Path, option: str, if_missing: str) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         quotes = str(error).startswith("Invalid value") or any(q.encode() in content for q in _CURLY_QUOTES)
         remedy = "Text goes in straight double quotes." if quotes else "Correct it there."
+        if "\u00a0".encode() in content:
+            remedy = "Replace no-break spaces with ordinary ones."
         raise RitaError(f"{path} is not valid TOML: {error}. {remedy}") from None
 
 

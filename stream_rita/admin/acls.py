@@ -28,7 +28,8 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
     roles = {
         "worker": [
             *topics("outcomes", "Read", "DescribeConfigs"),
-            *topics("control journal", "Read", "Write", "DescribeConfigs"),
+            *topics("control journal snapshots", "Read", "Write", "Delete", "DescribeConfigs"),
+            *topics("history", "Write"),
             *topics("decisions periods rejected", "Write"),
             *groups("workers progress", "Read"),
             *reading,
@@ -36,9 +37,9 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
         ],
         "app": [*topics("outcomes", "Write"), *topics("decisions", "Read")],
         "operator": [
-            *topics("outcomes journal", "Read", "DescribeConfigs"),
+            *topics("outcomes journal snapshots", "Read", "DescribeConfigs"),
             *topics("control", "Read", "Write", "DescribeConfigs"),
-            *topics("decisions periods", "Read"),
+            *topics("decisions periods history", "Read"),
             *topics("rejected", "Describe"),
             *groups("workers", "Describe"),
             *reading,

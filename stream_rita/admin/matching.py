@@ -36,8 +36,10 @@ _subject_of = msgspec.json.Decoder(_Subject).decode
 class Matcher:
     """Each individual's records must come in order. Nothing is assumed of which partition holds them."""
 
-    def __init__(self, log: Log, topic: Topic, name: str, shards: int) -> None:
-        self._log, self._topic, self._name, self._shards = log, topic, name, shards
+    def __init__(self, log: Log, topic: Topic, name: str, begins: list[dict[int, int]]) -> None:
+        """`begins` has, for each shard, the offsets before which its records are not compared."""
+        self._log, self._topic, self._name, self._shards = log, topic, name, len(begins)
+        self._begins, self._from_snapshots = begins, any(begins)
         self._inbox = Inbox(log.reader(topic), {})
         self._owed: dict[str, list[_Owed]] = {}  # Recomputed and not yet found, by individual.
         self.owed_by = Counter[int]()  # How many, by shard.
@@ -49,7 +51,9 @@ class Matcher:
         """Call it before reading the journal, which then accounts for everything published until now."""
         self._due = self._ends()
         # A transaction's journal entries are its last records, so those still open have to end first.
-        last = {partition: max(end - 1, 0) for partition, end in self._due.items()}
+        last = {
+            partition: max(end - 1, self._inbox.read_to[partition]) for partition, end in self._due.items()
+        }
         for _ in read_batches(self._log, self._topic, last, self._due):
             yield
 
@@ -113,6 +117,10 @@ class Matcher:
                 subject = _subject_of(value)
             except ValueError:
                 return count
+            if self._from_snapshots and records.offsets[count] < self._begins[self._shard_of(subject)].get(
+                partition, 0
+            ):
+                continue
             owed = self._owed.get(subject.individual)
             if owed and owed[0].value == value:
                 self.owed_by[owed.pop(0).shard] -= 1
@@ -129,8 +137,10 @@ class Matcher:
 
     def _ends(self) -> dict[int, int]:
         partitions = range(self._log.describe()[self._topic].partitions)
-        for partition in partitions[len(self._inbox.read_to) :]:
-            self._inbox.follow(partition, 0)
+        for partition, start in self._log.starts(self._topic, partitions[len(self._inbox.read_to) :]).items():
+            self._inbox.follow(
+                partition, max(start, min(begins.get(partition, 0) for begins in self._begins))
+            )
         return self._log.ends(self._topic, partitions)
 
     def _shard_of(self, subject: _Subject) -> int:

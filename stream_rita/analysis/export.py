@@ -66,7 +66,7 @@ def write_export(
     """Takes the records of `.decisions` in batches, each individual's in order."""
     timeline, first_periods = snapshot.state.timeline, dict[str, int]()
     for population in snapshot.populations:
-        columns = population.gather(("individual", "first_period"), population.where("present"))
+        columns = population.gather(("individual", "first_period"), population.everyone)
         first_periods.update(zip(*(column.tolist() for column in columns.values()), strict=True))
     individuals = (
         batch
@@ -141,7 +141,7 @@ def _unanswered(held: _Decision) -> object:
 
 
 def _individuals(population: Population, experiment: Experiment) -> Iterator[list[object]]:
-    arms, everyone = np.array(experiment.arms, object), population.where("present")
+    arms, everyone = np.array(experiment.arms, object), population.everyone
     for start in range(0, len(everyone), _CHUNK):
         rows = everyone[start : start + _CHUNK]
         seeds, last_periods = population["seed"][rows], population["last_period"][rows].tolist()

@@ -14,8 +14,9 @@ from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.commands import Forget
 from stream_rita.core.events.decoding import decode_events
-from stream_rita.core.formats.checkpoint import Header, restore
-from stream_rita.core.formats.journal import unpack
+from stream_rita.core.formats.checkpoint import restore
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.packing import unpack
 from stream_rita.core.records import Records, Topic
 from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.index import NO_ROW
@@ -61,7 +62,7 @@ def take_snapshot(
             time.sleep(_RETRY_S)
     for header, population in shards:
         rows = population.find(list(set(_forgotten_since(connection, header))))
-        population.wipe(rows[rows != NO_ROW].tolist())
+        population.remove(rows[rows != NO_ROW].tolist())
     state = shards[0][0].state
     return Snapshot(state, [population for _, population in shards], max(period - state.timeline.period, 0))
 

@@ -1,18 +1,18 @@
 """An experiment as the commands see it: its recorded settings, its state in Redis, a way to send to it."""
 
-from copy import copy
 from functools import cached_property
 
-from stream_rita.backends.inbox import read_batches, read_control
-from stream_rita.backends.kafka import KafkaLog, Sender, prepare_topics
+from stream_rita.backends.control import ControlFollower
+from stream_rita.backends.kafka import KafkaLog, Sender
 from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.kafka.topics import Topics
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.commands import Command
-from stream_rita.core.events.timeline import Timeline, timeline_of
-from stream_rita.core.formats.checkpoint import Header
+from stream_rita.core.events.commands import Command, Settings
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.formats.header import Header
 from stream_rita.core.settings import Experiment
 
 
@@ -28,7 +28,6 @@ class Connection:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._followed: tuple[Timeline, int] | None = None  # With the next offset of `.control`.
 
     @cached_property
     def log(self) -> KafkaLog:
@@ -43,10 +42,21 @@ class Connection:
         client, experiment = connect_redis(self.config), self.config.experiment
         return [RedisStore(client, experiment.name, shard) for shard in range(experiment.shards)]
 
+    @cached_property
+    def topics(self) -> Topics:
+        return Topics(self.log, self.config)
+
+    @cached_property
+    def _control(self) -> ControlFollower:
+        return ControlFollower(self.log, self.config.experiment, lambda: self.stores[0].inspect([])[0])
+
     def prepare(self) -> Timeline:
-        """Creates missing topics, and returns where the experiment stands."""
-        prepare_topics(self.log, self.config)
-        return self.timeline()
+        """Creates missing topics, mends their settings, and returns where the experiment stands."""
+        self.topics.create_missing()
+        found, timeline = self.topics.settings(), self.timeline()
+        self.topics.refuse_compacted(found)
+        self.topics.mend(found, timeline.recorded)
+        return timeline
 
     def timeline(self) -> Timeline:
         """Where the experiment stands once the workers have read all of `.control`."""
@@ -56,19 +66,13 @@ class Connection:
                 f"Kafka at {self.log.clients.servers} has no topic {missing[0]}. "
                 "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
             )
-        if self._followed and self._followed[0].recorded:
-            timeline, start = self._followed
-            end = self.log.ends("control", [0])[0]
-            for batch in read_batches(self.log, "control", {0: start}, {0: end}):
-                for record in batch.rows():
-                    timeline.accept(record)
-                    self._followed = timeline, record.offset + 1
-        else:
-            control = read_control(self.log)
-            timeline = timeline_of(control, self.config.experiment)
-            self._followed = timeline, control[-1].offset + 1 if control else 0
+        timeline = self._control.catch_up()
         refuse_fixed_changes(self.config.experiment, timeline.experiment)
-        return copy(timeline)
+        return timeline
+
+    def recorded(self) -> Settings | None:
+        """The latest settings on `.control`, without the checks of `timeline`."""
+        return self._control.catch_up().recorded
 
     def command(self, command: Command) -> None:
         self.sender.command(command.encode())

@@ -1,13 +1,12 @@
-"""Records that are read but not yet applied, and the ways to cut them."""
+"""Buffers the records of a topic, so that callers can take them up to an offset or a time."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 import numpy as np
 
 from stream_rita.backends.ports import Log, Reader
-from stream_rita.core.errors import RitaError
 from stream_rita.core.records import Record, Records, Topic
 
 WAIT_S = 0.01  # For a read that expects records. The consumer waits all of it unless a batch fills.
@@ -20,6 +19,11 @@ Taken = dict[int, Records]  # Only the partitions that gave any.
 
 
 class Inbox:
+    """Holds the records that a reader has fetched from each partition, until a caller takes them.
+
+    A partition that runs far ahead of what is taken is paused, which bounds the memory held.
+    """
+
     def __init__(self, reader: Reader, offsets: dict[int, int]) -> None:
         self._reader = reader
         self._held: dict[int, deque[Records]] = {}
@@ -64,11 +68,16 @@ class Inbox:
     def take_all(self, partitions: list[int] | None = None) -> Taken:
         return self.take(lambda p, records: len(records) if partitions is None or p in partitions else 0)
 
-    def take_through(self, timestamp_ms: int) -> Taken:
-        """Each partition's records, up to its first that is dated after this."""
+    def take_through(self, timestamp_ms: int, now_ms: int) -> Taken:
+        """Each partition's records, up to its first that is dated after this.
+
+        A record that its producer dated in the future says nothing of when it came, so it stops nothing.
+        """
 
         def cut(_: int, records: Records) -> int:
-            later = records.timestamps_ms > timestamp_ms
+            later = (records.timestamps_ms > timestamp_ms) & (
+                records.stamped | (records.timestamps_ms <= now_ms)
+            )
             return int(later.argmax()) if later.any() else len(records)
 
         return self.take(cut)
@@ -113,7 +122,9 @@ def _weight(records: Records) -> int:
     return sum(map(len, records.values.tolist())) + _RECORD_OVERHEAD_BYTES * len(records)
 
 
-def read_batches(log: Log, topic: Topic, starts: dict[int, int], ends: dict[int, int]) -> Iterator[Records]:
+def read_batches(
+    log: Log, topic: Topic, starts: dict[int, int], ends: dict[int, int]
+) -> Generator[Records, None, None]:
     """The committed records in these ranges, each partition's in order. Empty while it waits."""
     if all(starts[partition] >= end for partition, end in ends.items()):
         return
@@ -123,12 +134,14 @@ def read_batches(log: Log, topic: Topic, starts: dict[int, int], ends: dict[int,
             yield Records.join(list(inbox.take_below(ends).values()))
 
 
-def read_control(log: Log) -> list[Record]:
-    """All of `.control`, which is small."""
-    if log.starts("control", [0])[0]:
-        raise RitaError(
-            "The first records of the experiment's control topic have aged out, and periods are counted from "
-            "them. Restore the brokers' data, give the experiment a new name, or run `stream-rita destroy`."
-        )
-    batches = read_batches(log, "control", {0: 0}, log.ends("control", [0]))
-    return [record for batch in batches for record in batch.rows()]
+def read_last(log: Log, topic: Topic, partition: int) -> Record | None:
+    """The last committed record. It looks further and further back, past markers and aborted records."""
+    end, span = log.stable_ends(topic, [partition])[partition], 2
+    while end > (start := log.starts(topic, [partition])[partition]):
+        start, last = max(start, end - span), None
+        for batch in filter(len, read_batches(log, topic, {partition: start}, {partition: end})):
+            (last,) = batch[-1:].rows()
+        if last:
+            return last
+        end, span = start, 4 * span
+    return None

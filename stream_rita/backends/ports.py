@@ -40,6 +40,15 @@ class Log(Protocol):
     def ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
         """High watermarks, which count open transactions."""
 
+    def stable_ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
+        """Last stable offsets, up to which a read never waits for a transaction."""
+
+    def offsets_at(self, topic: Topic, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
+        """The first offsets dated at or after this time, or the stable end where there is none."""
+
+    def trim(self, topic: Topic, partition: int, offset: int) -> None:
+        """Deletes the records before this offset."""
+
     def reader(self, topic: Topic) -> Reader: ...
 
     def writer(self, shard: int) -> "Writer":
@@ -90,6 +99,9 @@ class Moved(Unavailable):
 
 class Store(Protocol):
     """One shard's checkpoint. Any call may raise Unavailable, and may have taken effect all the same."""
+
+    def of_shard(self, shard: int) -> "Store":
+        """The store of another shard of this experiment."""
 
     def settle(self) -> None:
         """Finishes a write that was marked complete. Anyone may."""

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from stream_rita.cli import (
+    apply,
     close,
     controls,
     demo,
@@ -38,6 +39,7 @@ for command in (
     worker.worker,
     relay.relay,
     serve.serve,
+    apply.apply,
     close.close,
     status.status,
     show.show,

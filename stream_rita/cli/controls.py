@@ -1,6 +1,5 @@
 """The operator's commands. Each is one record on `.control`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,26 +13,29 @@ from stream_rita.cli.common import (
     print_json,
     printable,
 )
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 
 if TYPE_CHECKING:
+    from stream_rita.admin.individuals import Status
+    from stream_rita.backends.connection import Connection
     from stream_rita.core.events.commands import Command
 
+_CANNOT_TELL = " Redis cannot say just now whether they are enrolled or were forgotten."
 Individual = Annotated[str, typer.Argument(callback=checked_individual)]
 
 
 def pause(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
-    """Stop learning. Arms stand, and responses are still published."""
+    """Stop learning. Everyone keeps their arm, and responses are still published."""
     from stream_rita.core.events.commands import Pause
 
-    _send(config, Pause(), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
+    _send(connect(config), Pause(), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
 
 
 def resume(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
     """Learn again from the next close."""
     from stream_rita.core.events.commands import Resume
 
-    _send(config, Resume(), as_json, "Resumed.")
+    _send(connect(config), Resume(), as_json, "Resumed.")
 
 
 def override(
@@ -48,20 +50,48 @@ def override(
 
     if clear == (arm is not None):
         raise typer.BadParameter("give either an ARM or --clear")
-    what = "is no longer overridden"
-    if arm is not None:
-        what = f"stays on {printable(arm)}, unless they were forgotten"
-    _send(config, Override(individual, arm), as_json, f"{printable(individual)} {what}.")
+    connection, who = connect(config), printable(individual)
+    status = _status_of(connection, individual)
+    if status == "forgotten":
+        raise RitaError(f"Nothing was sent: {who} was forgotten. An `enroll` event brings them back.")
+    if arm is None:
+        done = (
+            f"{who} is not enrolled, so there is no override to clear."
+            if status == "unknown"
+            else f"{who} is no longer overridden."
+        )
+    else:
+        notes = {"enrolled": "", "unknown": " They were not enrolled, and now are.", None: _CANNOT_TELL}
+        done = f"{who} stays on {printable(arm)}.{notes[status]}"
+    _send(connection, Override(individual, arm), as_json, done, individual_was=status)
 
 
 def forget(
     individual: Individual, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
 ) -> None:
     """Remove an individual's state, and drop their later outcomes."""
+    from stream_rita.admin.individuals import erased_by_s
     from stream_rita.core.events.commands import Forget
+    from stream_rita.core.events.fields import iso_time
 
-    done = f"Forgetting {printable(individual)}. Their records stay in Kafka until they age out."
-    _send(config, Forget(individual), as_json, done)
+    connection, who = connect(config), printable(individual)
+    recorded, status = connection.timeline().recorded, _status_of(connection, individual)
+    found = {
+        "enrolled": f"Forgetting {who}.",
+        "forgotten": f"{who} was already forgotten.",
+        "unknown": f"{who} is not enrolled, so check the id's spelling. Any later outcomes are dropped.",
+        None: f"Forgetting {who}.{_CANNOT_TELL}",
+    }[status]
+    gone_by = None if (time_s := erased_by_s(connection, recorded)) is None else iso_time(time_s)
+    erasure = (
+        f"With a worker running, no topic will hold the id after {gone_by}, unless the app sends it again."
+        if gone_by
+        else "Kafka keeps their records for good. To let them expire, set retention_days under [topics], "
+        "and run `stream-rita apply`."
+    )
+    _send(
+        connection, Forget(individual), as_json, f"{found} {erasure}", individual_was=status, gone_by=gone_by
+    )
 
 
 def end(
@@ -72,17 +102,31 @@ def end(
     """End the experiment for good, and give everyone their final arm."""
     from stream_rita.core.events.commands import End
 
-    _send(config, End(arm), as_json, "Ended. Keep a worker running, so that newcomers get the final arm.")
+    _send(
+        connect(config),
+        End(arm),
+        as_json,
+        "Ended. Keep a worker running, so that newcomers get the final arm.",
+    )
 
 
-def _send(config: Path, command: "Command", as_json: bool, done: str) -> None:
+def _status_of(connection: "Connection", individual: str) -> "Status | None":
+    """None if Redis cannot say, which must not hold a command back."""
+    from stream_rita.admin.individuals import look_for
+
+    try:
+        return look_for(connection, individual).status
+    except Unavailable:
+        return None
+
+
+def _send(connection: "Connection", command: "Command", as_json: bool, done: str, **facts: object) -> None:
     import msgspec
 
     from stream_rita.core.events.commands import Pause, Resume
     from stream_rita.core.events.fields import Problem
     from stream_rita.core.records import Record
 
-    connection = connect(config)
     timeline = connection.timeline()
     if timeline.ended is not None and isinstance(command, Pause | Resume):
         raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
@@ -91,6 +135,6 @@ def _send(config: Path, command: "Command", as_json: bool, done: str) -> None:
         raise RitaError(f"Nothing was sent: {problem.detail}.")
     connection.command(command)
     if as_json:
-        print_json({"sent": msgspec.Raw(command.encode()), "period": timeline.period})
+        print_json({"sent": msgspec.Raw(command.encode()), "period": timeline.period, **facts})
     else:
         typer.echo(done)

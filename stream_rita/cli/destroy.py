@@ -13,8 +13,7 @@ def destroy(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the experiment's six topics, its relay's offsets and its Redis keys, for good."""
-    from stream_rita.backends.kafka.topics import delete_topics
+    """Delete the experiment's topics, its relay's offsets and its Redis keys, for good."""
     from stream_rita.backends.redis.client import connect_redis
     from stream_rita.backends.redis.store import RedisStore
     from stream_rita.core.settings import MOST_SHARDS
@@ -33,7 +32,7 @@ def destroy(
         raise RitaError(f"Relays are still feeding {name}, so nothing was deleted. Stop them first.")
     # Every possible shard, in case this config's count is not the one that the experiment had.
     keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))
-    topics = delete_topics(connection.log)
+    topics = connection.topics.delete()
     if as_json:
         print_json({"topics": topics, "keys": keys})
     else:

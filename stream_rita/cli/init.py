@@ -1,4 +1,5 @@
 import json
+import shlex
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -35,7 +36,8 @@ def init(
         return
     write_new(config, config_text(name, measure, arm_names, kafka, redis))
     step = "start" if measure else "choose a measure in it, and start"
-    typer.echo(f"Wrote {config}. Next, {step} `stream-rita worker`.")
+    option = "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
+    typer.echo(f"Wrote {config}. Next, {step} `stream-rita worker{option}`.")
 
 
 def config_text(name: str, measure: str | None, arms: list[str], bootstrap: str, redis_url: str) -> str:

@@ -17,8 +17,12 @@ from stream_rita.core.errors import RitaError
 if TYPE_CHECKING:
     from stream_rita.core.state.profile import Profile
 
+_NOT_ENROLLED = {
+    "forgotten": "they were forgotten. Their outcomes are dropped until an `enroll` event brings them back.",
+    "unknown": "they have sent nothing, or came in the last few seconds. Check the id's spelling.",
+}
 _WHY = {
-    "enrolled": "It is their first arm, drawn at even odds.",
+    "enrolled": "It is their first arm, drawn with equal probabilities.",
     "policy": "The policy drew it with probability {probability:g}, after {result}.",
     "caliper": "It was drawn with probability {probability:g}, after {result}. No other arm was clearly "
     "better for them, so the caliper made a switch as rare as the bounds allow.",
@@ -40,22 +44,13 @@ def show(
     """Show an individual's state, and why they are on their arm."""
     import msgspec
 
-    from stream_rita.backends.connection import refuse_fixed_changes
-    from stream_rita.backends.partitioning import shard_of
+    from stream_rita.admin.individuals import look_for
     from stream_rita.core.state.profile import profile_of
 
-    connection = connect(config)
-    experiment = connection.config.experiment
-    header, values = connection.stores[shard_of(individual, experiment.shards)].inspect([individual])
-    if header is None:
-        raise RitaError(f"Redis has no checkpoint of {experiment.name}. Start a worker, or let it catch up.")
-    refuse_fixed_changes(experiment, header.state.timeline.experiment)
-    if values[0] is None:
-        raise RitaError(
-            f"{printable(individual)} is not enrolled: they have sent nothing, were forgotten, or came in "
-            "the last few seconds. Check the id's spelling."
-        )
-    profile = profile_of(header.state, individual, values[0])
+    known = look_for(connect(config), individual)
+    if known.record is None:
+        raise RitaError(f"{printable(individual)} is not enrolled: {_NOT_ENROLLED[known.status]}")
+    profile = profile_of(known.header.state, individual, known.record)
     if as_json:
         print_json(msgspec.structs.asdict(profile) | {"why": _why(profile)})
     else:

@@ -10,11 +10,16 @@ from stream_rita.cli.common import (
     print_json,
     progress_bars,
 )
+from stream_rita.core.errors import RitaError
+from stream_rita.core.words import counted_noun
 
 _TELL_EVERY_S = 10  # Where there is no terminal to draw a bar on.
 _NOT_COMPARED = {
-    "absent": "it holds no checkpoint. A worker writes one",
-    "moving": "its checkpoint kept changing, or a worker died writing it. Try again while a worker is quiet",
+    "absent": "it holds no checkpoint. Start a worker, which writes one",
+    "moving": (
+        "its checkpoint kept changing or is behind, or a worker died writing it. Try again "
+        "while a worker is quiet"
+    ),
 }
 
 
@@ -22,20 +27,21 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
     """Recompute the experiment, and compare it with what was published and stored. Writes nothing."""
     from stream_rita.admin.matching import Difference
     from stream_rita.admin.verify import Verifier
-    from stream_rita.backends.inbox import read_control
-    from stream_rita.core.events.timeline import first_settings
+    from stream_rita.core.events.fields import iso_time
     from stream_rita.runtime.logs import set_up_logs
 
     connection = connect(config)
-    log, experiment = connection.log, connection.timeline().experiment
+    log, timeline = connection.log, connection.timeline()
+    experiment = timeline.first_settings or timeline.experiment
     set_up_logs(experiment.name)
-    verifier = Verifier(log, connection.stores, first_settings(read_control(log)) or experiment)
+    verifier = Verifier(log, connection.stores, experiment)
     total = sum(log.ends("outcomes", range(log.describe()["outcomes"].partitions)).values())
     try:
         with progress_bars() as bars:
             task, told_s = bars.add_task("Starting", total=total), time.monotonic()
-            for doing in verifier.run():
-                done = min(verifier.offsets_read, total)
+            doing = "Starting"
+            for stage in verifier.run():
+                doing, done = stage or doing, min(verifier.offsets_read, total)
                 bars.update(task, description=doing, completed=done)
                 if bars.disable and time.monotonic() > told_s + _TELL_EVERY_S:
                     told_s = time.monotonic()
@@ -47,11 +53,20 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
     report = verifier.report
     if as_json:
         print_json({"difference": None, "equal": report})
-        return
-    typer.echo(
-        f"No difference in {report.decisions:,} decisions, {report.summaries:,} summaries and "
-        f"{report.redis_records:,} Redis records, recomputed from {report.records:,} input records."
-    )
+    else:
+        since = (
+            "the start"
+            if report.from_snapshot_s is None
+            else f"the snapshot of {iso_time(report.from_snapshot_s)}"
+        )
+        typer.echo(
+            f"No difference in {counted_noun(report.decisions, 'decision')}, "
+            f"{counted_noun(report.summaries, 'summary', 'summaries')} and "
+            f"{counted_noun(report.redis_records, 'Redis record')}, recomputed from "
+            f"{counted_noun(report.records, 'input record')}.\n"
+            f"That covers period {report.from_period} to the open period {report.to_period}, from {since}. "
+            f"The history has the current decision of {counted_noun(report.histories, 'individual')}."
+        )
     for shard, compared in enumerate(report.redis):
         if compared != "equal":
-            typer.echo(f"Redis was not compared for shard {shard}: {_NOT_COMPARED[compared]}.")
+            raise RitaError(f"Redis was not compared for shard {shard}: {_NOT_COMPARED[compared]}.")

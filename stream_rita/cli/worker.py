@@ -1,8 +1,17 @@
+from typing import Annotated
+
+import typer
+
 from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, PortOption
 
 
 def worker(
-    config: ConfigOption = DEFAULT_CONFIG, port: PortOption = 9464, host: HostOption = "127.0.0.1"
+    config: ConfigOption = DEFAULT_CONFIG,
+    skip_lost: Annotated[
+        bool, typer.Option("--skip-lost", help="Go on although outcomes aged out before they were read.")
+    ] = False,
+    port: PortOption = 9464,
+    host: HostOption = "127.0.0.1",
 ) -> None:
     """Run the experiment, or stand by. Serves /metrics, /healthz and /readyz."""
     from stream_rita.config import load_config
@@ -10,5 +19,5 @@ def worker(
     from stream_rita.worker.metrics import WorkerCollector
     from stream_rita.worker.service import Worker
 
-    service = Worker(load_config(config))
+    service = Worker(load_config(config), skip_lost)
     run_process(service, WorkerCollector(service), service.config.experiment.name, host, port)

@@ -10,24 +10,37 @@ from stream_rita.core.arrays import Ints
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.events.admission import Owns, admit
 from stream_rita.core.events.commands import End, Forget, Override
-from stream_rita.core.events.crediting import credit, drop_responses, settle_period
+from stream_rita.core.events.crediting import (
+    add_to_lifetime,
+    credit,
+    drop_responses,
+    empty_open_period,
+    open_totals,
+)
 from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.fields import Problem
+from stream_rita.core.events.repeats import find_repeats
 from stream_rita.core.events.timeline import Close
+from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.policies import load_policy
 from stream_rita.core.records import Record, Records, Topic
 from stream_rita.core.settings import BEST, Experiment
-from stream_rita.core.state.assignment import ShardState, assign, count_on_arms, opening
+from stream_rita.core.state.assignment import ShardState, assign, count_on_arms, give_serials, opening
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population, Reason
 
 _CHUNK = 8_192  # Records decoded at a time, so that their objects stay in cache.
 
-Output = Decisions | Rejections
+Output = Decisions | Rejections | History
 
 
 class Shard:
+    """Holds one shard's `population` (a row for each individual) and `state` (everything else).
+
+    Its methods apply input records to them, and return what there is to publish.
+    """
+
     def __init__(self, number: int, state: ShardState, population: Population, owns: Owns) -> None:
         self.number, self.state, self.population, self._owns = number, state, population, owns
         self.timeline = state.timeline
@@ -45,10 +58,17 @@ class Shard:
         parts = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
         return [output for part in parts for output in self._take_outcomes(part)]
 
-    def take_command(self, record: Record) -> list[Output] | Closing:
-        """Applies a `.control` record. A closing must be decided before anything else is applied."""
-        time_s = record.timestamp_ms / 1000
-        match effect := self.timeline.accept(record):
+    def take_command(self, record: Record, latest_ms: int | None = None) -> list[Output] | Closing:
+        """Applies a `.control` record. A closing must be decided before anything else is applied.
+
+        If its producer dated the record, and not the broker, it takes effect no later than `latest_ms`.
+        """
+        effect = self.timeline.accept(record)
+        if not record.stamped and latest_ms is not None and record.timestamp_ms > latest_ms:
+            record = record._replace(timestamp_ms=latest_ms)
+            if isinstance(effect, Close):
+                effect = effect._replace(time_s=min(effect.time_s, latest_ms / 1000))
+        match effect:
             case Close():
                 return Closing(self.population, self.state, effect)
             case Problem() if self.number == 0:
@@ -59,7 +79,7 @@ class Shard:
                 self.population.bury(individual, record.timestamp_ms)
                 self._remove([row for row in self.population.find([individual]).tolist() if row != NO_ROW])
             case End():
-                return [self._end(time_s)]
+                return self._end(record.timestamp_ms / 1000)
         return []
 
     def enroll(self, individuals: list[str]) -> Decisions:
@@ -68,6 +88,7 @@ class Shard:
         arms, ppm, reasons = opening(self.experiment, self.state.final_arm, population["seed"][rows])
         population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
         count_on_arms(self.state, arms, +1)
+        give_serials(population, self.state, self.number, rows)
         return assign(population, self.state, rows, arms, ppm, reasons, time_s=0)
 
     def _take_outcomes(self, records: Records) -> list[Output]:
@@ -81,7 +102,9 @@ class Shard:
         population["changed"][admission.described] = True
 
         repeats = (
-            [] if events.ids is None else population.ids.find_repeats(admission.rows, events.ids).tolist()
+            []
+            if events.ids is None
+            else find_repeats(population["ids"], admission.rows, events.ids, records.timestamps_ms)
         )
         admission.rows[repeats] = NO_ROW
         valid = admission.rows != NO_ROW
@@ -103,7 +126,7 @@ class Shard:
     def _remove(self, rows: list[int]) -> None:
         if rows:
             count_on_arms(self.state, self.population["arm"][rows], -1)
-            self.population.wipe(rows)
+            self.population.remove(rows)
 
     def _reject(self, topic: Topic, records: Records, problems: dict[int, Problem]) -> Rejections:
         positions = sorted(problems)
@@ -138,14 +161,19 @@ class Shard:
             return assign(self.population, self.state, rows, arms, ppm, reasons, time_s)
         return self._put(rows, self.population["arm"][rows], Reason.released, time_s)
 
-    def _end(self, time_s: float) -> Decisions:
-        population, everyone = self.population, self.population.where("present")
-        rows = everyone[population["reason"][everyone] != Reason.override]
+    def _end(self, time_s: float) -> list[Output]:
+        population, outputs = self.population, list[Output]()
+        rows = np.flatnonzero(population["reason"][: population.size] != Reason.override)
         if self.state.ended_in is None:
-            self.state.ended_in = self.timeline.period
-            settle_period(population, rows, keep=True)
+            # Lifetime totals stop here, for the overridden too. Their open response is still published later.
+            self.state.ended_in = period = self.timeline.period
+            took_part = population.where("last_period", period)
+            totals = open_totals(population, took_part) | {"rank": np.full(len(took_part), np.nan)}
+            add_to_lifetime(population, took_part, totals)
+            empty_open_period(population, rows)
+            outputs.append(History.of_totals(self.experiment.name, period, "ending", totals))
         drop_responses(population, rows)
-        return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
+        return [*outputs, self._put(rows, self._final_arms(rows), Reason.ended, time_s)]
 
     def _final_arms(self, rows: Ints) -> Ints:
         usual = self.state.final_arm

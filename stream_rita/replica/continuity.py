@@ -5,12 +5,13 @@ A failure here is one of the few things that stop a worker, because going on wou
 
 from stream_rita.backends.ports import Log, TopicInfo
 from stream_rita.core.errors import RitaError
-from stream_rita.core.formats.checkpoint import Position
+from stream_rita.core.formats.header import Position
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment
 
 INPUTS: tuple[Topic, ...] = ("outcomes", "control", "journal")
 _START_AFRESH = "give the experiment a new name, or run `stream-rita destroy` to start again from period 1"
+_RESTORE = "run `stream-rita destroy`, and then `stream-rita restore` with a backup or start from period 1"
 
 
 def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
@@ -21,8 +22,9 @@ def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) 
             f"{name}.outcomes has {count} partitions, which {shards} shards cannot share evenly. "
             f"Add partitions until there are {count + -count % shards}."
         )
-    if topics["journal"].partitions < shards:
-        raise RitaError(f"{name}.journal needs a partition for each shard. Raise it to {shards}.")
+    for topic in ("journal", "snapshots", "history"):
+        if topic in topics and topics[topic].partitions < shards:
+            raise RitaError(f"{name}.{topic} needs a partition for each shard. Raise it to {shards}.")
     if topics["control"].partitions > 1:
         raise RitaError(
             f"{name}.control has several partitions, so its commands have no order. "
@@ -40,8 +42,12 @@ def check_ids(experiment: Experiment, topics: dict[Topic, TopicInfo], known_ids:
 def lost_topic(experiment: Experiment, topic: Topic) -> RitaError:
     return RitaError(
         f"{experiment.name}.{topic} was deleted or recreated, and the experiment's history went with it. "
-        f"Connect to the cluster that has the original, {_START_AFRESH}."
+        f"Connect to the cluster that has the original, or {_RESTORE}."
     )
+
+
+def reaches(log: Log, topic: Topic, offsets: dict[int, int]) -> bool:
+    return all(start <= offsets[partition] for partition, start in log.starts(topic, offsets).items())
 
 
 def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[int, int]) -> None:
@@ -49,15 +55,24 @@ def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[in
     for partition, offset in offsets.items():
         where = f"{experiment.name}.{topic} partition {partition}"
         if offset < starts[partition]:
+            skipping = "If no worker had read them, `stream-rita worker --skip-lost` goes on without them. "
             raise RitaError(
                 f"{where} now starts at offset {starts[partition]}, and the worker needs it from {offset}: "
-                f"those records aged out. Restore a newer Redis backup, {_START_AFRESH}."
+                f"those records aged out. {skipping * (topic == 'outcomes')}Otherwise {_RESTORE}."
             )
         if offset > ends[partition]:
             raise RitaError(
                 f"{where} ends at offset {ends[partition]}, yet it was read up to {offset}: Kafka has lost "
-                f"records. Restore the brokers' data, {_START_AFRESH}."
+                f"records. Restore the brokers' data, or {_RESTORE}."
             )
+
+
+def lost_snapshot(experiment: Experiment, shard: int) -> RitaError:
+    return RitaError(
+        f"Neither Redis nor {experiment.name}.snapshots holds shard {shard}, and its journal does not "
+        f"go back "
+        f"to period 1. Put back a copy of Redis, or {_RESTORE}."
+    )
 
 
 def check_fresh_start(log: Log, experiment: Experiment, topics: dict[Topic, TopicInfo]) -> None:

@@ -1,21 +1,22 @@
 """Follows the other shards' journals for their ballots and tallies."""
 
 from collections import deque
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.backends.ports import Log
 from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.closing.summary import Tally
 from stream_rita.core.errors import RitaError
-from stream_rita.core.formats.journal import BallotPiece, Decided, unpack, unpack_entry
-
-T = TypeVar("T")
-Waiting = Generator[list[Any], None, T]  # Yields no outputs until it has its result.
+from stream_rita.core.formats.journal import BallotPiece, Decided, unpack_entry
+from stream_rita.core.formats.packing import unpack
+from stream_rita.replica.waits import Wait, Waiting
 
 
 class Peers:
+    """Holds the ballots and tallies that the other shards have journalled, until a close here uses them."""
+
     def __init__(self, log: Log, offsets: dict[int, int], keep_tallies: bool) -> None:
         self._inbox = Inbox(log.reader("journal"), offsets) if offsets else None
         self._wanted = (BallotPiece, Decided) if keep_tallies else (BallotPiece,)
@@ -32,18 +33,18 @@ class Peers:
         self._read([shard for shard, kept in self._kept.items() if not kept], 0)
 
     def ballots(self, period: int) -> Waiting[list[Ballot]]:
-        pieces = yield from self._gather(period, lambda entry: entry.last)
+        pieces = yield from self._gather(period, "ballot", lambda entry: entry.last)
         return [unpack(b"".join(entry.piece for entry in whole), Ballot, "A ballot") for whole in pieces]
 
     def tallies(self, period: int) -> Waiting[list[Tally]]:
-        entries = yield from self._gather(period, lambda _: True)
+        entries = yield from self._gather(period, "tally", lambda _: True)
         return [decided.tally for (decided,) in entries]
 
     def close(self) -> None:
         if self._inbox:
             self._inbox.close()
 
-    def _gather(self, period: int, is_last: Callable[[Any], bool]) -> Waiting[list[list[Any]]]:
+    def _gather(self, period: int, what: str, is_last: Callable[[Any], bool]) -> Waiting[list[list[Any]]]:
         """Each peer's next entries, up to the one that completes them."""
         gathered: dict[int, list[Any]] = {shard: [] for shard in self._kept}
         waiting = set(gathered)
@@ -54,14 +55,19 @@ class Peers:
                     if entry.period != period:
                         raise RitaError(
                             f"The journal no longer holds shard {shard}'s part of period {period}. "
-                            "Restore a newer Redis backup, or start a new experiment."
+                            "Restore a backup, or start a new experiment."
                         )
                     gathered[shard].append(entry)
                     if is_last(entry):
                         waiting.remove(shard)
             if not waiting:
                 return list(gathered.values())
-            yield []
+            yield Wait(
+                what,
+                f"Waiting for the {what} of period {period} from shard "
+                f"{', '.join(map(str, sorted(waiting)))}. "
+                "Check that it has a worker, and how far behind that is.",
+            )
             self._read(sorted(waiting), WAIT_S)
 
     def _read(self, shards: list[int], timeout_s: float) -> None:

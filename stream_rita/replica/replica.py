@@ -4,39 +4,46 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
-import structlog
-
 from stream_rita.backends.inbox import WAIT_S, Inbox, Taken, read_batches
-from stream_rita.backends.ports import Log
+from stream_rita.backends.ports import Log, TopicInfo
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.closing.summary import Summary
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.formats import journal
-from stream_rita.core.formats.checkpoint import Position
-from stream_rita.core.formats.outputs import Decisions, Rejections
-from stream_rita.core.records import Records
-from stream_rita.core.shard import Shard
+from stream_rita.core.formats.header import Position
+from stream_rita.core.formats.packing import RULES_VERSION
+from stream_rita.core.records import Records, Topic
+from stream_rita.core.shard import Output
 from stream_rita.replica import continuity
-from stream_rita.replica.peers import Peers, Waiting
+from stream_rita.replica.close import CloseInProgress, Phase, Progress, digest_of
+from stream_rita.replica.loading import Loaded
+from stream_rita.replica.peers import Peers
+from stream_rita.replica.waits import Waiting, for_transaction
 
-Outputs = list[Decisions | Rejections | Summary]
-logger = structlog.get_logger()
+
+class Unreproducible(RitaError):
+    """Repeating the journal gave other decisions than were published."""
 
 
 class Replica:
-    """Its generators yield what there is to publish, and an empty list each time they wait."""
+    """Holds a shard, its position in each input, the readers of those inputs, and any close in progress."""
 
-    def __init__(self, log: Log, shard: Shard, position: Position) -> None:
-        """A position without topic ids is the start of the journal."""
-        self.log, self.shard, self.position = log, shard, position
-        self.closing: Closing | None = None
-        self.decided = 0  # The last period decided here, whose counts are in `tally`.
-        self._resources, self._opened = ExitStack(), False
+    def __init__(self, log: Log, loaded: Loaded, skip_lost: bool = False) -> None:
+        """With `skip_lost`, it passes over outcomes that aged out before any worker read them."""
+        self.log, self.shard, self.position = log, loaded.shard, loaded.header.position
+        self.rules = loaded.header.rules  # The version under which the published decisions were made.
+        self.close_in_progress: CloseInProgress | None = None
+        self.steps_repeated = 0
+        self.skipped: dict[int, int] = {}  # How many offsets of each partition `skip_lost` passed over.
+        self._skip_lost, self._resources, self._opened = skip_lost, ExitStack(), False
 
     def close(self) -> None:
         self._resources.close()
 
-    def replay(self, until: int | None = None) -> Iterator[Outputs]:
-        """Repeats the journal's entries up to this offset, or as far as it reaches now. It can be resumed."""
+    def recover(self, until: int | None = None) -> Iterator[Progress]:
+        """Repeats the journal up to this offset, or as far as it reaches now. It can be called again.
+
+        It yields what the entries published, and raises Unreproducible if their digests say otherwise.
+        """
         log, number, experiment = self.log, self.shard.number, self.shard.experiment
         topics = continuity.current_topics(log, experiment, self.position.topic_ids)
         continuity.check_reach(log, experiment, "journal", {number: self.position.journal})
@@ -46,96 +53,135 @@ class Replica:
         for records in read_batches(log, "journal", {number: self.position.journal}, ends):
             for record in records.rows():
                 entry = journal.unpack_entry(record.value)
-                if isinstance(entry, journal.Opened) and not self.position.topic_ids:
-                    continuity.check_ids(experiment, topics, entry.topic_ids)
-                    self.position = Position(0, entry.control, entry.outcomes, {}, entry.topic_ids)
-                    self._open_inputs()
+                if not self.position.topic_ids:
+                    self._begin_with(entry, topics)
                 yield from self._repeat(entry)
-            yield []
+            yield None if len(records) else for_transaction("journal")
         if not self.position.topic_ids:
             continuity.check_fresh_start(log, experiment, topics)
             partitions = range(number, topics["outcomes"].partitions, experiment.shards)
             self.position = continuity.first_position(log, topics, partitions)
             self._open_inputs()
-        self.position.journal = ends[number]
+        self.position.journal = max(self.position.journal, ends[number])
 
-    def check_topics(self) -> None:
+    def check_topics(self) -> dict[Topic, TopicInfo]:
         """Also starts reading any partitions that were added."""
         experiment = self.shard.experiment
         topics = continuity.current_topics(self.log, experiment, self.position.topic_ids)
+        if "snapshots" not in topics:
+            raise Unavailable(
+                f"{experiment.name}.snapshots was deleted. A worker makes it again as it starts."
+            )
         self._follow(range(self.shard.number, topics["outcomes"].partitions, experiment.shards))
+        return topics
 
-    def apply(self, step: journal.Step, outcomes: Taken) -> Outputs:
+    def apply(self, step: journal.Step, outcomes: Taken) -> list[Output]:
         """Applies a step whose outcomes are these, and whose command, if any, has been read."""
-        outputs: Outputs = [*self.shard.take_outcomes(Records.merge([outcomes[p] for p in sorted(outcomes)]))]
+        parts = [outcomes[partition] for partition in sorted(outcomes)]
+        if step.latest_ms is not None:
+            parts = [part.capped(step.latest_ms) for part in parts]
+        outputs = self.shard.take_outcomes(Records.merge(parts))
         for commands in self.control.take_below({0: step.control}).values():
             for command in commands.rows():
-                result = self.shard.take_command(command)
+                result = self.shard.take_command(command, step.latest_ms)
                 if isinstance(result, Closing):
-                    self.closing = result
+                    self.close_in_progress = CloseInProgress(result, self.shard, self.peers)
                 else:
                     outputs += result
         self.position.outcomes |= step.outcomes
         self.position.control = step.control
         return outputs
 
-    def decide(self, closing: Closing) -> Iterator[Outputs]:
-        ballots = yield from self.peers.ballots(closing.close.period)
-        decisions, self.tally = closing.decide([closing.ballot, *ballots])
-        self.closing = closing if self.shard.number == 0 else None  # Only shard 0 has anything left to do.
-        self.decided = closing.close.period
-        yield [*decisions]
-
-    def summarise(self, closing: Closing) -> Iterator[Outputs]:
-        tallies = yield from self.peers.tallies(closing.close.period)
-        self.closing = None
-        yield [closing.summarise([self.tally, *tallies])]
+    def _begin_with(self, entry: journal.Entry, topics: dict[Topic, TopicInfo]) -> None:
+        if not isinstance(entry, journal.Opened):  # The experiment was restored from a backup.
+            raise continuity.lost_snapshot(self.shard.experiment, self.shard.number)
+        continuity.check_ids(self.shard.experiment, topics, entry.topic_ids)
+        self.position, self.rules = (
+            Position(0, entry.control, entry.outcomes, {}, entry.topic_ids),
+            entry.rules,
+        )
+        self._open_inputs()
 
     def _open_inputs(self) -> None:
         log, position, experiment = self.log, self.position, self.shard.experiment
         continuity.check_reach(log, experiment, "control", {0: position.control})
-        continuity.check_reach(log, experiment, "outcomes", position.outcomes)
         others = [shard for shard in range(experiment.shards) if shard != self.shard.number]
-        # Old steps of a peer may age out harmlessly. `Peers` notices if a ballot went with them.
+        # Old steps of a peer may be gone harmlessly. `Peers` notices if a ballot went with them.
         peers = {
             s: max(start, position.peers.get(s, 0)) for s, start in log.starts("journal", others).items()
         }
         keep = self._resources.enter_context
         self.control = keep(closing(Inbox(log.reader("control"), {0: position.control})))
+        position.outcomes = self._readable(position.outcomes)
         self.outcomes = keep(closing(Inbox(log.reader("outcomes"), position.outcomes)))
         self.peers = keep(closing(Peers(log, peers, keep_tallies=self.shard.number == 0)))
         self._opened = True
         self.check_topics()
 
     def _follow(self, partitions: Iterable[int]) -> None:
-        for partition in partitions:
-            if partition not in self.position.outcomes:
-                self.position.outcomes[partition] = 0
-                self.outcomes.follow(partition, 0)
+        if added := [partition for partition in partitions if partition not in self.position.outcomes]:
+            for partition, offset in self._readable(dict.fromkeys(added, 0)).items():
+                self.position.outcomes[partition] = offset
+                self.outcomes.follow(partition, offset)
 
-    def _repeat(self, entry: journal.Entry) -> Iterator[Outputs]:
-        if isinstance(entry, journal.Step):
-            outcomes = yield from self._read_step(entry)
-            yield self.apply(entry, outcomes)
-        elif isinstance(entry, journal.Decided) and self.closing:
-            yield from self.decide(self.closing)
-            if self.tally != entry.tally:
-                logger.error(
-                    "Replay differs from the journal. Run `stream-rita verify`.", period=entry.period
-                )
-        elif isinstance(entry, journal.Summarised) and self.closing:
-            yield from self.summarise(self.closing)
+    def _readable(self, offsets: dict[int, int]) -> dict[int, int]:
+        if self._skip_lost:
+            starts = self.log.starts("outcomes", offsets)
+            self.skipped |= {p: starts[p] - offset for p, offset in offsets.items() if starts[p] > offset}
+            offsets = {p: max(starts[p], offset) for p, offset in offsets.items()}
+        continuity.check_reach(self.log, self.shard.experiment, "outcomes", offsets)
+        return offsets
+
+    def _repeat(self, entry: journal.Entry) -> Iterator[Progress]:
+        match entry:
+            case journal.Step():
+                outputs = self.apply(entry, (yield from self._read_step(entry)))
+                self.steps_repeated += 1
+                yield from outputs
+                if entry.digest not in (None, digest_of(outputs)):
+                    raise self._unreproducible()
+            case journal.BallotPiece(last=True) | journal.Decided() | journal.Summarised():
+                yield from self._repeat_phase(entry)
+            case journal.Opened() if entry.rules > RULES_VERSION:
+                raise RitaError("A later release of stream-rita has run this experiment. Upgrade this one.")
+            case journal.Snapshotted() if self.rules < RULES_VERSION:  # The rules changed at that snapshot.
+                raise continuity.lost_snapshot(self.shard.experiment, self.shard.number)
+
+    def _repeat_phase(self, entry: journal.Entry) -> Iterator[Progress]:
+        if (close := self.close_in_progress) is None:
+            raise self._unreproducible()
+        yield from close.advance()
+        if close.phase == Phase.DONE:
+            self.close_in_progress = None
+        if isinstance(entry, journal.Decided):
+            without_digest = journal.Decided(close.period, close.tally)  # As format 1 wrote it.
+            if entry not in (*close.entries, without_digest):
+                raise self._unreproducible()
+
+    def _unreproducible(self) -> Unreproducible:
+        return Unreproducible(
+            f"Recovering shard {self.shard.number} up to period {self.shard.timeline.period} gives other "
+            "decisions than were published, so nothing was written. Run the release that published them, on "
+            "the same kind of processor, until it has checkpointed and stopped cleanly. If that release is "
+            "this one, `stream-rita verify` names the first difference."
+        )
 
     def _read_step(self, step: journal.Step) -> Waiting[Taken]:
         parts: dict[int, list[Records]] = defaultdict(list)
         self._follow(step.outcomes)  # Its writer may have seen a new partition before we did.
+        if lost := self.skipped.keys() & step.outcomes.keys():  # A worker did read them, so they are needed.
+            continuity.check_reach(
+                self.log,
+                self.shard.experiment,
+                "outcomes",
+                {p: self.position.outcomes[p] - self.skipped[p] for p in lost},
+            )
         while True:
             for partition, records in self.outcomes.take_below(step.outcomes).items():
                 parts[partition].append(records)
             if not self.outcomes.has_read(step.outcomes):
-                self.outcomes.fill(WAIT_S)
-            elif self.control.has_read({0: step.control}):
-                return {partition: Records.join(pieces) for partition, pieces in parts.items()}
+                yield None if self.outcomes.fill(WAIT_S) else for_transaction("outcomes")
+            elif not self.control.has_read({0: step.control}):
+                yield None if self.control.fill(WAIT_S) else for_transaction("control")
             else:
-                self.control.fill(WAIT_S)
-            yield []
+                return {partition: Records.join(pieces) for partition, pieces in parts.items()}

@@ -1,60 +1,22 @@
-"""Loads a shard from the store, and keeps the store up to date without ever making a step wait for it."""
+"""Keeps Redis up to date with a shard, without ever making a step wait for it."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import suppress
 from typing import NamedTuple
 
 import structlog
 
-from stream_rita.backends.partitioning import ownership
-from stream_rita.backends.ports import Moved, RolledBack, Stamp, Store, Superseded
+from stream_rita.backends.ports import RolledBack, Stamp, Store, Superseded
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.formats.checkpoint import Changes, Header, Notice, restore, take_changes
-from stream_rita.core.formats.journal import pack, unpack
+from stream_rita.core.formats.checkpoint import Changes, Notice, take_changes
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.packing import pack
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.population import Population
 
 PROBE_EVERY_S = 1.0
 # Under load, a write is followed by a rest of this many times its length, so that it slows ingest little.
 _REST, _LONGEST_REST_S = 5, 30.0
-_COMPLAIN_EVERY_S = 30.0
 logger = structlog.get_logger()
-
-
-class Loaded(NamedTuple):
-    stamp: Stamp
-    header: Header
-    shard: Shard
-
-
-def load(store: Store, number: int) -> Generator[None, None, Loaded | None]:
-    """The stored shard, if it is there and whole. Starts again if its last owner writes meanwhile."""
-    while True:
-        store.settle()
-        with suppress(Moved):
-            if (stored := store.head()) is None:
-                return None
-            header: Header = unpack(stored.header, Header, "The checkpoint in Redis")
-            population = Population(header.state.timeline.experiment)
-            for chunk in store.scan(stored.stamp):
-                restore(population, chunk)
-                yield
-            whole = len(population) + len(population.tombstones) == header.keys
-            return (
-                Loaded(
-                    stored.stamp,
-                    header,
-                    Shard(
-                        number,
-                        header.state,
-                        population,
-                        ownership(number, header.state.timeline.experiment.shards),
-                    ),
-                )
-                if whole
-                else None
-            )
 
 
 class _Write(NamedTuple):
@@ -68,6 +30,12 @@ class _Write(NamedTuple):
 
 
 class Checkpoints:
+    """Holds the stamp of the checkpoint in Redis, the write that is on its way there, and when to write next.
+
+    Writes run on another thread. While nothing changes, it checks once a second that Redis still has the
+    last.
+    """
+
     def __init__(
         self, store: Store, executor: Executor, clock: Callable[[], float], first: Stamp, base: Stamp | None
     ) -> None:
@@ -77,11 +45,16 @@ class Checkpoints:
         self._running: Future[None] | None = None
         self._changed_s: float | None = clock()  # When memory first differed from the last write.
         self._urgent = True
-        self._taken_s = self._rested_s = self._tried_s = self._complained_s = -float("inf")
+        self.trouble: str | None = None  # Why the last write or check failed.
+        self._taken_s = self._rested_s = self._tried_s = -float("inf")
 
     @property
     def unsaved_since_s(self) -> float | None:
         return self._write.oldest_change_s if self._write else self._changed_s
+
+    @property
+    def is_writing(self) -> bool:
+        return self._write is not None and self.trouble is None
 
     def note_change(self, urgent: bool) -> None:
         self._changed_s = self._clock() if self._changed_s is None else self._changed_s
@@ -141,10 +114,9 @@ class Checkpoints:
             self._base = self._write = None
             self.note_change(urgent=True)
         except Unavailable as error:
-            if self._clock() >= self._complained_s + _COMPLAIN_EVERY_S:
-                self._complained_s = self._clock()
-                logger.warning("Checkpoints are delayed; decisions go on.", cause=str(error))
+            self.trouble = f"Checkpoints are delayed; decisions go on. {error}"
         else:
+            self.trouble = None
             if self._write:
                 self._rested_s = self._clock() + min(_REST * (self._clock() - self._tried_s), _LONGEST_REST_S)
                 self._base, self._base_keys, self._write = self._write.stamp, self._write.keys, None

@@ -8,18 +8,24 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from stream_rita.core.closing.summary import FATES, PROBABILITY_BINS, Summary
+from stream_rita.core.state.assignment import ShardState
 from stream_rita.worker.runner import Gauges
 from stream_rita.worker.schedule import ticks_after
 from stream_rita.worker.service import Worker
+from stream_rita.worker.waits import Waits
 
 PREFIX = "rita_"
+_NOTABLE_WAIT_S = 1.0
 HELP = {
     # From every worker.
     "worker_info": "Always 1.",
     "shards": "Shards that the experiment has.",
     "shard_info": "1 for each shard that the experiment has, owned or not.",
     "restarts_total": "Times this worker dropped its memory and recovered.",
-    "retention_seconds": "Shortest retention among the topics that recovery reads. Absent if unlimited.",
+    "retention_seconds": "Retention of the outcomes topic. Absent if unlimited.",
+    "wait_seconds": (
+        "How long a shard, or the worker itself, has been held up, by reason. Absent if it is not."
+    ),
     # From a shard's owner.
     "shard_live": "1 for a shard that this worker runs, 0 for one that it is recovering.",
     "period": "The open period.",
@@ -31,7 +37,10 @@ HELP = {
     "lag_seconds": "Age of the newest applied outcome while more are waiting, else 0.",
     "close_duration_seconds": "Time that the last close took.",
     "checkpoint_age_seconds": "Age of the oldest change that Redis does not hold yet, else 0.",
-    "recovery_point_timestamp_seconds": "About how far back in Kafka a recovery from Redis would read.",
+    "recovery_point_timestamp_seconds": (
+        "About how far back in the outcomes a recovery from Kafka would read."
+    ),
+    "snapshot_duration_seconds": "Time that this worker's last snapshot of the shard took, else 0.",
     # From the owner of shard 0, for the whole experiment.
     "paused": "1 while the experiment is paused.",
     "ended": "1 once the experiment has ended.",
@@ -78,24 +87,33 @@ class WorkerCollector(Collector):
         yield "restarts_total", worker.restarts, {}
         if worker.retention_s is not None:
             yield "retention_seconds", worker.retention_s, {}
+        yield from _of_waits(worker.waits, {})
         for runner in worker.runners:
             shard, gauges = {"shard": str(runner.number)}, runner.gauges
+            yield from _of_waits(runner.waits, shard)
             yield "shard_live", gauges is not None, shard
             if gauges:
                 yield from ((name, value, shard | labels) for name, value, labels in _of_shard(gauges))
             if gauges and runner.number == 0:
-                yield from self._of_experiment(gauges)
+                yield from _of_experiment(gauges.state)
 
-    def _of_experiment(self, gauges: Gauges) -> Iterator[Sample]:
-        state, schedule = gauges.state, self._worker.config.schedule
-        yield "paused", state.timeline.paused, {}
-        yield "ended", state.timeline.ended is not None, {}
-        boundary_s = max(state.timeline.boundary_s or 0, self._worker.began_s or 0)
+
+def _of_waits(waits: Waits, labels: dict[str, str]) -> Iterator[Sample]:
+    for reason, seconds in waits.seconds().items():
+        if seconds >= _NOTABLE_WAIT_S:
+            yield "wait_seconds", seconds, labels | {"reason": reason}
+
+
+def _of_experiment(state: ShardState) -> Iterator[Sample]:
+    timeline = state.timeline
+    yield "paused", timeline.paused, {}
+    yield "ended", timeline.ended is not None, {}
+    if boundary_s := max(timeline.boundary_s or 0, timeline.began_s or 0):
         yield "last_boundary_timestamp_seconds", boundary_s, {}
-        if schedule:
+        if schedule := timeline.recorded and timeline.recorded.schedule:
             yield "next_boundary_timestamp_seconds", next(ticks_after(schedule, boundary_s), float("inf")), {}
-        if state.summary:
-            yield from _of_period(state.summary)
+    if state.summary:
+        yield from _of_period(state.summary)
 
 
 def _of_shard(gauges: Gauges) -> Iterator[Sample]:
@@ -113,10 +131,10 @@ def _of_shard(gauges: Gauges) -> Iterator[Sample]:
     yield "lag_seconds", gauges.lag_s, {}
     if gauges.close_duration_s is not None:
         yield "close_duration_seconds", gauges.close_duration_s, {}
-    saved_s = min(gauges.unsaved_since_s or now_s, now_s)
-    yield "checkpoint_age_seconds", now_s - saved_s, {}
+    yield "checkpoint_age_seconds", max(now_s - (gauges.unsaved_since_s or now_s), 0), {}
+    yield "snapshot_duration_seconds", gauges.snapshot_duration_s, {}
     # A time and not an age, so that its last value still serves when no worker is left to report.
-    yield "recovery_point_timestamp_seconds", saved_s - gauges.lag_s, {}
+    yield "recovery_point_timestamp_seconds", gauges.recovery_point_s or now_s - gauges.lag_s, {}
 
 
 def _of_period(summary: Summary) -> Iterator[Sample]:

@@ -1,7 +1,7 @@
-"""Runs one shard: fence the last owner, recover, then step until told to stop."""
+"""Runs one shard: fence the last owner, recover, and then step until told to stop."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from copy import copy
@@ -9,17 +9,24 @@ from dataclasses import dataclass
 
 import structlog
 
-from stream_rita.backends.inbox import WAIT_S, Taken
-from stream_rita.backends.partitioning import ownership
+from stream_rita.backends.inbox import WAIT_S
 from stream_rita.backends.ports import Log, Stamp, Store
 from stream_rita.core.formats import journal
-from stream_rita.core.formats.checkpoint import Header, Position
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.history import History
+from stream_rita.core.formats.outputs import Decisions
+from stream_rita.core.formats.packing import RULES_VERSION, pack
 from stream_rita.core.settings import Experiment
-from stream_rita.core.shard import Shard
 from stream_rita.core.state.assignment import ShardState
-from stream_rita.replica import continuity
-from stream_rita.replica.replica import Outputs, Replica
-from stream_rita.worker.checkpoints import Checkpoints, Loaded, load
+from stream_rita.replica.close import Phase, Progress, digest_of
+from stream_rita.replica.loading import Loaded, load
+from stream_rita.replica.replica import Replica
+from stream_rita.replica.waits import Wait, Waiting, for_transaction
+from stream_rita.worker import upgrade
+from stream_rita.worker.checkpoints import Checkpoints
+from stream_rita.worker.snapshots import Snapshots
+from stream_rita.worker.steps import StepCutter
+from stream_rita.worker.waits import Waits
 
 LINGER_S = 0.01  # How long a step gathers outcomes once it has caught up.
 IDLE_LINGER_S, IDLE_AFTER_S = 0.1, 2.0  # Waking less often keeps an idle worker cheap.
@@ -27,6 +34,7 @@ COMMIT_EVERY_S = 0.5  # Unless it has caught up and has something to publish, wh
 CHECKPOINT_EVERY_S = 5.0
 QUIET_CHECKPOINT_EVERY_S = 0.5
 AUDIT_EVERY_S = 2.0
+_TELL_EVERY_S = 5.0
 _BACKLOG = 10_000  # A read that brings this many has probably left more behind.
 
 logger = structlog.get_logger()
@@ -40,11 +48,16 @@ class Gauges:
     close_duration_s: float | None
     lag_records: int = 0
     lag_s: float = 0.0
-    unsaved_since_s: float | None = None
+    unsaved_since_s: float | None = None  # When memory first differed from Redis.
+    recovery_point_s: float | None = None
+    snapshot_duration_s: float = 0.0
 
 
 class Runner:
-    """After any exception the runner is spent: memory is dropped, and a new one recovers."""
+    """Holds a shard's replica, its transactional writer, and the journal entries that are not yet committed.
+
+    After any exception the runner is spent: its memory is dropped, and a new one recovers.
+    """
 
     def __init__(
         self,
@@ -54,204 +67,235 @@ class Runner:
         number: int,
         executor: Executor,
         clock: Callable[[], float] = time.time,
+        skip_lost: bool = False,
     ) -> None:
         self._log, self._store, self._first_settings, self.number = log, store, first_settings, number
-        self._executor, self._clock = executor, clock
-        self.stopping = False  # Set it, and `run` ends after this step and a last checkpoint.
+        self._executor, self._clock, self._skip_lost = executor, clock, skip_lost
+        self.stopping = False  # Set it, and `run` ends after this step, a checkpoint and a snapshot.
+        self.retention_s: float | None = None  # That of `.outcomes`. The worker keeps it up to date.
         self.gauges: Gauges | None = None  # None until it is live.
         self._logger = logger.bind(shard=number)
-        self._entries: list[journal.Entry] = []  # Applied in memory, and not yet committed.
+        self.waits = Waits(self._logger, clock)
+        self._entries: list[journal.Entry] = []
         self._published = self._commanded = False
-        self._committed_s = self._audited_s = 0.0
-        self._audited_ends: dict[int, int] = {}  # `_control_end` is newer than the outcomes below these.
-        self._cut_ends: dict[int, int] = {}
-        self._cut_covers = 0  # The commands below this offset were seen before `_cut_ends` was fetched.
-        self._newest_ms = 0
+        self._committed_s = self._audited_s = self._told_s = self._stepped_s = clock()
+        self._newest_ms = 0  # The timestamp of the newest outcome applied.
 
     def run(self) -> Generator[None, None, None]:
         """Yields after each piece of work and each wait, so that its driver can stop or interleave it."""
-        with ExitStack() as resources:
-            # Fencing comes first: from here on, the journal cannot grow behind our back.
-            self._writer = resources.enter_context(closing(self._log.writer(self.number)))
-            loaded = yield from load(self._store, self.number)
-            loaded = self._if_ours(loaded)
-            if loaded is None:  # Whatever is there is in part, or of another journal, and unfit for lookups.
-                self._store.withdraw()
-            shard = (
-                loaded.shard
-                if loaded
-                else Shard.at_start(
-                    self._first_settings, self.number, ownership(self.number, self._first_settings.shards)
-                )
-            )
-            position = loaded.header.position if loaded else Position()
-            self._replica = resources.enter_context(closing(Replica(self._log, shard, position)))
-            yield from self._catch_up()
-            self._go_live(loaded)
-            yield from self._finish_close()
-            while not self.stopping:
-                yield from self._step()
-            self._commit()
-            while self._checkpoints.unsaved_since_s is not None:
-                self._checkpoint(every_s=0)
-                self._replica.control.fill(WAIT_S)
+        with ExitStack() as resources, closing(self._run(resources)) as work:
+            for wait in work:
+                self.waits.note("shard", wait)
+                if self.gauges and self._clock() >= self._audited_s + AUDIT_EVERY_S:
+                    self._audit()
                 yield
 
-    def _if_ours(self, loaded: Loaded | None) -> Loaded | None:
-        """A checkpoint of another journal is an old backup, unless ours is empty and so was recreated."""
-        topics = continuity.current_topics(self._log, self._first_settings, {})
-        if loaded is None or loaded.stamp.journal_id == topics["journal"].id:
-            return loaded
-        if not self._log.ends("journal", [self.number])[self.number]:
-            raise continuity.lost_topic(self._first_settings, "journal")
-        return None
+    def _run(self, resources: ExitStack) -> Waiting[None]:
+        # Fencing comes first: from here on, nobody else can add to the journal.
+        self._writer = resources.enter_context(closing(self._log.writer(self.number)))
+        loaded = yield from load(self._log, self._store, self._first_settings, self.number)
+        self._replica = resources.enter_context(closing(Replica(self._log, loaded, self._skip_lost)))
+        yield from self._recover(loaded)
+        yield from self._go_live(loaded)
+        yield from self._finish_close()
+        while not self.stopping:
+            yield from self._step()
+        self._commit()
+        while self._checkpoints.unsaved_since_s is not None and not self._checkpoints.trouble:
+            self._checkpoint(every_s=0)
+            self._replica.control.fill(WAIT_S)
+            yield None
+        if self.retention_s and self._snapshots.is_behind:  # Its input may expire before a worker is back.
+            yield from self._snapshot()
 
-    def _catch_up(self) -> Iterator[None]:
-        timeline, told_s = self._replica.shard.timeline, self._clock()
-        stored_period, withdrawn = timeline.period, False
-        for _ in self._replica.replay():
-            # One close behind is a checkpoint that a crash cut off. More is an old backup, unfit for lookups.
-            if timeline.period > stored_period + 1 and not withdrawn:
+    def _recover(self, loaded: Loaded) -> Waiting[None]:
+        shard = self._replica.shard
+        # One close behind is a checkpoint that a crash cut off. An older one would give lookups old arms.
+        last_fit_period, withdrawn = shard.timeline.period + 1 if loaded.stamp else 0, False
+        for progress in upgrade.recover_and_compare(self._replica):
+            if shard.timeline.period > last_fit_period and not withdrawn:
                 self._store.withdraw()
                 withdrawn = True
-            if self._clock() > told_s + 5:
-                told_s = self._clock()
-                events = sum(self._replica.shard.state.events.values())
-                self._logger.info("Rebuilding from Kafka.", period=timeline.period, events=events)
-            yield
+            self._tell(
+                "Recovering from Kafka.",
+                period=shard.timeline.period,
+                events=sum(shard.state.events.values()),
+            )
+            yield progress if isinstance(progress, Wait) else None
+        if self._replica.rules < RULES_VERSION:
+            for progress in upgrade.wait_for_other_shards(self._replica, self._store, self._first_settings):
+                self._tell("Checking that every shard can be upgraded.")
+                yield progress if isinstance(progress, Wait) else None
 
-    def _go_live(self, loaded: Loaded | None) -> None:
-        shard, position = self._replica.shard, self._replica.position
+    def _go_live(self, loaded: Loaded) -> Waiting[None]:
+        replica, shard = self._replica, self._replica.shard
+        self._gauges = Gauges(_copied(shard.state), loaded.header.close_duration_s)
+        self._snapshots = Snapshots(replica, loaded.trailer, self._clock)
         # Only the true owner can commit this, so its offset ranks the store's writers.
-        opened = journal.Opened(position.topic_ids, position.outcomes, position.control)
-        position.journal = self._writer.commit([journal.pack(opened)])
-        stamp = Stamp(position.topic_ids["journal"], position.journal, 0)
-        base = loaded.stamp if loaded else None
-        self._checkpoints = Checkpoints(self._store, self._executor, self._clock, stamp, base)
-        self._gauges = Gauges(_snapshot(shard.state), loaded.header.close_duration_s if loaded else None)
+        self._commit_opened()
+        stamp = Stamp(replica.position.topic_ids["journal"], replica.position.journal, 0)
+        self._checkpoints = Checkpoints(self._store, self._executor, self._clock, stamp, loaded.stamp)
+        if replica.rules < RULES_VERSION:
+            yield from self._upgrade()
+        if replica.skipped:
+            self._logger.warning("Going on without outcomes that aged out unread.", offsets=replica.skipped)
+            yield from self._finish_close()
+            yield from self._snapshot()  # So that no later recovery needs them.
+        self._cutter = StepCutter(replica, self._clock)
+        self._snapshots.note_topic(replica.check_topics()["snapshots"].id)
         self.gauges = self._gauges
-        self._control_end = self._log.ends("control", [0])  # Replay may have read outcomes ahead.
         self._logger.info("Live.", period=shard.timeline.period, individuals=len(shard.population))
 
-    def _step(self) -> Iterator[None]:
-        replica = self._replica
-        outcomes, control, position = replica.outcomes, replica.control, replica.position
+    def _upgrade(self) -> Waiting[None]:
+        """The snapshot comes last and marks it as done. If it is interrupted, the next owner starts again."""
+        yield from self._finish_close()
+        upgrade.upgrade_state(self._replica)
 
-        # 1. Read outcomes, and then the next command, if the broker had one by then.
-        linger_s = IDLE_LINGER_S if self._clock() > self._committed_s + IDLE_AFTER_S else LINGER_S
-        arrived = outcomes.fill(0 if self._commanded else linger_s)
-        if arrived and any(offset > self._audited_ends.get(p, 0) for p, offset in outcomes.read_to.items()):
-            self._control_end = self._log.ends("control", [0])
-        control.fill(0)
-        while not control.has_passed(self._control_end):
+        def on_read(done: int, total: int) -> None:
+            if self._tell("Building the history from the decisions.", done=done, of=total):
+                self._commit_opened()  # No transaction may last as long as all of it can.
+
+        for progress in upgrade.history_from_decisions(self._replica, on_read):
+            if isinstance(progress, History):
+                self._writer.append("history", progress.encode())
+            yield progress if isinstance(progress, Wait) else None
+        self._commit_opened()
+        self._replica.rules = RULES_VERSION
+        yield from self._snapshot()
+        self._logger.info("Upgraded from format 1.")
+
+    def _step(self) -> Waiting[None]:
+        replica, cutter = self._replica, self._cutter
+
+        # 1. Read.
+        idle_s = self._clock() - self._stepped_s
+        for wait in cutter.read(
+            0 if self._commanded else IDLE_LINGER_S if idle_s > IDLE_AFTER_S else LINGER_S
+        ):
             self._commit_if_due(caught_up=False)
-            control.fill(WAIT_S)
-            yield
+            yield wait
 
-        # 2. Apply the outcomes that precede the next command, and the command too if none can be missing.
-        taken, control_offset = self._cut()
-        moved = {p: offset for p, offset in outcomes.offsets.items() if offset != position.outcomes[p]}
-        self._commanded = control_offset != position.control
-        if moved or self._commanded:
-            step = journal.Step(moved, control_offset)
+        # 2. Apply what can be applied, and finish any close that it begins.
+        step, taken = cutter.cut()
+        self._commanded = step.control != replica.position.control
+        if moved := bool(step.outcomes) or self._commanded:
+            newest = (int(records.timestamps_ms[-1]) for records in taken.values())
+            self._newest_ms = max([self._newest_ms, *newest])
+            outputs = replica.apply(step, taken)
+            step.digest = digest_of(outputs)
             self._entries.append(step)
-            self._newest_ms = max([self._newest_ms, *(int(r.timestamps_ms[-1]) for r in taken.values())])
-            yield from self._publish([replica.apply(step, taken)])
             del taken
+            while outputs:
+                yield from self._publish(outputs.pop(0))
             yield from self._finish_close()
-            self._checkpoints.note_change(urgent=self._commanded and control.first(0) is None)
+            self._checkpoints.note_change(urgent=self._commanded and not cutter.has_command)
+            self._stepped_s = self._clock()
 
         # 3. Commit what was published together with the journal entries that explain it.
-        self._commit_if_due(caught_up=arrived < _BACKLOG and control.first(0) is None)
+        self._commit_if_due(caught_up=cutter.arrived < _BACKLOG and not cutter.has_command)
 
-        # 4. Keep up with Redis and the other shards.
-        self._checkpoint(CHECKPOINT_EVERY_S if arrived else QUIET_CHECKPOINT_EVERY_S, under_load=arrived > 0)
+        # 4. Keep up with Redis, the snapshot and the other shards.
+        self._checkpoint(
+            CHECKPOINT_EVERY_S if cutter.arrived else QUIET_CHECKPOINT_EVERY_S, cutter.arrived > 0
+        )
+        idle_s = self._clock() - self._stepped_s
+        # Redis goes first. A checkpoint that misses a command of the snapshot would have to be written anew.
+        if not self._checkpoints.is_writing and self._snapshots.is_due(idle_s, self.retention_s):
+            yield from self._snapshot()
+        self._snapshots.trim_if_due()
         replica.peers.skim()
-        if self._clock() >= self._audited_s + AUDIT_EVERY_S:
-            self._audit()
-        yield
+        yield for_transaction("outcomes") if cutter.has_command and not moved else None
 
-    def _cut(self) -> tuple[Taken, int]:
-        """The outcomes of this step, and the `.control` offset that it reaches."""
-        replica = self._replica
-        command = replica.control.first(0)
-        if command is None:
-            return replica.outcomes.take_all(), replica.position.control
-        if command.offset >= self._cut_covers:
-            self._cut_covers = replica.control.read_to[0]
-            replica.check_topics()
-            self._cut_ends = self._log.ends("outcomes", replica.position.outcomes)
-        taken = replica.outcomes.take_through(command.timestamp_ms)
-        reached = replica.outcomes.has_passed(self._cut_ends)
-        return taken, command.offset + 1 if reached else replica.position.control
-
-    def _finish_close(self) -> Iterator[None]:
-        """Takes a close from wherever it stands to its end. Each part is one transaction."""
-        replica, started_s = self._replica, self._clock()
-        if (closing := replica.closing) is None:
+    def _finish_close(self) -> Waiting[None]:
+        """Takes any close from the phase that it is in to its end."""
+        if (close := self._replica.close_in_progress) is None:
             return
-        period = closing.close.period
-        if self._entries and replica.shard.experiment.shards > 1:  # Else it went with the step we replayed.
-            self._entries += journal.ballot_pieces(period, closing.ballot)
+        started_s = self._clock()
+        while close.phase != Phase.DONE:
+            for progress in close.advance():
+                yield from self._publish(progress)
+            self._entries += close.entries
             self._commit()
-        if replica.decided != period:
-            yield from self._publish(replica.decide(closing))
-            self._entries.append(journal.Decided(period, replica.tally))
-            self._commit()
-        if self.number == 0:
-            yield from self._publish(replica.summarise(closing))
-            self._entries.append(journal.Summarised(period))
-            self._commit()
+        self._replica.close_in_progress = None
         self._gauges.close_duration_s = seconds = self._clock() - started_s
         self._logger.info(
-            "Closed a period.", period=period, responded=replica.tally.responded, seconds=round(seconds, 3)
+            "Closed a period.",
+            period=close.period,
+            responded=close.tally.responded,
+            seconds=round(seconds, 3),
         )
 
-    def _publish(self, batches: Iterable[Outputs]) -> Iterator[None]:
-        for outputs in batches:
-            for output in outputs:
-                for messages in output.encode():
-                    self._writer.publish(output.topic, messages)
-                    self._published = True
-                    yield
-            yield
+    def _publish(self, progress: Progress) -> Iterator[Wait | None]:
+        if progress is None or isinstance(progress, Wait):
+            yield progress
+            return
+        history = progress.history if isinstance(progress, Decisions) else progress
+        # An upgrade builds the history afterwards, from what was published.
+        if isinstance(history, History) and self._replica.rules == RULES_VERSION:
+            self._writer.append("history", history.encode())
+        if not isinstance(progress, History):
+            for messages in progress.encode():
+                self._writer.publish(progress.topic, messages)
+                self._published = True
+                yield None
 
     def _commit_if_due(self, caught_up: bool) -> None:
         if (caught_up and self._published) or self._clock() >= self._committed_s + COMMIT_EVERY_S:
             self._commit()
 
+    def _commit_opened(self) -> None:
+        position = self._replica.position
+        self._entries.append(
+            journal.Opened(position.topic_ids, position.outcomes, position.control, RULES_VERSION)
+        )
+        self._commit()
+
     def _commit(self) -> None:
         if self._entries:
-            self._replica.position.journal = self._writer.commit(list(map(journal.pack, self._entries)))
+            self._replica.position.journal = self._writer.commit(list(map(pack, self._entries)))
             self._entries, self._published, self._committed_s = [], False, self._clock()
-            self._gauges.state = _snapshot(self._replica.shard.state)
+            self._gauges.state = _copied(self._replica.shard.state)
+
+    def _header(self) -> Header:
+        """Commits first, because a header describes only what is committed."""
+        self._commit()
+        replica, population = self._replica, self._replica.shard.population
+        replica.position.peers = replica.peers.offsets
+        keys, duration_s = len(population) + len(population.tombstones), self._gauges.close_duration_s
+        return Header(replica.position, replica.shard.state, keys, self._clock(), duration_s, RULES_VERSION)
 
     def _checkpoint(self, every_s: float, under_load: bool = False) -> None:
         if self._checkpoints.is_due(every_s, under_load):
-            self._commit()
-            replica, population = self._replica, self._replica.shard.population
-            replica.position.peers = replica.peers.offsets
-            keys, duration_s = len(population) + len(population.tombstones), self._gauges.close_duration_s
-            header = Header(replica.position, replica.shard.state, keys, self._clock(), duration_s)
-            self._checkpoints.save(replica.shard, header)
-            self._writer.note_progress(replica.position.outcomes)
+            self._checkpoints.save(self._replica.shard, self._header())
+            self._writer.note_progress(self._replica.position.outcomes)
         self._gauges.unsaved_since_s = self._checkpoints.unsaved_since_s
+
+    def _snapshot(self) -> Waiting[None]:
+        yield from self._snapshots.write(self._writer, self._header(), self._gauges.lag_s)
+        self._gauges.snapshot_duration_s = self._snapshots.duration_s
+        self._logger.info("Wrote a snapshot.", seconds=round(self._snapshots.duration_s, 3))
 
     def _audit(self) -> None:
         """A recreated topic can stall a consumer in silence, and nothing announces a new partition."""
-        self._replica.check_topics()
-        offsets, self._audited_s = self._replica.position.outcomes, self._clock()
-        self._audited_ends = self._log.ends("outcomes", offsets)
-        self._control_end = self._log.ends("control", [0])  # One question then serves a whole backlog.
-        lag = sum(max(0, end - offsets[p]) for p, end in self._audited_ends.items())
-        self._gauges.lag_records = lag
-        self._gauges.lag_s = (
-            max(0.0, self._audited_s - self._newest_ms / 1000) if lag and self._newest_ms else 0.0
-        )
+        self._snapshots.note_topic(self._replica.check_topics()["snapshots"].id)
+        gauges, self._audited_s = self._gauges, self._clock()
+        gauges.lag_records = self._cutter.lag()
+        behind = gauges.lag_records and self._newest_ms
+        gauges.lag_s = max(0.0, self._audited_s - self._newest_ms / 1000) if behind else 0.0
+        gauges.recovery_point_s = self._snapshots.recovery_point_s
+        for reason, trouble in (("redis", self._checkpoints.trouble), ("trim", self._snapshots.trouble)):
+            self.waits.note(reason, Wait(reason, trouble) if trouble else None)
+
+    def _tell(self, doing: str, **figures: int) -> bool:
+        """Logs progress every few seconds, and says whether it did."""
+        if due := self._clock() > self._told_s + _TELL_EVERY_S:
+            self._told_s = self._clock()
+            self._logger.info(doing, **figures)
+        return due
 
 
-def _snapshot(state: ShardState) -> ShardState:
-    """Shallow, because the core replaces a standing's lists and dicts and never changes them in place."""
-    snapshot = copy(state)
-    snapshot.timeline = copy(state.timeline)
-    return snapshot
+def _copied(state: ShardState) -> ShardState:
+    """Shallow, because the core replaces a state's lists and dicts and never changes them in place."""
+    copied = copy(state)
+    copied.timeline = copy(state.timeline)
+    return copied

@@ -1,30 +1,35 @@
 """The worker process: joins the group, runs the shards that it is given, and starts over after a failure."""
 
 import ctypes
-import threading
+import math
 import time
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import wait
 from contextlib import closing
-from typing import Any
 
 import structlog
 
 from stream_rita.backends.connection import Connection, refuse_fixed_changes
-from stream_rita.backends.inbox import read_control
-from stream_rita.backends.kafka import Membership, prepare_topics
+from stream_rita.backends.kafka import Membership
 from stream_rita.backends.redis.client import connect_redis, refuse_eviction
 from stream_rita.config import Config
-from stream_rita.core.errors import Unavailable
-from stream_rita.core.events.timeline import first_settings, timeline_of
+from stream_rita.core.formats.packing import RULES_VERSION
 from stream_rita.core.settings import Experiment
 from stream_rita.replica import continuity
+from stream_rita.replica.waits import Wait
 from stream_rita.runtime.retrying import Service
+from stream_rita.worker.background import Background
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
+from stream_rita.worker.settings import record_settings
+from stream_rita.worker.waits import Waits
+from stream_rita.worker.watch import TopicWatch
 
 STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
-HANDOVER_S = 2.0  # What a shard gets to finish its step and checkpoint. Its successor needs neither.
+# What a shard gets to finish its step, checkpoint and snapshot. A successor needs none of them, but after
+# a stop there may be no successor.
+HANDOVER_S, STOP_S = 2.0, 10.0
 _KAFKA_PATIENCE_S = 30.0
+_POLL_S = 0.2
 _TRIM_EVERY_S = 10.0
 # glibc keeps what a close has freed, which is as much again as the state. Other allocators lack this call.
 _trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
@@ -32,28 +37,12 @@ _trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
 logger = structlog.get_logger()
 
 
-class _Background(Executor):
-    """A daemon thread a call, so that a Redis that hangs cannot keep the process from ending."""
-
-    def submit(self, call: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(call(*args, **kwargs))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-
 class _Owned:
     """A runner on its own thread, so that no shard waits for another in the same process."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.beat_s, self._give_up_s = runner, time.monotonic(), float("inf")
-        self.done = _Background().submit(self._drive)
+        self.runner, self.beat_s, self._give_up_s = runner, time.monotonic(), math.inf
+        self.done = Background().submit(self._drive)
 
     def _drive(self) -> None:
         with closing(self.runner.run()) as steps:
@@ -62,72 +51,100 @@ class _Owned:
                 if self.beat_s > self._give_up_s:
                     return
 
-    def stop(self) -> None:
-        self.runner.stopping, self._give_up_s = True, time.monotonic() + HANDOVER_S
+    def stop(self, patience_s: float) -> None:
+        self.runner.stopping = True
+        self._give_up_s = time.monotonic() + (patience_s if self.runner.gauges else 0)
 
 
 class Worker(Service):
-    def __init__(self, config: Config) -> None:
+    """Holds the process's place in the consumer group, and a runner for each shard that the group gives
+    it.
+    """
+
+    def __init__(self, config: Config, skip_lost: bool = False) -> None:
         super().__init__()
-        self.config = config
-        self.retention_s: float | None = None
-        self.began_s: float | None = None  # When the experiment did.
+        self.config, self._skip_lost = config, skip_lost
+        self.waits = Waits(logger, time.time)
+        self._watch = TopicWatch(Connection(config))
         self._owned: dict[int, _Owned] = {}
-        self._membership: Membership | None = None
+        self._settled = False  # Whether the group has finished sharing out the shards since this one joined.
         self._topic_ids: dict[str, str] = {}  # Empty until this process has once been ready to join.
 
     @property
     def runners(self) -> list[Runner]:
         return [owned.runner for owned in list(self._owned.values())]
 
+    @property
+    def retention_s(self) -> float | None:
+        return self._watch.retention_s
+
     def is_ready(self) -> bool:
-        """In the group, as a standby or with every shard recovered."""
-        membership = self._membership
-        return bool(membership and membership.joined and all(runner.gauges for runner in self.runners))
+        """Kafka answers, and this worker is a standby or has recovered all of its shards."""
+        return self._settled and not self._watch.trouble and all(runner.gauges for runner in self.runners)
 
     def is_healthy(self) -> bool:
         beats_s = [self._beat_s, *(owned.beat_s for owned in list(self._owned.values()))]
         return time.monotonic() - min(beats_s) < STUCK_AFTER_S
 
     def _serve(self) -> None:
-        """One membership. Any failure ends it, so a fenced worker never fences the rightful owner back."""
+        """Any failure leaves the group, so a fenced worker never fences the rightful owner back."""
         connection = Connection(self.config)
-        preparing = _Background().submit(self._prepare, connection)
+        preparing = Background().submit(self._prepare, connection)
         while not wait([preparing], 0.1).done:  # A server that hangs must not hold up a SIGTERM.
             if self.stopping.is_set():
                 return
         first = preparing.result()
         connection.log.patience_s = _KAFKA_PATIENCE_S
-        scheduler = Scheduler(connection)
 
         def gained(shards: list[int]) -> None:
             # A standby reads nothing, so this is where it learns that the topics are gone.
             continuity.current_topics(connection.log, first, self._topic_ids)
             for shard in (shard for shard in shards if shard < first.shards):
                 logger.info("Taking a shard.", shard=shard)
-                runner = Runner(connection.log, connection.stores[shard], first, shard, _Background())
+                store = connection.stores[shard]
+                runner = Runner(connection.log, store, first, shard, Background(), skip_lost=self._skip_lost)
+                runner.retention_s = self.retention_s
                 self._owned[shard] = _Owned(runner)
             if not self._owned:
                 logger.info("Standing by.")
 
-        self._membership = membership = Membership(connection.log.clients, gained, self._release)
-        trimmed_s = time.monotonic()
+        membership = Membership(connection.log.clients, gained, self._release)
         try:
-            while not self.stopping.is_set():
-                self._beat_s = time.monotonic()
-                if self._beat_s > trimmed_s + _TRIM_EVERY_S:
-                    trimmed_s = self._beat_s
-                    _trim_memory(0)
-                membership.poll(0.2)
-                for owned in self._owned.values():
-                    if owned.done.done():
-                        owned.done.result()
-                if 0 in self._owned:
-                    scheduler.tend(time.time())
+            self._take_part(connection, membership)
         finally:
-            self._membership = None
-            self._release(list(self._owned))
+            self._settled = False
+            self._watch.stopping.set()
+            self._release(list(self._owned), STOP_S if self.stopping.is_set() else HANDOVER_S)
             membership.close()
+
+    def _take_part(self, connection: Connection, membership: Membership) -> None:
+        scheduler, watching = Scheduler(connection), Background().submit(self._watch.run)
+        trimmed_s, all_owned = time.monotonic(), False
+        while not self.stopping.is_set():
+            self._beat_s = time.monotonic()
+            if self._beat_s > trimmed_s + _TRIM_EVERY_S:
+                trimmed_s = self._beat_s
+                _trim_memory(0)
+            membership.poll(_POLL_S)
+            # A newcomer first gets nothing, and its shards in a second round. The poll after that has them.
+            self._settled = all_owned
+            all_owned = all_owned or (membership.joined and self._all_owned(connection))
+            for running in (watching, *(owned.done for owned in self._owned.values())):
+                if running.done():
+                    running.result()
+            for runner in self.runners:
+                runner.retention_s = self.retention_s
+            trouble = self._watch.trouble
+            self.waits.note("kafka", Wait("kafka", trouble) if trouble else None)
+            if 0 in self._owned and not trouble:
+                scheduler.tend(time.time())
+            held_up = scheduler.waiting_for if 0 in self._owned else None
+            self.waits.note("schedule", Wait("relay", held_up) if held_up else None)
+
+    def _all_owned(self, connection: Connection) -> bool:
+        shards = set(range(self.config.experiment.shards))
+        others = shards - self._owned.keys()
+        return not others or shards <= {shard for _, owned in connection.log.workers() for shard in owned}
 
     def _prepare(self, connection: Connection) -> Experiment:
         """Readies both servers, and returns the settings that the experiment began with."""
@@ -135,35 +152,28 @@ class Worker(Service):
         starting = not self._topic_ids
         if starting:  # Later on, checkpoints notice an eviction and write everything again.
             refuse_eviction(connect_redis(self.config))
-        # With a history in Redis or in this process, missing topics are lost ones, and are not made anew.
-        if any(connection.headers()) or not starting:
+        # With a past in Redis or in this process, missing inputs are lost ones, and are not made anew.
+        headers = [header for header in connection.headers() if header]
+        if headers or not starting:
             found = continuity.current_topics(log, experiment, self._topic_ids)
-            for topic in {"decisions", "periods"} - found.keys():
-                logger.warning("A topic was deleted, and goes on without its history.", topic=topic)
-        self.retention_s = prepare_topics(log, self.config)
-        if self.retention_s and not self.config.topics.retention_days:
-            logger.warning("The topics' retention is limited, so back Redis up.", seconds=self.retention_s)
-        control = read_control(log)
-        timeline = timeline_of(control, experiment)
-        refuse_fixed_changes(experiment, timeline.experiment)
+            upgrading = any(header.rules < RULES_VERSION for header in headers)
+            for topic in {"decisions", "periods", *(() if upgrading else ("history",))} - found.keys():
+                logger.warning("A topic was deleted, and goes on without its past records.", topic=topic)
+        timeline = connection.prepare()
         topics = continuity.current_topics(log, experiment, {})
-        # Only once a process: after that, a record that differs is a newer worker's.
-        changed = starting and self.config.settings != timeline.recorded
-        if changed or first_settings(control) is None:
-            logger.info("Recording the settings.", from_next_boundary=changed)
-            connection.command(self.config.settings)
-            control = read_control(log)
-        first = first_settings(control)
-        if first is None:
-            raise Unavailable("The settings just written to the control topic cannot be read yet.")
+        # Only once in a process: after that, a record that differs is newer than this worker's file.
+        if starting or timeline.recorded is None:
+            timeline = record_settings(connection, timeline)
+        first = timeline.first_settings or timeline.experiment
         refuse_fixed_changes(experiment, first)  # Another worker may have been first.
-        self.began_s = control[0].timestamp_ms / 1000
         self._topic_ids = {topic: topics[topic].id for topic in continuity.INPUTS}
+        self._watch = TopicWatch(Connection(self.config))
+        self._watch.look()
         return first
 
-    def _release(self, shards: list[int]) -> None:
+    def _release(self, shards: list[int], patience_s: float = HANDOVER_S) -> None:
         leaving = [self._owned.pop(shard) for shard in shards if shard in self._owned]
         for owned in leaving:
             logger.info("Leaving a shard.", shard=owned.runner.number)
-            owned.stop()
-        wait([owned.done for owned in leaving], HANDOVER_S + 1)
+            owned.stop(patience_s)
+        wait([owned.done for owned in leaving], patience_s + 1)

@@ -162,11 +162,11 @@ def test_destroy_takes_the_name_and_removes_nothing_else(live):
         worker.stop()
         assert "nothing was deleted" in str(command(experiment, "destroy", input="yes\n").exception)
         assert command(experiment, "destroy", input="").exit_code == 1
-        assert remains(experiment) == (6, 2)
+        assert remains(experiment) == (8, 2)
 
         assert "Deleted 6 topics and 2 Redis keys" in command(experiment, "destroy", input=typed).output
         experiment.wait_until(lambda: remains(experiment) == (0, 0))
-        assert remains(neighbour) == (6, 1)
+        assert remains(neighbour) == (8, 1)
 
 
 def test_an_ended_experiment_cannot_be_paused_or_resumed(live):

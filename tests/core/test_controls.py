@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from stream_rita.core.events.commands import Settings
@@ -237,8 +236,8 @@ def test_forget(start, by):
     driver.restart()
     assert driver.profile("leaver") is None
     assert not any(b"leaver" in key + value for store in driver.stores for key, value in store.items())
-    driver.play([Event(b'{"type": "enroll", "individual": "leaver"}', driver.now_ms, b"leaver")])
-    assert driver.fates["forgotten"] == 1  # Its timestamp is not later.
+    driver.play([Event(b'{"type": "enroll", "individual": "leaver"}', driver.now_ms - 1, b"leaver")])
+    assert driver.fates["forgotten"] == 1  # It is older than the forget.
     assert driver.outcome("leaver", 1) == "forgotten"
     assert driver.command("override", individual="leaver", arm="A") == {}
     assert "leaver" not in str(driver.rejected)
@@ -260,6 +259,34 @@ def test_forget_and_return_within_one_batch():
     assert driver.fates == {"applied": 4, "forgotten": 1}
     assert driver.close()["u"]["previous"]["response"] == 1
     assert driver.summaries[0]["enrolled"] == 1
+
+
+def test_log_order_decides_between_a_forget_and_an_enroll_in_one_millisecond(start):
+    driver = start()
+    driver.close(CLASS)
+    driver.send(*({"type": kind, "individual": name} for name in CLASS for kind in ("forget", "enroll")))
+    assert all(driver.profile(name).first_period == 2 for name in CLASS)
+    driver.send(*({"type": kind, "individual": name} for name in CLASS for kind in ("enroll", "forget")))
+    assert not any(driver.profile(name) for name in CLASS)
+
+
+@pytest.mark.parametrize("batch", [1, 10**9])
+def test_rows_and_index_entries_are_freed_as_one_name_leaves_and_returns(batch):
+    kinds = [b"forget", b"enroll"] * (500 if batch == 1 else 25_000)
+    driver = Driver().play([Event(b'{"individual": "u", "type": "%b"}' % kind, 1) for kind in kinds], batch)
+    population = driver.shards[0].population
+    assert driver.fates == {"applied": len(kinds)} and population.find(["u"]).tolist() == [0]
+    assert len(population["arm"]) < 10_000 and len(population._index._slots) <= 8
+
+
+def test_an_overridden_individuals_open_outcomes_count_at_the_end(start):
+    driver = start(measure="sum")
+    driver.command("override", individual="u", arm="B")
+    driver.outcome("u", 3)
+    driver.command("end", arm="A")
+    driver.outcome("u", 4)
+    assert driver.close()["u"]["previous"]["response"] == 7
+    assert (driver.profile("u").lifetime.total, driver.profile("u").lifetime.outcomes) == (3, 1)
 
 
 def test_the_holdout_keeps_one_arm_outside_the_ranking(start):
@@ -315,5 +342,5 @@ def test_a_tombstone_keeps_its_latest_time_and_memory_keeps_nothing():
         driver.play([Event(b'{"individual": "u", "type": "%b"}' % kind.encode(), timestamp_ms)])
     population = driver.shards[0].population
     assert len(population) == 0 and population.attributes == {}
-    assert not population.ids.gather(np.arange(population.size)).hashes.any()
+    assert not any(population["ids"])
     assert "u" not in population["individual"]

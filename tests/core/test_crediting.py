@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.driver import Driver
 from tests.support.reference import Event, iso
+from tests.support.streams import DAY_MS
 
 OTHER = {"A": "B", "B": "A"}
 
@@ -189,11 +190,46 @@ def test_an_id_counts_once_for_each_individual_across_boundaries():
     assert driver.close() == {}
 
 
-def test_the_id_window_holds_64_and_a_repeat_does_not_refresh_it():
+def upload(driver, ids):
+    return driver.send(*({"individual": "u", "value": 1, "id": number} for number in ids))
+
+
+@pytest.mark.parametrize("size", [60, 70, 5000])
+def test_a_retried_upload_counts_once_even_after_other_events_and_a_long_absence(size):
     driver = Driver()
-    driver.send(*({"individual": "u", "value": 1, "id": number} for number in range(64)))
-    fates = [driver.outcome("u", 1, id=number) for number in (0, 64, 1, 0)]
+    assert upload(driver, range(size)) == {"applied": size}
+    driver.close()
+    driver.restart()
+    driver.now_ms += 90 * DAY_MS
+    assert upload(driver, range(-size, 0)) == {"applied": size}
+    assert upload(driver, range(size)) == {"repeat": size}
+
+
+def test_the_id_window_holds_10000_and_a_repeat_does_not_refresh_it():
+    driver = Driver()
+    upload(driver, range(10_000))
+    fates = [driver.outcome("u", 1, id=number) for number in (0, 10_000, 1, 0)]
     assert fates == ["repeat", "applied", "repeat", "applied"]
+
+
+def test_ids_older_than_a_week_of_activity_go_but_for_the_last_64():
+    driver = Driver()
+    upload(driver, range(100))
+    for days, event_id in [(7, "a"), (1, "b")]:
+        driver.now_ms += days * DAY_MS
+        upload(driver, [event_id])
+    assert upload(driver, range(100)) == {"repeat": 100}
+    driver.now_ms += DAY_MS
+    upload(driver, ["c"])
+    assert [driver.outcome("u", 1, id=number) for number in (38, 37)] == ["repeat", "applied"]
+
+
+def test_memory_follows_the_ids_that_were_sent():
+    driver = Driver()
+    driver.send(*({"individual": f"v{number}", "value": 1} for number in range(1000)))
+    upload(driver, range(3))
+    population = driver.shards[0].population
+    assert sum(map(len, population["ids"][: population.size])) == 30
 
 
 def test_neither_an_empty_id_nor_a_rejected_one_is_remembered():
@@ -204,7 +240,7 @@ def test_neither_an_empty_id_nor_a_rejected_one_is_remembered():
 
 def test_state_grows_with_individuals_and_not_with_events():
     sizes = []
-    for ids, events in [(False, 1), (False, 10_000), (True, 64), (True, 10_000)]:
+    for ids, events in [(False, 1), (False, 10_000), (True, 10_000), (True, 12_000)]:
         driver = Driver()
         driver.send(*({"individual": "u", "value": 1, "id": n if ids else None} for n in range(events)))
         driver.checkpoint()

@@ -93,6 +93,18 @@ def test_bounds_clip_the_first_arms_probability(arm, rank, expected):
     assert rank_on(Driver(bounds=[0.1, 0.8]), arm, rank, of=100)["probabilities"]["A"] == expected
 
 
+@pytest.mark.parametrize(
+    ("bounds", "lowest", "highest"), [([0.1, 1], (0.1, 0), (1, 0.9)), ([0, 0.9], (0, 0.1), (0.9, 1))]
+)
+def test_one_sided_bounds_hold_for_the_first_arm_and_the_second_gets_the_rest(bounds, lowest, highest):
+    driver = Driver(bounds=bounds)
+    for _ in range(12):
+        driver.close({f"u{number}": number for number in range(100)})
+    columns = list(zip(*(decision["probabilities"].values() for decision in driver.decisions), strict=True))
+    assert tuple(map(min, columns)) == pytest.approx(lowest, abs=1e-4)
+    assert tuple(map(max, columns)) == pytest.approx(highest, abs=1e-4)
+
+
 def test_ties_share_their_average_rank():
     assert ranks([5, 1, 5, 9]) == [0.625, 0.25, 0.625, 1]
     assert ranks([3, 3, 3, 3]) == [0.625] * 4

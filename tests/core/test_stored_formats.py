@@ -5,6 +5,7 @@ import pytest
 from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats import checkpoint, journal
+from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Record, Records
 from stream_rita.core.state.population import Population
 from tests.support.driver import Driver
@@ -47,8 +48,8 @@ def test_a_key_that_a_scan_repeats_is_restored_once():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda value: b"\x02" + value[1:], "in format 2"),
-        (lambda value: b"\x02short", "in format 2"),
+        (lambda value: b"\x03" + value[1:], "in format 3"),
+        (lambda value: b"\x03short", "in format 3"),
         (lambda value: value[:-1], "cut short"),
     ],
 )
@@ -62,12 +63,13 @@ def test_an_unreadable_record_is_refused(damage, message):
 
 
 def test_a_journal_entry_is_frozen():
-    step, packed = journal.Step({3: 17}, 2), b"\x01\x93\x01\x81\x03\x11\x02"
-    assert (journal.pack(step), journal.unpack_entry(packed)) == (packed, step)
+    assert journal.unpack_entry(b"\x01\x93\x01\x81\x03\x11\x02") == journal.Step({3: 17}, 2)
+    step, packed = journal.Step({3: 17}, 2, 9), b"\x02\x95\x01\x81\x03\x11\x02\x09\xc0"
+    assert (pack(step), journal.unpack_entry(packed)) == (packed, step)
 
 
 @pytest.mark.parametrize(
-    ("packed", "message"), [(b"\x02\x90", "in format 2"), (b"", "in format 0"), (b"\x01\x93\x01", "damaged")]
+    ("packed", "message"), [(b"\x03\x90", "in format 3"), (b"", "in format 0"), (b"\x01\x93\x01", "damaged")]
 )
 def test_an_unreadable_journal_entry_is_refused(packed, message):
     with pytest.raises(RitaError, match=message):
@@ -78,8 +80,8 @@ def test_a_large_ballot_goes_in_pieces_under_a_megabyte():
     ballot = Ballot([b"a" * 800_000, b"b" * 400_000], b"")
     pieces = list(journal.ballot_pieces(1, ballot))
     assert [piece.last for piece in pieces] == [False, False, True]
-    assert max(len(journal.pack(piece)) for piece in pieces) < 1_000_000
-    assert journal.unpack(b"".join(piece.piece for piece in pieces), Ballot, "A ballot") == ballot
+    assert max(len(pack(piece)) for piece in pieces) < 1_000_000
+    assert unpack(b"".join(piece.piece for piece in pieces), Ballot, "A ballot") == ballot
 
 
 def test_partitions_merge_by_time_and_keep_their_own_order():

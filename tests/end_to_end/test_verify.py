@@ -52,6 +52,10 @@ def test_verify_passes_a_clean_experiment_and_names_what_is_planted(live):
         "summaries": periods,
         "redis_records": 200,
         "redis": ["equal", "equal"],
+        "histories": 200,
+        "from_period": 1,
+        "to_period": periods + 1,
+        "from_snapshot_s": None,
     }
     assert everything_written(live) == before
 
@@ -63,6 +67,8 @@ def test_verify_passes_a_clean_experiment_and_names_what_is_planted(live):
     assert f"shard 1: the record of '{individual.decode()}' is changed: 'arm' is" in done.stderr
 
     live.empty_redis()
+    done = live.run("verify", check=False)
+    assert done.returncode == 1 and "Redis was not compared for shard 0" in done.stderr
     live.send([json.loads(live.messages("decisions")[0].value()) | {"individual": "u7"}], topic="decisions")
     done = live.run("verify", "--json", check=False)
     assert done.returncode == 1

@@ -3,7 +3,7 @@
 import json
 
 from stream_rita.core.records import Record, Records
-from tests.support.driver import Driver
+from tests.support.driver import Driver, without_serials
 
 
 class FaultFreeRun(Driver):
@@ -59,7 +59,9 @@ def assert_fault_free(live):
 
     assert_same("rejected", by_source(live.read("rejected")), by_source(expected.rejected))
 
-    assert_same("Redis", stored_records(live), expected.stores[0])
+    experiment = expected.shards[0].experiment
+    stores = (without_serials(each, experiment) for each in (stored_records(live), expected.stores[0]))
+    assert_same("Redis", *stores)
     for fate, count in expected.fates.items():
         assert sum(header.state.events.get(fate, 0) for header in headers) == count, fate
     assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"

@@ -9,7 +9,6 @@ import pytest
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
-from stream_rita.backends.kafka.topics import delete_topics
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.local import RedisServer, Servers
@@ -119,14 +118,15 @@ def test_formats_from_a_later_release_are_refused(live):
     assert_stops(experiment.worker(), "A journal entry is in format 9", "upgrade")
 
 
-def test_a_control_topic_without_its_start_is_refused_by_workers_and_commands(live):
+def test_a_control_topic_that_lost_commands_which_no_snapshot_covers_is_refused_by_workers_and_commands(live):
     experiment = live()
     assert with_history(experiment).stop() == 0
-    asked = [TopicPartition(f"{experiment.name}.control", 0, 2)]
+    experiment.boundary()
+    asked = [TopicPartition(f"{experiment.name}.control", 0, 3)]
     for answer in experiment.connection.log.admin.delete_records(asked).values():
         answer.result()
-    assert_stops(experiment.worker(), "control topic have aged out", "new name")
-    assert "control topic have aged out" in experiment.run("close", check=False).stderr
+    assert_stops(experiment.worker(), "control topic are gone", "new name")
+    assert "control topic are gone" in experiment.run("close", check=False).stderr
 
 
 def test_it_never_starts_again_from_period_one_on_its_own(live):
@@ -136,7 +136,7 @@ def test_it_never_starts_again_from_period_one_on_its_own(live):
     for running in (worker, standby):
         running.process.send_signal(signal.SIGSTOP)
     experiment.wait_until(lambda: not log.workers())
-    delete_topics(log)
+    experiment.connection.topics.delete()
     assert_stops(experiment.worker(), "deleted or recreated", "destroy")  # Redis remembers.
 
     experiment.empty_redis()

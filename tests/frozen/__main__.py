@@ -7,7 +7,7 @@ from itertools import count
 
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.events.commands import Settings
-from stream_rita.core.formats.journal import FORMAT_VERSION
+from stream_rita.core.formats.packing import FORMAT_VERSION
 from stream_rita.core.settings import Experiment
 from tests.frozen.archive import FOLDER, Archive, Stack
 from tests.support.streams import BAD_RECORDS, DAY_MS, START_MS, random_record

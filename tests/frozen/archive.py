@@ -86,11 +86,12 @@ class Stack:
     def work(self):
         """Takes every shard, and runs until nothing more is written."""
         broker, quiet, written = self.broker, 0, None
-        runs = [
-            Runner(self.log, store, self.experiment, shard, self, lambda: broker.now_ms / 1000).run()
+        runners = [
+            Runner(self.log, store, self.experiment, shard, self, lambda: broker.now_ms / 1000)
             for shard, store in enumerate(self.stores)
         ]
-        while quiet < _QUIET_TURNS:
+        runs = [runner.run() for runner in runners]
+        while quiet < _QUIET_TURNS or not all(runner.gauges for runner in runners):
             broker.now_ms += 100
             for run in runs:
                 next(run)

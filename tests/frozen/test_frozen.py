@@ -1,18 +1,21 @@
 """If one of these fails, users' stored experiments would break. Migrate them; never freeze a format again."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
 from stream_rita.admin.verify import Verifier
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.formats.checkpoint import Notice
-from stream_rita.core.formats.journal import FORMAT_VERSION, unpack
+from stream_rita.core.formats.packing import unpack
 from stream_rita.core.state.lookup import ArmReader
 from stream_rita.core.state.population import Reason
+from stream_rita.worker.snapshots import Snapshots
 from tests.frozen.archive import FOLDER, OUTPUTS, Archive, Stack
 from tests.simulated.checkers import streams
 
+RELEASED_FORMATS = [1]
 PATHS = sorted(FOLDER.glob("format-*/*.msgpack.gz"))
 
 
@@ -21,8 +24,9 @@ def archive(request):
     return Archive.read(request.param)
 
 
-def test_the_current_format_is_frozen_with_every_reason():
-    current = [Archive.read(path) for path in PATHS if path.parent.name == f"format-{FORMAT_VERSION}"]
+@pytest.mark.parametrize("released", RELEASED_FORMATS)
+def test_each_released_format_is_frozen_with_every_reason(released):
+    current = [Archive.read(path) for path in PATHS if path.parent.name == f"format-{released}"]
     reasons = {json.loads(value)["reason"] for each in current for value in each.published["decisions"]}
     assert reasons == {reason.name for reason in Reason}
 
@@ -42,15 +46,22 @@ def test_its_checkpoint_is_enough_once_the_outcomes_have_aged_out(archive):
         partition.entries = [entry._replace(value=b"gone") for entry in partition.entries]
     stack.send(archive.sequel)
     stack.work()
-    assert stack.published()["decisions"] == archive.published["decisions"]
+    assert streams("decisions", stack.published()["decisions"]) == streams(
+        "decisions", archive.published["decisions"]
+    )
 
 
 def test_it_verifies(archive):
     stack = Stack.of(archive, archive.redis)
+    stack.work()
+    before = len(stack.published()["decisions"])
+    stack.send(archive.sequel)
+    with patch.object(Snapshots, "is_due", return_value=False):  # It starts from the upgrade's snapshot.
+        stack.work()
     verifier = Verifier(stack.log, stack.stores, stack.experiment, sleep=lambda _: None)
     for _ in verifier.run():
         pass
-    assert verifier.report.decisions == len(stack.published()["decisions"]) > 100
+    assert verifier.report.decisions == len(stack.published()["decisions"]) - before > 100
     assert set(verifier.report.redis) == {"equal"}
 
 

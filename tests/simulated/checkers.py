@@ -9,14 +9,18 @@ from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.formats import journal
-from stream_rita.core.formats.checkpoint import Header, take_changes
+from stream_rita.core.formats.checkpoint import take_changes
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.history import History
+from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
+from tests.support.driver import without_serials
 
 
 @lru_cache(1000)
 def header_of(packed):
-    return journal.unpack(packed, Header, "A checkpoint")
+    return unpack(packed, Header, "A checkpoint")
 
 
 def stored(state, experiment, shard):
@@ -57,11 +61,11 @@ class Model:
     def _keep(self, shard, offset):
         chunks = take_changes(shard.population, everything=True).chunks()
         records = {key: value for chunk in chunks for key, value in zip(*chunk, strict=True) if value}
-        state = journal.unpack(journal.pack(shard.state), type(shard.state), "A copy")
+        state = unpack(pack(shard.state), type(shard.state), "A copy")
         self.states[shard.number][offset] = state, records
 
     def _publish(self, outputs):
-        for output in outputs:
+        for output in (output for output in outputs if not isinstance(output, History)):
             for _, values in output.encode():
                 self.published[output.topic] += values
 
@@ -158,6 +162,11 @@ def check(broker, history, experiment, ordered):
         for shard in shards:
             head, records = stored(history[-1], experiment, shard)
             final = header_of(head[b"header"]).state, records
-            assert final == model.states[shard][None], f"The final store differs from {against}."
+            expected = model.states[shard][None]
+            if against != "its journal":  # Serial numbers follow the order of the steps.
+                final, expected = (
+                    (state, without_serials(each, experiment)) for state, each in (final, expected)
+                )
+            assert final == expected, f"The final store differs from {against}."
     for shard in shards:
         check_store_history(history, experiment, shard, models["its journal"].states[shard])

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 class Partition:
     def __init__(self, number):
-        self.number, self.entries = number, []
+        self.number, self.entries, self.start = number, [], 0
         self.unmarked = {}  # The first offset of each transaction that has no marker here yet.
 
     @property
@@ -43,7 +43,13 @@ class Broker:
     def __init__(self, rng, partitions, shards):
         self.rng, self.now_ms, self.appended = rng, 1_700_000_000_000, 0
         counts = dict.fromkeys(("control", "periods", "rejected"), 1)
-        counts |= {"outcomes": partitions, "decisions": partitions, "journal": shards}
+        counts |= {
+            "outcomes": partitions,
+            "decisions": partitions,
+            "journal": shards,
+            "snapshots": shards,
+            "history": shards,
+        }
         self.topics = {topic: list(map(Partition, range(count))) for topic, count in counts.items()}
         self.writers = {}  # The one that may write, by shard.
         self.ending = []  # Transactions whose outcome is decided, with markers still to write.
@@ -92,7 +98,26 @@ class MemoryLog:
         return {topic: TopicInfo(topic, len(partitions)) for topic, partitions in self.broker.topics.items()}
 
     def starts(self, topic, partitions):
-        return dict.fromkeys(partitions, 0)
+        return {number: self.broker.topics[topic][number].start for number in partitions}
+
+    def stable_ends(self, topic, partitions):
+        self.effect("log")
+        return {number: self.broker.topics[topic][number].stable_end for number in partitions}
+
+    def offsets_at(self, topic, partitions, time_ms):
+        def first(partition):
+            offsets = range(partition.start, partition.stable_end)
+            return next(
+                (at for at in offsets if partition.entries[at].timestamp_ms >= time_ms), partition.stable_end
+            )
+
+        return {number: first(self.broker.topics[topic][number]) for number in partitions}
+
+    def trim(self, topic, partition, offset):
+        self.effect("log")
+        trimmed = self.broker.topics[topic][partition]
+        assert offset <= len(trimmed.entries)
+        trimmed.start = max(trimmed.start, offset)
 
     def ends(self, topic, partitions):
         self.effect("log")
@@ -123,7 +148,7 @@ class MemoryReader:
         arrived = {}
         for number, start in self._positions.items():
             partition = self._partitions[number]
-            if start > len(partition.entries):
+            if not partition.start <= start <= len(partition.entries):
                 raise Unavailable("The offset is out of range.")
             end = partition.stable_end
             if end > start and number not in self._paused and self._rng.random() < self._speeds[number]:
@@ -152,6 +177,10 @@ class MemoryWriter:
         count = len(self._broker.topics[topic])
         for key, value in zip(*messages, strict=True):
             self._queued[topic, shard_of(key or "", count)].append(value)
+        self._send([place for place in self._queued if self._broker.rng.random() < 0.5])
+
+    def append(self, topic, values):
+        self._queued[topic, self._shard] += values
         self._send([place for place in self._queued if self._broker.rng.random() < 0.5])
 
     def commit(self, journal):

@@ -13,7 +13,7 @@ from stream_rita.admin import verify
 from stream_rita.backends import inbox
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.formats import checkpoint, journal, outputs
+from stream_rita.core.formats import checkpoint, journal, outputs, packing
 from stream_rita.core.settings import Experiment
 from stream_rita.worker import checkpoints, runner
 from tests.simulated import checkers
@@ -171,7 +171,10 @@ class Simulation:
             position = checkers.header_of(head[b"header"]).position
             # A zombie may open the shard and die. An idle owner then learns of it only at its next commit.
             later = topics["journal"][shard].committed(position.journal)
-            if any(type(journal.unpack_entry(record.value)) is not journal.Opened for record in later):
+            if {type(journal.unpack_entry(record.value)) for record in later} - {
+                journal.Opened,
+                journal.Snapshotted,
+            }:
                 return False
             read_to = [(topics["control"][0], position.control)]
             read_to += [(p, position.outcomes.get(p.number, 0)) for p in topics["outcomes"][shard::shards]]
@@ -227,7 +230,7 @@ def simulate(seed):
     replaced = [  # Sizes at which a few individuals fill several chunks, pieces and buffers.
         (checkpoint, "_CHUNK", rng.choice([2, 5, 100])),
         (outputs, "_CHUNK", rng.choice([2, 100])),
-        (journal, "PIECE_BYTES", rng.choice([16, 10_000])),
+        (packing, "PIECE_BYTES", rng.choice([160, 10_000])),
         (inbox, "HOLD_BYTES", rng.choice([1_200, 12_000, 12_000_000])),
         (runner, "_BACKLOG", rng.choice([1, 10_000])),
         (verify, "READ_ATTEMPTS", 3),

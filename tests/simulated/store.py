@@ -6,19 +6,20 @@ from types import SimpleNamespace
 
 from lupa.lua51 import LuaRuntime
 
-# Redis's `struct` library, for the one format that the scripts use.
+# Redis's `struct` library, for the formats that the scripts use.
 _STRUCT = b"""
 struct = {}
 function struct.unpack(format, packed, at)
-  assert(format == '<I2c0I2c0')
-  local function piece()
-    local low, high = packed:byte(at, at + 1)
-    local start = at + 2
-    at = start + low + 256 * high
+  local sizes = assert(({['<I2c0I2c0'] = {2, 2}, ['<I2c0I4c0'] = {2, 4}})[format])
+  local function piece(size)
+    local length = 0
+    for place = size, 1, -1 do length = 256 * length + packed:byte(at + place - 1) end
+    local start = at + size
+    at = start + length
     return packed:sub(start, at - 1)
   end
-  local key = piece()
-  local value = piece()
+  local key = piece(sizes[1])
+  local value = piece(sizes[2])
   return key, value, at
 end
 """

@@ -3,7 +3,7 @@
 import json
 import random
 from copy import copy, deepcopy
-from itertools import count, islice
+from itertools import count
 
 import pytest
 
@@ -122,16 +122,23 @@ def test_it_says_when_redis_could_not_be_compared(finished, monkeypatch):
     monkeypatch.setattr(verify, "WINDOW", 20)
     decisions = (PERIODS + 1) * INDIVIDUALS
     assert verified(finished) == verify.Report(
-        PERIODS * INDIVIDUALS, decisions, PERIODS, INDIVIDUALS, ["equal", "equal"]
+        PERIODS * INDIVIDUALS,
+        decisions,
+        PERIODS,
+        INDIVIDUALS,
+        ["equal", "equal"],
+        INDIVIDUALS,
+        1,
+        PERIODS + 1,
     )
     del finished.server.keys[keys_of("steady", 0)[0].encode()]
     finished.server.keys[keys_of("steady", 1)[0].encode()][b"sealed_header"] = b"half folded"
     assert verified(finished) == verify.Report(
-        PERIODS * INDIVIDUALS, decisions, PERIODS, 0, ["absent", "moving"]
+        PERIODS * INDIVIDUALS, decisions, PERIODS, 0, ["absent", "moving"], INDIVIDUALS, 1, PERIODS + 1
     )
 
 
-def test_replay_follows_a_partition_that_it_first_hears_of_from_the_journal(finished, monkeypatch):
+def test_recovery_follows_a_partition_that_it_first_hears_of_from_the_journal(finished, monkeypatch):
     topics = MemoryLog(finished.broker).describe()
     stale = topics | {"outcomes": topics["outcomes"]._replace(partitions=2)}
     monkeypatch.setattr(MemoryLog, "describe", lambda _: stale)
@@ -143,9 +150,10 @@ def test_a_runner_stops_lookups_before_it_rebuilds_a_checkpoint_that_lost_record
     store = RedisStore(Client(finished.server), "steady", 0)
     steps = Runner(MemoryLog(finished.broker), store, finished.experiment, 0, executor=None).run()
     assert store.look_up([])[0]
-    for _ in islice(steps, 2):  # The scan, and the first read of the journal.
-        pass
-    assert store.look_up([])[0] is None
+    written = finished.broker.appended
+    while store.look_up([])[0]:
+        next(steps)
+    assert finished.broker.appended == written  # It has not gone live yet.
 
 
 def test_it_holds_only_a_window_of_decisions_even_behind_a_difference(finished, monkeypatch):

@@ -7,12 +7,14 @@ from itertools import count, groupby
 from stream_rita.backends.partitioning import ownership, shard_of
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.ranking import Ballot
-from stream_rita.core.formats import checkpoint, journal
+from stream_rita.core.formats import checkpoint
+from stream_rita.core.formats.history import History, unpack_block
+from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Record, Records
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.core.state.assignment import ShardState
-from stream_rita.core.state.population import Population
+from stream_rita.core.state.population import Population, record_layout
 from stream_rita.core.state.profile import profile_of
 from tests.support.reference import Change, Event
 from tests.support.streams import START_MS
@@ -31,7 +33,7 @@ class Driver:
             for number in range(experiment.shards)
         ]
         self.stores = [{} for _ in self.shards]
-        self.decisions, self.summaries, self.rejected = [], [], []
+        self.decisions, self.summaries, self.rejected, self.history = [], [], [], []
         self.now_ms = START_MS
         self._offsets = defaultdict(count)
 
@@ -137,21 +139,30 @@ class Driver:
             return
         ballots = [_stored(closing.ballot, Ballot) for closing in results]
         decided, tallies = zip(*(closing.decide(ballots) for closing in results), strict=True)
+        self._publish(closing.history for closing in results)
         self._publish(decisions for outputs in decided for decisions in outputs)
         self._publish([results[0].summarise(list(tallies))])
 
     def _publish(self, outputs):
         topics = {"decisions": self.decisions, "periods": self.summaries, "rejected": self.rejected}
         for output in outputs:
-            for keys, values in output.encode():
+            if isinstance(history := getattr(output, "history", output), History):
+                self.history += map(unpack_block, history.encode())
+            for keys, values in () if isinstance(output, History) else output.encode():
                 records = list(map(json.loads, values))
                 if output.topic == "decisions":
                     assert list(keys) == [record["individual"] for record in records]
                 topics[output.topic].extend(records)
 
 
+def without_serials(records, experiment):
+    """Redis's values without the one field that depends on the shards, and on the order of enrolments."""
+    start = record_layout(experiment).fields["serial"][1]
+    return {key: value[:start] + value[start + 8 :] for key, value in records.items()}
+
+
 def _stored(struct, kind):
-    return journal.unpack(journal.pack(struct), kind, kind.__name__)
+    return unpack(pack(struct), kind, kind.__name__)
 
 
 def _encoded(record):

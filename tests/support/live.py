@@ -16,7 +16,6 @@ from confluent_kafka.admin import OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_rita.backends.connection import Connection
-from stream_rita.backends.kafka.topics import delete_topics
 from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.local import free_port
@@ -240,4 +239,4 @@ class Live:
         with suppress(RitaError):  # A test may have stopped servers of its own.
             self.connection.log.patience_s = 0
             self.empty_redis()
-            delete_topics(self.connection.log)
+            self.connection.topics.delete()

@@ -17,7 +17,7 @@ from datetime import UTC, datetime, timedelta
 from statistics import fmean
 
 DEFAULTS = {"goal": "maximize", "bounds": (0.05, 0.95), "caliper": None, "min_ranked": 2, "range": None}
-ID_WINDOW = 64
+FEWEST_IDS, MOST_IDS, ID_DAYS = 64, 10_000, 7
 LARGEST_VALUE = 1e100
 FUTURE_LIMIT_MS = 5 * 60_000
 TOLERANCE = 1.01e-6  # Published numbers may be rounded to 6 decimals.
@@ -60,10 +60,19 @@ class Person:
     probability: float
     holdout: bool
     ranks: dict = field(default_factory=lambda: defaultdict(list))
-    ids: deque = field(default_factory=lambda: deque(maxlen=ID_WINDOW))
+    ids: dict = field(default_factory=dict)  # The day on which each came, oldest first.
     switched_ms: float = -math.inf
     level: float | None = None
     level_ms: float = -math.inf
+
+    def remember(self, event_id, day):
+        last_day = next(reversed(self.ids.values()), day)
+        for old_id, old_day in list(self.ids.items()):
+            expired = day != last_day and old_day < last_day - ID_DAYS and len(self.ids) > FEWEST_IDS
+            if not expired and len(self.ids) < MOST_IDS:
+                break
+            del self.ids[old_id]
+        self.ids[event_id] = day
 
     def mean_rank(self, arm):
         return sum(self.ranks[arm]) / len(self.ranks[arm]) if self.ranks[arm] else 0.5
@@ -147,7 +156,7 @@ class Reference:
             self.forgotten_ms[name] = max(record.timestamp_ms, self.forgotten_ms.get(name, 0))
             return "applied"
         if name in self.forgotten_ms:
-            if event["type"] != "enroll" or record.timestamp_ms <= self.forgotten_ms[name]:
+            if event["type"] != "enroll" or record.timestamp_ms < self.forgotten_ms[name]:
                 return "forgotten"
             del self.forgotten_ms[name]
         if name not in self.people:
@@ -159,7 +168,7 @@ class Reference:
         if event["id"]:
             if event["id"] in person.ids:
                 return "repeat"
-            person.ids.append(event["id"])
+            person.remember(event["id"], event["day"])
 
         if event["arm"] is not None:
             fate = "applied" if event["arm"] == person.arm else "wrong_arm"
@@ -317,6 +326,7 @@ def parse(record, settings):
         "value": float(value),
         "arm": raw.get("arm"),
         "id": None if raw.get("id") is None else text(raw["id"]),
+        "day": record.timestamp_ms // 86_400_000,
         "time_ms": min(stated_ms, record.timestamp_ms),
     }
 

@@ -4,6 +4,5 @@ from stream_rita.backends.kafka.clients import Clients, kafka_errors
 from stream_rita.backends.kafka.group import Membership
 from stream_rita.backends.kafka.log import KafkaLog
 from stream_rita.backends.kafka.producing import Sender
-from stream_rita.backends.kafka.topics import prepare_topics
 
-__all__ = ["Clients", "KafkaLog", "Membership", "Sender", "kafka_errors", "prepare_topics"]
+__all__ = ["Clients", "KafkaLog", "Membership", "Sender", "kafka_errors"]

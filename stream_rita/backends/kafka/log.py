@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from contextlib import closing
-from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -65,10 +63,25 @@ class KafkaLog:
     def ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
         return self.offsets(self.clients.topic(topic), partitions, "end")
 
+    def stable_ends(self, topic: Topic, partitions: Iterable[int]) -> dict[int, int]:
+        return self.offsets(self.clients.topic(topic), partitions, "stable")
+
+    def offsets_at(self, topic: Topic, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
+        ends = self.stable_ends(topic, partitions)  # First, so that no newer record lies before them.
+        found = self.offsets(self.clients.topic(topic), ends, max(time_ms, 0))
+        return {partition: offset if offset >= 0 else ends[partition] for partition, offset in found.items()}
+
+    def trim(self, topic: Topic, partition: int, offset: int) -> None:
+        place = TopicPartition(self.clients.topic(topic), partition, offset)
+
+        def ask() -> None:
+            for answer in self.admin.delete_records([place], request_timeout=REQUEST_TIMEOUT_S).values():
+                answer.result()
+
+        self.request(ask, f"deleting old records of {place.topic}")
+
     def reader(self, topic: Topic) -> KafkaReader:
-        return KafkaReader(
-            self.clients.consumer("reader"), self.clients.topic(topic), lambda: self._origin_ms
-        )
+        return KafkaReader(self.clients.consumer("reader"), self.clients.topic(topic))
 
     def writer(self, shard: int) -> KafkaWriter:
         return KafkaWriter(self.clients, shard)
@@ -132,24 +145,6 @@ class KafkaLog:
             return {place.partition: answer.result().offset for place, answer in answers.items()}
 
         return self.request(ask, f"asking for the offsets of {name}") if partitions else {}
-
-    @cached_property
-    def _origin_ms(self) -> int:
-        """When the broker first stamped a command.
-
-        Records from before a topic had LogAppendTime carry their producer's clock. Capped at this, one
-        dated next year cannot hold back its partition, and every replay still sees the same dates.
-        """
-        start, end = self.starts("control", [0])[0], self.ends("control", [0])[0]
-        with closing(
-            KafkaReader(self.clients.consumer("reader"), self.clients.topic("control"), int)
-        ) as reader:
-            reader.follow(0, start)
-            while reader.positions()[0] < end:
-                for records in reader.read(0.02).values():
-                    if records.timestamps_ms.any():
-                        return int(records.timestamps_ms[records.timestamps_ms > 0][0])
-        return int(time.time() * 1000)
 
 
 def error_code(answer: "Future[Any]") -> int | None:

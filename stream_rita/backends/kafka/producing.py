@@ -16,7 +16,11 @@ from stream_rita.core.records import Topic
 # A period's decisions go in one transaction, which must end within this. Brokers allow up to 15 minutes.
 TRANSACTION_TIMEOUT_MS = 600_000
 PATIENCE_S = 60.0
-_QUEUE = {"queue.buffering.max.messages": 100_000, "batch.num.messages": 50_000}
+_QUEUE = {
+    "queue.buffering.max.messages": 100_000,
+    "queue.buffering.max.kbytes": 65_536,
+    "batch.num.messages": 50_000,
+}
 
 
 def produce_all(
@@ -153,7 +157,7 @@ class KafkaWriter:
         self._producer = TransactionalProducer(
             clients,
             f"shard-{shard}",
-            ("decisions", "periods", "rejected", "journal"),
+            ("decisions", "periods", "rejected", "journal", "snapshots", "history"),
             {**_QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS},
         )
         self._progress = clients.consumer("progress")

@@ -1,6 +1,5 @@
 """Turns a consumer's messages into columns."""
 
-from collections.abc import Callable
 from itertools import chain, pairwise
 
 import numpy as np
@@ -13,9 +12,8 @@ BATCH = 20_000
 
 
 class KafkaReader:
-    def __init__(self, consumer: Consumer, topic: str, latest_unstamped_ms: Callable[[], int] = int) -> None:
-        """`latest_unstamped_ms` caps the timestamps that producers, and not the broker, gave to records."""
-        self._consumer, self._topic, self._latest_unstamped_ms = consumer, topic, latest_unstamped_ms
+    def __init__(self, consumer: Consumer, topic: str) -> None:
+        self._consumer, self._topic = consumer, topic
         self._positions: dict[int, int] = {}
 
     def follow(self, partition: int, offset: int) -> None:
@@ -63,12 +61,9 @@ class KafkaReader:
     def _columns(self, messages: list[Message]) -> Records:
         count = len(messages)
         stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64, 2 * count)
-        unstamped, timestamps_ms = stamps[::2] != TIMESTAMP_LOG_APPEND_TIME, stamps[1::2].copy()
-        if unstamped.any():
+        stamped, timestamps_ms = stamps[::2] == TIMESTAMP_LOG_APPEND_TIME, stamps[1::2].clip(0)
+        if not stamped.all():
             self._raise_errors(messages)  # An error has no timestamp, so only now can there be one.
-            timestamps_ms[unstamped] = np.minimum(
-                timestamps_ms[unstamped].clip(0), self._latest_unstamped_ms()
-            )
         values = list(map(Message.value, messages))
         if not all(values):
             values = [value or b"" for value in values]
@@ -77,6 +72,7 @@ class KafkaReader:
             np.fromiter(map(Message.offset, messages), np.int64, count),
             timestamps_ms,
             np.fromiter(values, object, count),
+            stamped,
         )
 
     def positions(self) -> dict[int, int]:

@@ -1,168 +1,252 @@
-"""Creates an experiment's topics, and checks the settings that the promises rest on."""
+"""Creates an experiment's topics, and keeps the topic settings that the promises rest on."""
 
 import time
 from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
+import structlog
 from confluent_kafka import KafkaError
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from stream_rita.backends.kafka.clients import Denied, kafka_errors
-from stream_rita.backends.kafka.log import TOPICS, KafkaLog, error_code
+from stream_rita.backends.kafka.clients import Denied, failure, kafka_errors
+from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, TOPICS, KafkaLog, error_code
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.records import Topic
 
-_DAY_MS = 86_400_000
+Days = float | Literal["unlimited"]
+
+DEFAULT_RETENTION_DAYS = 30.0
+DAY_MS = 86_400_000
+# Kafka's retention removes the records of these. Workers trim `.control`, `.journal` and `.snapshots`
+# themselves, because only they know what a snapshot covers.
+EXPIRING: tuple[Topic, ...] = ("outcomes", "decisions", "rejected")
+_REJECTED_RETENTION_DAYS = 7.0
+_SEGMENTS = 10  # Kafka deletes whole segments, so a record can outlive its retention by the span of one.
 _UNLIMITED = -1
-_REJECTED_RETENTION_DAYS = 7
 _STAMPED: tuple[Topic, ...] = ("outcomes", "control")
-_REPLAYED: tuple[Topic, ...] = (*_STAMPED, "journal")
-_KEPT: tuple[Topic, ...] = (*_REPLAYED, "decisions", "periods")
+_RECOVERED_FROM: tuple[Topic, ...] = (*_STAMPED, "journal", "snapshots")
+_BY_SHARD: tuple[Topic, ...] = ("journal", "snapshots", "history")
 _TIMESTAMPS, _BY_BROKER = "message.timestamp.type", "LogAppendTime"
 _CREATION_PATIENCE_S = 30
+_PASSING = (KafkaError.REQUEST_TIMED_OUT, KafkaError.NOT_CONTROLLER, KafkaError.UNKNOWN_TOPIC_OR_PART)
+
+logger = structlog.get_logger()
 
 
-def prepare_topics(log: KafkaLog, config: Config) -> float | None:
-    """Returns the shortest retention, in seconds, among the topics that recovery reads; None if unlimited."""
-    _create_missing(log, config)
-    retentions_ms = []
-    for topic, entries in _read_settings(log).items():
-        if topic in _REPLAYED and "compact" in str(entries["cleanup.policy"].value):
-            raise RitaError(
-                f"{log.clients.topic(topic)} is compacted, which drops records that the worker needs. Run:\n"
-                + _alter_command(log, topic, {"cleanup.policy": "delete"})
-            )
-        if topic in _STAMPED and entries[_TIMESTAMPS].value != _BY_BROKER:
-            need = f"use {_BY_BROKER}, because periods are cut by the brokers' clock"
-            _insist(log, topic, {_TIMESTAMPS: _BY_BROKER}, need)
-        retention_ms = _lift_retention(log, config, topic, entries)
-        if topic in _REPLAYED and retention_ms >= 0:
-            retentions_ms.append(retention_ms)
-    return min(retentions_ms) / 1000 if retentions_ms else None
+class Setting(NamedTuple):
+    value: str
+    chosen: bool  # Whether it is set on the topic, and is not the brokers' default.
 
 
-def delete_topics(log: KafkaLog) -> list[str]:
-    """Deletes those of the experiment's six topics that exist, and returns their names."""
-    names = [log.clients.topic(topic) for topic in log.describe()]
-    for name, answer in (log.admin.delete_topics(names) if names else {}).items():
-        with kafka_errors(f"deleting {name}"):
-            answer.result()
-    return names
+Found = dict[Topic, dict[str, Setting]]
 
 
-def _create_missing(log: KafkaLog, config: Config) -> None:
-    existing = log.describe()
-    missing = [topic for topic in TOPICS if topic not in existing]
-    if not missing:
-        return
-    new_topics = [_new_topic(log, config, topic) for topic in missing]
-    answers = log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
-    for name, answer in answers.items():
-        if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-            raise Denied(
-                f"{name} does not exist, and Kafka does not let this user create it. Have the topics made:\n"
-                + "\n".join(_create_command(log, topic) for topic in new_topics)
-            )
-        if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
-            with kafka_errors(f"creating {name}"):
+def retention_ms(found: Mapping[str, Setting]) -> int | None:
+    """A topic's retention by time, or None if it is unlimited."""
+    return value if (value := int(found["retention.ms"].value)) >= 0 else None
+
+
+class Topics:
+    """The experiment's topics, as its config and its recorded settings say that they should be."""
+
+    def __init__(self, log: KafkaLog, config: Config) -> None:
+        self._log, self._config = log, config
+        self._warned: set[Topic] = set()
+
+    def create_missing(self) -> None:
+        log, existing = self._log, self._log.describe()
+        if not (missing := [topic for topic in TOPICS if topic not in existing]):
+            return
+        found = self.settings()  # A topic that replaces a deleted one follows those that are there.
+        days = self._chosen_days(found) or self.first_days(found)
+        new_topics = [self._new_topic(topic, days) for topic in missing]
+        answers = log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
+        for name, answer in answers.items():
+            if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                raise Denied(
+                    f"{name} does not exist, and Kafka does not let this user create it. Have the "
+                    f"topics made:\n" + "\n".join(map(self._create_command, new_topics))
+                )
+            if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
+                with kafka_errors(f"creating {name}"):
+                    answer.result()
+        # Brokers hear of a topic a moment after the controller has made it.
+        deadline = time.monotonic() + _CREATION_PATIENCE_S
+        while len(existing := log.describe()) < len(TOPICS):
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    "Kafka accepted the new topics but does not list them. Check the brokers' logs."
+                )
+            time.sleep(0.02)
+        for topic in missing:
+            log.ends(topic, range(existing[topic].partitions))  # Waits for every partition's leader.
+
+    def delete(self) -> list[str]:
+        """Deletes those that exist, and returns their names."""
+        names = [self._log.clients.topic(topic) for topic in self._log.describe()]
+        for name, answer in (self._log.admin.delete_topics(names) if names else {}).items():
+            with kafka_errors(f"deleting {name}"):
                 answer.result()
-    # Brokers hear of a topic a moment after the controller has made it.
-    deadline = time.monotonic() + _CREATION_PATIENCE_S
-    while len(existing := log.describe()) < len(TOPICS):
-        if time.monotonic() > deadline:
-            raise Unavailable(
-                "Kafka accepted the new topics but does not list them. Check the brokers' logs."
-            )
-        time.sleep(0.02)
-    for topic in missing:
-        log.ends(topic, range(existing[topic].partitions))  # Waits for every partition's leader.
+        return names
 
-
-def _new_topic(log: KafkaLog, config: Config, topic: Topic) -> NewTopic:
-    partitions = {"outcomes": config.partitions, "decisions": config.partitions}
-    partitions["journal"] = config.experiment.shards
-    settings = {"cleanup.policy": "delete"} | {key: str(n) for key, n in _retention(config, topic).items()}
-    if topic in _STAMPED:
-        settings[_TIMESTAMPS] = _BY_BROKER
-    replicas = config.topics.replication or -1  # The brokers' default.
-    return NewTopic(log.clients.topic(topic), partitions.get(topic, 1), replicas, config=settings)
-
-
-def _retention(config: Config, topic: Topic) -> dict[str, int]:
-    # `.control` and `.periods` are tiny, and the first holds the experiment's settings.
-    days = None if topic in ("control", "periods") else config.topics.retention_days
-    days = None if isinstance(days, str) else days
-    if topic == "rejected":
-        days = min(days or _REJECTED_RETENTION_DAYS, _REJECTED_RETENTION_DAYS)
-        return {"retention.ms": round(days * _DAY_MS)}
-    return {"retention.ms": round(days * _DAY_MS) if days else _UNLIMITED, "retention.bytes": _UNLIMITED}
-
-
-def _read_settings(log: KafkaLog) -> dict[Topic, dict[str, ConfigEntry]]:
-    """Leaves out an output topic whose settings this user may not read."""
-    resources = {topic: ConfigResource(ResourceType.TOPIC, log.clients.topic(topic)) for topic in _KEPT}
-
-    def ask() -> dict[Topic, dict[str, ConfigEntry]]:
-        answers = log.admin.describe_configs(list(resources.values()))
-        return {
-            topic: answers[resource].result()
-            for topic, resource in resources.items()
-            if topic in _REPLAYED or error_code(answers[resource]) != KafkaError.TOPIC_AUTHORIZATION_FAILED
+    def settings(self) -> Found:
+        """Leaves out a missing topic, and an output topic whose settings this user may not read."""
+        log = self._log
+        resources = {
+            topic: ConfigResource(ResourceType.TOPIC, log.clients.topic(topic)) for topic in log.describe()
         }
 
-    return log.request(ask, "reading the topics' settings")
+        def ask() -> Found:
+            answers = log.admin.describe_configs(list(resources.values()), request_timeout=REQUEST_TIMEOUT_S)
+            return {
+                topic: {key: _setting_of(entry) for key, entry in answers[resource].result().items()}
+                for topic, resource in resources.items()
+                if topic in _RECOVERED_FROM
+                or error_code(answers[resource]) != KafkaError.TOPIC_AUTHORIZATION_FAILED
+            }
 
+        return log.request(ask, "reading the topics' settings") if resources else {}
 
-def _lift_retention(log: KafkaLog, config: Config, topic: Topic, entries: dict[str, ConfigEntry]) -> int:
-    """A topic that the brokers made for an early client keeps a week, which nobody chose.
+    def first_days(self, found: Found) -> Days:
+        """The retention that a new experiment records."""
+        return self._config.topics.retention_days or self._chosen_days(found) or DEFAULT_RETENTION_DAYS
 
-    Returns the topic's `retention.ms`. Nothing is ever shortened.
-    """
-    found, longer = {key: int(str(entries[key].value)) for key in _retention(config, topic)}, {}
-    for key, wanted in _retention(config, topic).items():
-        chosen = ConfigSource(entries[key].source) == ConfigSource.DYNAMIC_TOPIC_CONFIG
-        shorter = found[key] >= 0 and (wanted == _UNLIMITED or found[key] < wanted)
-        if shorter and (topic == "control" or not chosen):
-            longer[key] = wanted
-    if longer and topic == "control":
-        _insist(log, topic, longer, "keep every record, because periods are counted from its first")
-    elif longer and _alter(log, topic, longer):  # It was refused, and a worker can run without.
-        longer = {}
-    return (found | longer)["retention.ms"]
+    def refuse_compacted(self, found: Found) -> None:
+        for topic in _RECOVERED_FROM:
+            if "compact" in found[topic]["cleanup.policy"].value:
+                raise RitaError(
+                    f"{self._log.clients.topic(topic)} is compacted, which drops records that the "
+                    f"worker needs. "
+                    f"Run:\n{self._alter_command(topic, {'cleanup.policy': 'delete'})}"
+                )
 
+    def mend(self, found: Found, recorded: Settings | None) -> None:
+        """Puts back the settings that someone changed. It never shortens a retention that someone chose.
 
-def _insist(log: KafkaLog, topic: Topic, settings: Mapping[str, object], need: str) -> None:
-    if error := _alter(log, topic, settings):
-        raise RitaError(
-            f"{log.clients.topic(topic)} must {need}, and setting it failed ({error.str()}). Run:\n"
-            + _alter_command(log, topic, settings)
+        Read `found` before `recorded`, or a retention that `apply` has just shortened would look like damage.
+        """
+        days = recorded.retention_days if recorded else self.first_days(found)
+        for topic, settings in found.items():
+            wanted = _wanted_settings(topic, days or "unlimited")
+            # From format 1 no retention is recorded, so whatever was chosen for the topic stands.
+            open_ended = days is None and topic in EXPIRING
+            wrong = {
+                key: value
+                for key, value in wanted.items()
+                if key in settings
+                and _is_wrong(key, settings[key], value)
+                and not (open_ended and key.endswith(".ms") and settings[key].chosen)
+            }
+            if topic == "rejected" and settings["retention.ms"].chosen:  # Nothing depends on its records.
+                continue
+            if topic not in (
+                *_RECOVERED_FROM,
+                "history",
+            ):  # No worker reads these, so their users may compact them.
+                wrong.pop("cleanup.policy", None)
+            if "retention.ms" not in wrong:
+                wrong.pop("segment.ms", None)
+            if wrong:
+                self._put_back(topic, wrong, {key: settings[key].value for key in wrong})
+
+    def set_retention(self, days: Days) -> None:
+        for topic in EXPIRING:
+            settings = _retention_settings(topic, days)
+            if error := self._alter(topic, settings):
+                raise self._refusal(topic, settings, error, "get its new retention")
+
+    def _put_back(self, topic: Topic, wanted: dict[str, str], found: dict[str, str]) -> None:
+        name = self._log.clients.topic(topic)
+        if (error := self._alter(topic, wanted)) is None:
+            logger.warning("Changed a topic's settings.", topic=name, found=found, now=wanted)
+            time.sleep(0.5 * (_TIMESTAMPS in wanted))  # Brokers apply it shortly after the controller has.
+        elif _TIMESTAMPS in wanted:
+            need = f"use {_BY_BROKER}, because periods are cut by the brokers' clock"
+            raise self._refusal(topic, wanted, error, need)
+        elif topic in ("control", *_BY_SHARD) or (
+            topic == "outcomes" and wanted.keys() - {"retention.ms", "segment.ms"}
+        ):
+            raise self._refusal(topic, wanted, error, "keep every record for as long as the worker needs it")
+        elif topic not in self._warned:  # Snapshots follow the retention that the topic really has.
+            self._warned.add(topic)
+            logger.warning(str(self._refusal(topic, wanted, error, "get the experiment's retention")))
+
+    def _chosen_days(self, found: Found) -> Days | None:
+        if "outcomes" not in found or not found["outcomes"]["retention.ms"].chosen:
+            return None
+        limit_ms = retention_ms(found["outcomes"])
+        return "unlimited" if limit_ms is None else limit_ms / DAY_MS
+
+    def _new_topic(self, topic: Topic, days: Days) -> NewTopic:
+        config = self._config
+        partitions = dict.fromkeys(_BY_SHARD, config.experiment.shards)
+        partitions |= {"outcomes": config.partitions, "decisions": config.partitions}
+        replicas = config.topics.replication or -1  # The brokers' default.
+        name = self._log.clients.topic(topic)
+        return NewTopic(name, partitions.get(topic, 1), replicas, config=_wanted_settings(topic, days))
+
+    def _alter(self, topic: Topic, settings: Mapping[str, str]) -> KafkaError | None:
+        """Returns the brokers' refusal, if any. Raises if they do not answer."""
+        name, admin = self._log.clients.topic(topic), self._log.admin
+        entries = [
+            ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)
+            for key, value in settings.items()
+        ]
+        resource = ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
+        raised = admin.incremental_alter_configs([resource], request_timeout=REQUEST_TIMEOUT_S)[
+            resource
+        ].exception()
+        error: KafkaError | None = raised.args[0] if raised else None
+        if error and (error.code() < 0 or error.code() in _PASSING):  # The client's own codes are negative.
+            raise failure(error, f"changing the settings of {name}")
+        return error
+
+    def _refusal(self, topic: Topic, settings: Mapping[str, str], error: KafkaError, need: str) -> RitaError:
+        return RitaError(
+            f"{self._log.clients.topic(topic)} must {need}, and setting it failed ({error.str()}). Run:\n"
+            + self._alter_command(topic, settings)
         )
-    time.sleep(0.5)  # Brokers apply the change shortly after the controller confirms it.
+
+    def _create_command(self, topic: NewTopic) -> str:
+        replicas = f" --replication-factor {topic.replication_factor}" * (topic.replication_factor > 0)
+        return (
+            f"  kafka-topics.sh --bootstrap-server {self._log.clients.servers} --create --topic "
+            f"{topic.topic} "
+            f"--partitions {topic.num_partitions}{replicas}"
+            + "".join(f" --config {key}={value}" for key, value in (topic.config or {}).items())
+        )
+
+    def _alter_command(self, topic: Topic, settings: Mapping[str, str]) -> str:
+        clients, setting = self._log.clients, ",".join(f"{key}={value}" for key, value in settings.items())
+        return (
+            f"  kafka-configs.sh --bootstrap-server {clients.servers} --alter --entity-type topics "
+            f"--entity-name {clients.topic(topic)} --add-config {setting}"
+        )
 
 
-def _alter(log: KafkaLog, topic: Topic, settings: Mapping[str, object]) -> KafkaError | None:
-    entries = [
-        ConfigEntry(key, str(value), incremental_operation=AlterConfigOpType.SET)
-        for key, value in settings.items()
-    ]
-    resource = ConfigResource(ResourceType.TOPIC, log.clients.topic(topic), incremental_configs=entries)
-    error = log.admin.incremental_alter_configs([resource])[resource].exception()
-    return error.args[0] if error else None
+def _setting_of(entry: ConfigEntry) -> Setting:
+    return Setting(str(entry.value), ConfigSource(entry.source) == ConfigSource.DYNAMIC_TOPIC_CONFIG)
 
 
-def _create_command(log: KafkaLog, topic: NewTopic) -> str:
-    replicas = f" --replication-factor {topic.replication_factor}" * (topic.replication_factor > 0)
-    return (
-        f"  kafka-topics.sh --bootstrap-server {log.clients.servers} --create --topic {topic.topic} "
-        f"--partitions {topic.num_partitions}{replicas}"
-        + "".join(f" --config {key}={value}" for key, value in (topic.config or {}).items())
-    )
+def _wanted_settings(topic: Topic, days: Days) -> dict[str, str]:
+    settings = {"cleanup.policy": "delete"} | _retention_settings(topic, days)
+    return settings | ({_TIMESTAMPS: _BY_BROKER} if topic in _STAMPED else {})
 
 
-def _alter_command(log: KafkaLog, topic: Topic, settings: Mapping[str, object]) -> str:
-    setting = ",".join(f"{key}={value}" for key, value in settings.items())
-    return (
-        f"  kafka-configs.sh --bootstrap-server {log.clients.servers} --alter --entity-type topics "
-        f"--entity-name {log.clients.topic(topic)} --add-config {setting}"
-    )
+def _retention_settings(topic: Topic, days: Days) -> dict[str, str]:
+    if topic == "rejected":  # It may be limited by size too.
+        days = _REJECTED_RETENTION_DAYS if isinstance(days, str) else min(days, _REJECTED_RETENTION_DAYS)
+    settings = {"retention.ms": _UNLIMITED} | ({} if topic == "rejected" else {"retention.bytes": _UNLIMITED})
+    if topic in EXPIRING and not isinstance(days, str):
+        limit_ms = max(round(days * DAY_MS), 1)
+        settings |= {"retention.ms": limit_ms, "segment.ms": max(limit_ms // _SEGMENTS, 1000)}
+    return {key: str(value) for key, value in settings.items()}
+
+
+def _is_wrong(key: str, found: Setting, wanted: str) -> bool:
+    if key == "retention.ms" and found.chosen:
+        return int(found.value) >= 0 and not 0 <= int(wanted) <= int(found.value)
+    return found.value != wanted

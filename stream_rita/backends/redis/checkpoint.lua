@@ -16,10 +16,12 @@ if action == 'fold' then
     redis.call('HDEL', head, 'writing', 'sealed_header', 'sealed_notice')
     return 'done'
   end
+  -- A worker of format 1 may have died during this fold. Its values had shorter lengths.
+  local layout = sealed:byte(1) == 1 and '<I2c0I2c0' or '<I2c0I4c0'
   local fields, count, at = {}, 0, 1
   while at <= #chunk do
     local key, value
-    key, value, at = struct.unpack('<I2c0I2c0', chunk, at)
+    key, value, at = struct.unpack(layout, chunk, at)
     if value == '' then
       redis.call('HDEL', records, key)
     else

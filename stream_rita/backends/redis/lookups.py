@@ -7,7 +7,7 @@ from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Notice
-from stream_rita.core.formats.journal import unpack
+from stream_rita.core.formats.packing import unpack
 from stream_rita.core.state.lookup import Arm, ArmReader
 
 

@@ -1,6 +1,6 @@
 """Checkpoints in Redis, one server or a cluster."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import chain
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
 from stream_rita.backends.redis.client import Client, redis_errors
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.formats.checkpoint import Fields, Header
-from stream_rita.core.formats.journal import unpack
+from stream_rita.core.formats.checkpoint import Fields
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.packing import unpack
 
 _SCAN_COUNT = 2_000
 _WRITE = files(__package__).joinpath("checkpoint.lua").read_text()
@@ -34,8 +35,12 @@ class RedisStore:
 
     def __init__(self, client: Client, experiment_name: str, shard: int) -> None:
         self._client: Any = client
+        self._experiment_name = experiment_name
         self._keys = keys_of(experiment_name, shard)
         self._write, self._read = map(self._client.register_script, (_WRITE, _READ))
+
+    def of_shard(self, shard: int) -> "RedisStore":
+        return RedisStore(self._client, self._experiment_name, shard)
 
     def settle(self) -> None:
         while self._run("fold") == "more":
@@ -93,10 +98,10 @@ class RedisStore:
             notice, values = self._read(self._keys[:2], ["notice", *individuals])
         return notice or None, values
 
-    def inspect(self, individuals: list[str]) -> tuple[Header | None, list[bytes | None]]:
-        """The last whole checkpoint's header, ready or not, and these individuals' records."""
+    def inspect(self, keys: Sequence[str | bytes]) -> tuple[Header | None, list[bytes | None]]:
+        """The last whole checkpoint's header, ready or not, and these records or tombstones."""
         with redis_errors():
-            header, values = self._read(self._keys[:2], ["header", *individuals])
+            header, values = self._read(self._keys[:2], ["header", *keys])
         return (unpack(header, Header, "The checkpoint in Redis") if header else None), values
 
     def delete(self) -> int:
@@ -118,7 +123,7 @@ class RedisStore:
 def _length_prefixed(keys: list[bytes], values: list[bytes]) -> bytes:
     """One argument in place of thousands, which costs Python and Redis a fraction of the time."""
 
-    def lengths(items: list[bytes]) -> Any:
-        return np.fromiter(map(len, items), "<u2", len(items)).view("V2").tolist()
+    def lengths(items: list[bytes], size: int) -> Any:
+        return np.fromiter(map(len, items), f"<u{size}", len(items)).view(f"V{size}").tolist()
 
-    return b"".join(chain.from_iterable(zip(lengths(keys), keys, lengths(values), values, strict=True)))
+    return b"".join(chain.from_iterable(zip(lengths(keys, 2), keys, lengths(values, 4), values, strict=True)))

@@ -9,8 +9,9 @@ from stream_rita.core.arrays import Floats, Ints, Mask
 from stream_rita.core.closing.ranking import Ballot, Pool, cast_ballot, responses_of
 from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, Tally, summarise
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.events.crediting import settle_period
+from stream_rita.core.events.crediting import add_to_lifetime, empty_open_period, open_totals
 from stream_rita.core.events.timeline import Close
+from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Responses, ppm_of
 from stream_rita.core.policies import load_policy
 from stream_rita.core.policies.base import Cohort
@@ -28,7 +29,8 @@ _REASON_FOR = {
 
 
 class Closing:
-    """Share `ballot` with every shard, `decide` on all of theirs, and `summarise` all their tallies."""
+    """The arithmetic of one close. Share `ballot` with every shard, `decide` on all their ballots, and
+    `summarise` all their tallies."""
 
     def __init__(self, population: Population, state: ShardState, close: Close) -> None:
         self.close, self._population, self._state = close, population, state
@@ -36,7 +38,9 @@ class Closing:
         self._policy = load_policy(experiment)
         self._took_part = population.where("last_period", close.period)
         self._rows = rows = self._took_part[population["count"][self._took_part] > 0]
-        self._responses = responses_of(population, rows, experiment.measure)
+        self._responses = responses_of(
+            population["total"][rows], population["count"][rows], experiment.measure
+        )
         self._overridden = population["reason"][rows] == Reason.override
         self._held_out = draws.held_out(population["seed"][rows], experiment.holdout)
         self._pooled = ~(self._overridden | self._held_out | close.discard)
@@ -44,6 +48,7 @@ class Closing:
         self.ballot = cast_ballot(population, self._policy, close.period, rows[self._pooled], self._scores)
 
     def decide(self, ballots: list[Ballot]) -> tuple[list[Decisions], Tally]:
+        """Afterwards `history` holds the period's totals."""
         state, arm_count = self._state, len(self._experiment.arms)
         self._pool = pool = Pool(ballots)
         self._status = self._status_of(pool)
@@ -64,10 +69,20 @@ class Closing:
         )
         parts = (slice(start, start + _CHUNK) for start in range(0, len(self._rows), _CHUNK))
         decisions = [self._decide(part, ranks[part], tally) for part in parts]
-        # After the end everyone is on a chosen arm, and their outcomes would only blur the comparison.
-        settle_period(self._population, self._took_part, keep=self._status not in ("discarded", "ended"))
         tally.enrolled, state.events_before = state.on_arm, dict(state.events)
+        self.history = self._settle(ranks)
         return decisions, tally
+
+    def _settle(self, ranks: Floats) -> History:
+        """Moves the period's outcomes to the lifetime totals and the history."""
+        population, rows = self._population, self._took_part
+        totals = open_totals(population, rows) | {"rank": np.full(len(rows), np.nan)}
+        totals["rank"][totals["count"] > 0] = ranks
+        # After the end everyone is on a chosen arm, and their outcomes would only blur the comparison.
+        if self._status not in ("discarded", "ended"):
+            add_to_lifetime(population, rows, totals)
+        empty_open_period(population, rows)
+        return History.of_totals(self._experiment.name, self.close.period, self._status, totals)
 
     def summarise(self, tallies: list[Tally]) -> Summary:
         self._state.summary = summarise(self._experiment, self.close, self._status, self._pool, tallies)
@@ -113,7 +128,7 @@ class Closing:
         return assign(population, self._state, rows, arms, ppm, reasons, self.close.time_s, previous)
 
     def _learn(self, rows: Ints, arms: Ints, scores: Floats, ranks: Floats) -> tuple[Ints, Mask]:
-        """The policy's chances after the caliper, and where the caliper changed them."""
+        """The policy's probabilities after the caliper, and where the caliper changed them."""
         population, policy, common = self._population, self._policy, self._state.common
         memory = population.gather(population.memory_fields, rows)
         ppm = draws.to_ppm(policy.learn(common, Cohort(self.close.period, arms, scores, ranks, memory)))

@@ -1,4 +1,4 @@
-"""The global rank: what each shard puts in, and what all of them read out."""
+"""The global rank. Each shard shares a ballot of its sorted responses, and ranks against all of them."""
 
 from typing import Any
 
@@ -25,9 +25,8 @@ def _sample_layout(policy: Policy) -> np.dtype[Any]:
     return np.dtype([("ticket", "<u8"), ("arm", "u1"), ("score", "<f8"), *policy.columns()])
 
 
-def responses_of(population: Population, rows: Ints, measure: str) -> Floats:
-    totals = population["total"][rows]
-    responses = totals / population["count"][rows] if measure == "mean" else totals
+def responses_of(totals: Floats, counts: Ints, measure: str) -> Floats:
+    responses = totals / counts if measure == "mean" else totals
     rounded: Floats = np.round(responses, RESPONSE_DECIMALS) + 0.0  # Adding zero turns -0.0 into 0.0.
     return rounded
 

@@ -17,10 +17,12 @@ Owns = Callable[[str], bool]  # Whether an individual belongs to this shard.
 
 @dataclass
 class Admission:
+    """What a batch of events does to the set of rows."""
+
     rows: Ints  # NO_ROW for everything but an outcome to credit.
     newcomers: list[str] = field(default_factory=list)  # In the order of the rows that they are to get.
-    leavers: list[int] = field(default_factory=list)  # Rows to wipe once the batch is credited.
-    dropped: int = 0  # Events of those forgotten.
+    leavers: list[int] = field(default_factory=list)  # Rows to remove once the batch is credited.
+    dropped: int = 0  # How many events came from forgotten individuals.
     described: list[int] = field(default_factory=list)  # Rows with new attributes.
 
 
@@ -29,7 +31,7 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, owns: Own
     names, moved = events.individuals, dict[str, int]()  # The rows that this batch has given and taken.
     admission = Admission(population.find(names))
 
-    # Outcomes of known individuals, which are nearly all, need nothing more.
+    # Nearly all events are outcomes of known individuals. Only the others are settled one by one.
     unsettled = admission.rows == NO_ROW
     if events.forgets:
         leaving = {names[position] for position in events.forgets}

@@ -1,6 +1,6 @@
 """The records of `.control`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -22,21 +22,47 @@ class Boundary(_Command, frozen=True):
     discard: bool | None = None
 
 
+class Change(msgspec.Struct, frozen=True):
+    """One setting that differs. None stands for a setting that is not there."""
+
+    setting: str
+    old: Any
+    new: Any
+
+
 class Settings(_Command, frozen=True):
     """Everything in the config that all workers and relays must agree on."""
 
     experiment: Experiment
     source: Source | None = None
     schedule: Schedule | None = None
-    retention_days: float | Literal["unlimited"] | None = None  # None leaves the topics as they are.
+    retention_days: float | Literal["unlimited"] | None = None  # None if it came from format 1.
 
     @property
-    def fingerprint(self) -> int:
-        """Leaves out defaults, so that a setting which a later release adds does not change it."""
-        plain = msgspec.to_builtins(
-            self, enc_hook=lambda table: table.model_dump(mode="json", exclude_defaults=True)
+    def fingerprints(self) -> set[int]:
+        """A hash of each table.
+
+        Defaults are left out, so a setting that a later release adds changes none.
+        """
+        tables = {"experiment": self.experiment, "schedule": self.schedule}
+        stated = tables | ({"source": self.source} if self.source else {})
+        plain = (
+            (name, table and table.model_dump(mode="json", exclude_defaults=True))
+            for name, table in stated.items()
         )
-        return xxh3_64_intdigest(msgspec.json.encode(plain, order="sorted"))
+        return {xxh3_64_intdigest(msgspec.json.encode(each, order="sorted")) for each in plain}
+
+    def changes_from(self, earlier: "Settings") -> list[Change]:
+        before, after = (_flat(msgspec.json.decode(each.encode())) for each in (earlier, self))
+        keys = (key for key in before | after if before.get(key) != after.get(key))
+        return [Change(key, before.get(key), after.get(key)) for key in keys]
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
 
 
 class Pause(_Command, frozen=True):

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from stream_rita.core.arrays import Floats, Ints, grouped, starts_of
+from stream_rita.core.arrays import Columns, Floats, Ints, grouped, starts_of
 from stream_rita.core.events.decoding import NO_ARM
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.state.population import Population
+
+_OPEN_PERIOD = ("total", "count", "uncredited_total", "uncredited_count")
 
 
 def credit(
@@ -70,13 +72,19 @@ def drop_responses(population: Population, rows: Ints) -> None:
         population[name][rows] = 0
 
 
-def settle_period(population: Population, rows: Ints, keep: bool) -> None:
-    """Empties the open period of these rows, into their lifetime totals if it is kept."""
-    opened = population.gather(("total", "count", "uncredited_total", "uncredited_count"), rows)
-    if keep:
-        population["lifetime_total"][rows] += opened["total"] + opened["uncredited_total"]
-        population["lifetime_count"][rows] += opened["count"] + opened["uncredited_count"]
-        population["lifetime_uncredited"][rows] += opened["uncredited_count"]
-    for name in opened:
+def open_totals(population: Population, rows: Ints) -> Columns:
+    """What these rows have brought in the open period, as `.history` keeps it."""
+    return population.gather(("serial", *_OPEN_PERIOD), rows)
+
+
+def add_to_lifetime(population: Population, rows: Ints, totals: Columns) -> None:
+    population["lifetime_total"][rows] += totals["total"] + totals["uncredited_total"]
+    population["lifetime_count"][rows] += totals["count"] + totals["uncredited_count"]
+    population["lifetime_uncredited"][rows] += totals["uncredited_count"]
+    population["changed"][rows] = True
+
+
+def empty_open_period(population: Population, rows: Ints) -> None:
+    for name in _OPEN_PERIOD:
         population[name][rows] = 0
     population["changed"][rows] = True

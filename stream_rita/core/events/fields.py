@@ -21,7 +21,7 @@ MOST_ATTRIBUTES = 100
 ATTRIBUTES_LIMIT_BYTES = 8 * 1024
 MILLISECONDS_FROM = 1e11
 # How many of a number make a second, from each size upward. NaN marks the numbers that spell a date, such as
-# 20270102090000. As Unix times they would lie in 1976 or after 2590.
+# 20270102090000, and Windows' ticks. As Unix times they would lie before 2002 or after 2590.
 _UNITS = {
     MILLISECONDS_FROM: 1e3,
     1970e8: math.nan,
@@ -31,7 +31,8 @@ _UNITS = {
     1e14: 1e6,
     1970e13: math.nan,
     2200e13: 1e6,
-    1e17: 1e9,
+    1e17: math.nan,
+    1e18: 1e9,
 }
 _UNIT_EDGES, _PER_SECOND = np.array(list(_UNITS)), np.array([1, *_UNITS.values()])
 
@@ -145,7 +146,7 @@ def seconds_of(time: float | str) -> float:
     if seconds is None:
         seconds = float(unix_seconds(np.array(float(time))))
     if math.isnan(seconds):
-        raise Refused(bad_field("time", "looks like a date without separators or a zone"))
+        raise Refused(bad_field("time", "looks like a date without separators, or like Windows ticks"))
     if seconds < 0:
         raise Refused(bad_field("time", "is before 1970"))
     return seconds

@@ -1,108 +1,52 @@
-"""Remembers each individual's latest event ids, so that an outcome sent twice counts once."""
+"""Remembers each individual's recent event ids, so that an outcome sent twice counts once.
 
-from collections import deque
-from collections.abc import Sequence
+An individual's ids are one byte string, oldest first. Each entry is a 64-bit hash of the id and the day on
+which it arrived. Memory therefore follows the ids sent, and a checkpoint can share the string without a copy.
+"""
+
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from stream_rita.core.arrays import Array, Ints, grouped, grown, starts_of
+from stream_rita.core.arrays import Array, Ints
 
-REMEMBERED_IDS = 64
-_DIGEST = np.dtype(np.uint64)  # Only ever compared, so the byte order does not matter.
-_ROWS_AT_ONCE = 1024  # Their rings fit the cache.
-
-
-class Rings(NamedTuple):
-    """A ring of hashes for each row. Its next hash goes at `written` modulo the ring's size."""
-
-    hashes: Array
-    written: Ints
-
-    def packed(self, part: slice = slice(None)) -> list[bytes]:
-        """Each row's hashes, oldest first."""
-        hashes, written = self.hashes[part], self.written[part]
-        twice = np.hstack((hashes, hashes)).view(f"V{16 * REMEMBERED_IDS}")[:, 0].tolist()
-        ends = 8 * (written % REMEMBERED_IDS + REMEMBERED_IDS)
-        starts = ends - 8 * np.minimum(written, REMEMBERED_IDS)
-        return [
-            ring[start:end] for ring, start, end in zip(twice, starts.tolist(), ends.tolist(), strict=True)
-        ]
+FEWEST_IDS = 64  # Remembered however old they are.
+MOST_IDS = 10_000  # Room for an upload of 5,000, and as many other events before its retry.
+REMEMBERED_DAYS = 7
+ENTRY = np.dtype([("hash", "V8"), ("day", "<u2")])
+_DAY_MS = 86_400_000
 
 
-class LatestIds:
-    """It has rows only as far as the last that sent an id, so an experiment without ids pays nothing."""
+def find_repeats(
+    remembered: Array, rows: Ints, ids: list[str | int | None], timestamps_ms: Ints
+) -> list[int]:
+    """The positions whose id is among those `remembered` for their row. Adds the others there."""
+    given = rows >= 0
+    if not all(ids):  # An empty id is no id: taken as one, it would drop every outcome but the first.
+        given &= np.array([event_id is not None and event_id != "" for event_id in ids])
+    positions = np.flatnonzero(given)
+    hashes = [xxh3_64_digest(f"{event_id}".encode()) for event_id in compress(ids, given.tolist())]
+    days = (timestamps_ms[positions] // _DAY_MS).astype("<u2").view("V2").tolist()
+    repeats, full = [], MOST_IDS * ENTRY.itemsize
+    for position, row, hashed, day in zip(
+        positions.tolist(), rows[positions].tolist(), hashes, days, strict=True
+    ):
+        seen = remembered[row]
+        # A match across two entries is as unlikely as a collision, so the search need not be aligned.
+        if hashed in seen:
+            repeats.append(position)
+        elif seen.endswith(day) and len(seen) < full:
+            remembered[row] = seen + (hashed + day)
+        else:
+            remembered[row] = _with_room(seen, day) + (hashed + day)
+    return repeats
 
-    def __init__(self) -> None:
-        self._hashes, self._written = np.zeros((0, REMEMBERED_IDS), _DIGEST), np.zeros(0, np.int64)
 
-    def __bool__(self) -> bool:
-        return len(self._written) > 0
-
-    def find_repeats(self, rows: Ints, ids: list[str | int | None]) -> Ints:
-        """The positions whose id is among their row's latest. Remembers the others."""
-        given = rows >= 0
-        if not all(ids):  # An empty id is no id: taken as one, it would drop every outcome but the first.
-            given &= np.array([event_id is not None and event_id != "" for event_id in ids])
-        digests = [xxh3_64_digest(f"{event_id}".encode()) for event_id in compress(ids, given.tolist())]
-        hashes = np.frombuffer(b"".join(digests), _DIGEST)
-        positions = np.flatnonzero(given)
-        rows = rows[positions]
-        self._reach(rows)
-        repeated = self._repeated(rows, hashes)
-        self._remember(rows[~repeated], hashes[~repeated])
-        return positions[repeated]
-
-    def gather(self, rows: Ints) -> Rings:
-        self._reach(rows)
-        return Rings(self._hashes.take(rows, axis=0), self._written.take(rows))
-
-    def restore(self, rows: Ints, packed: Sequence[bytes]) -> None:
-        if any(packed):
-            self._reach(rows)
-            whole = b"".join([hashes.ljust(8 * REMEMBERED_IDS, b"\0") for hashes in packed])
-            self._hashes[rows] = np.frombuffer(whole, _DIGEST).reshape(-1, REMEMBERED_IDS)
-            self._written[rows] = [len(hashes) // 8 for hashes in packed]
-
-    def wipe(self, rows: list[int]) -> None:
-        held = [row for row in rows if row < len(self._written)]
-        self._hashes[held], self._written[held] = 0, 0
-
-    def _reach(self, rows: Ints) -> None:
-        size = int(rows.max(initial=-1)) + 1
-        self._hashes, self._written = grown(self._hashes, size), grown(self._written, size)
-
-    def _repeated(self, rows: Ints, hashes: Array) -> Array:
-        # Only a hash that is in its ring or twice in this batch can be a repeat, and few are.
-        suspect = np.zeros(len(rows), bool)
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            hits = np.flatnonzero(self._hashes.take(rows[part], axis=0) == hashes[part, None])
-            suspect[start + hits // REMEMBERED_IDS] = True
-        pairs = hashes + rows.astype(_DIGEST)
-        ordered = np.sort(pairs)
-        suspect |= np.isin(pairs, ordered[1:][ordered[1:] == ordered[:-1]])
-
-        # Whether it is one depends on what has pushed it out since, so those rows go one by one.
-        repeated, doubted = np.zeros(len(rows), bool), np.unique(rows[suspect])
-        latest = {
-            row: deque(np.frombuffer(packed, _DIGEST).tolist(), REMEMBERED_IDS)
-            for row, packed in zip(doubted.tolist(), self.gather(doubted).packed(), strict=True)
-        }
-        at = np.flatnonzero(np.isin(rows, doubted))
-        for position, row, digest in zip(at.tolist(), rows[at].tolist(), hashes[at].tolist(), strict=True):
-            if digest in latest[row]:
-                repeated[position] = True
-            else:
-                latest[row].append(digest)
-        return repeated
-
-    def _remember(self, rows: Ints, hashes: Array) -> None:
-        order = grouped(rows)
-        rows, hashes, counting = rows[order], hashes[order], np.arange(len(rows))
-        numbers = self._written.take(rows) + counting - np.maximum.accumulate(counting * starts_of(rows))
-        np.add.at(self._written, rows, 1)
-        kept = numbers >= self._written.take(rows) - REMEMBERED_IDS
-        self._hashes.put((rows * REMEMBERED_IDS + numbers % REMEMBERED_IDS)[kept], hashes[kept])
+def _with_room(seen: bytes, day: bytes) -> bytes:
+    """Ages ids from the individual's previous active day, so that a long absence expires none by itself."""
+    if len(seen) > FEWEST_IDS * ENTRY.itemsize and not seen.endswith(day):
+        days = np.frombuffer(seen, ENTRY)["day"]
+        first_recent = int(np.argmax(days >= int(days[-1]) - REMEMBERED_DAYS))
+        seen = seen[min(first_recent, len(days) - FEWEST_IDS) * ENTRY.itemsize :]
+    return seen[-(MOST_IDS - 1) * ENTRY.itemsize :]

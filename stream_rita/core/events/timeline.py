@@ -40,6 +40,7 @@ class Timeline(msgspec.Struct):
     experiment: Experiment  # The settings in force.
     source: Source | None = None  # The relay's mapping in force.
     recorded: Settings | None = None  # The latest settings, which may be waiting for the next boundary.
+    first_settings: Experiment | None = None  # Those that a recovery from period 1 starts with.
     fingerprints: list[int] = []  # Of all the settings ever recorded.
     began_s: float | None = None  # The time of the first command.
     period: int = 1  # The open one.
@@ -57,9 +58,10 @@ class Timeline(msgspec.Struct):
 
     def accept(self, record: Record) -> Close | Override | End | Forget | Problem | None:
         """Takes the next `.control` record, and returns what is left for the shards to do about it."""
-        self.began_s = self.began_s or record.timestamp_ms / 1000
+        if record.stamped:
+            self.began_s = self.began_s or record.timestamp_ms / 1000
         try:
-            effect = self._apply(decode_command(record.value), record.timestamp_ms / 1000)
+            effect = self._apply(decode_command(record.value), record)
         except Refused as refused:
             self._count("rejected")
             return refused.problem
@@ -69,10 +71,10 @@ class Timeline(msgspec.Struct):
     def _count(self, fate: str) -> None:
         self.commands = dict(Counter(self.commands) + Counter([fate]))
 
-    def _apply(self, command: Command, stamp_s: float) -> Close | Boundary | Override | End | Forget | None:
+    def _apply(self, command: Command, record: Record) -> Close | Boundary | Override | End | Forget | None:
         match command:
             case Boundary():
-                return self._close(command, stamp_s) or command
+                return self._close(command, record) or command
             case Settings():
                 self._record(command)
             case Pause() | Resume():
@@ -89,9 +91,8 @@ class Timeline(msgspec.Struct):
     def _record(self, settings: Settings) -> None:
         if changes := settings.experiment.fixed_changes(self.experiment):
             raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
-        self.recorded = settings
-        if settings.fingerprint not in self.fingerprints:
-            self.fingerprints = [*self.fingerprints, settings.fingerprint]
+        self.recorded, self.first_settings = settings, self.first_settings or settings.experiment
+        self.fingerprints = sorted(settings.fingerprints.union(self.fingerprints))
         # One mapping replaces another only at a boundary, so that no period mixes two measures.
         if self.source is None or settings.source is None:
             self.source = settings.source
@@ -101,7 +102,9 @@ class Timeline(msgspec.Struct):
             raise Refused(unknown_arm(self.experiment))
         return str(arm)
 
-    def _close(self, boundary: Boundary, stamp_s: float) -> Close | None:
+    def _close(self, boundary: Boundary, record: Record) -> Close | None:
+        """Returns None for a repeat."""
+        stamp_s = record.timestamp_ms / 1000
         time_s = stamp_s if boundary.time is None else fields.seconds_of(boundary.time)
         if boundary.period is not None and boundary.period < self.period:
             return None
@@ -119,7 +122,9 @@ class Timeline(msgspec.Struct):
         if self.recorded:
             self.experiment, self.source = self.recorded.experiment, self.recorded.source
         self.discarded = self.period if close.discard else self.discarded
-        self.period, self.boundary_s = self.period + 1, max(time_s, self.boundary_s or 0)
+        self.period += 1
+        if record.stamped or boundary.time is not None:  # A producer's clock may be far ahead.
+            self.boundary_s = max(time_s, self.boundary_s or 0)
         return close
 
 

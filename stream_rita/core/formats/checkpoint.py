@@ -1,49 +1,32 @@
-"""A shard's state as Redis holds it: a header, and a value for each individual and tombstone."""
+"""A shard's individuals as Redis holds them: a value for each individual, and one for each tombstone."""
 
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import compress, pairwise, repeat
 
 import msgspec
 import numpy as np
 
 from stream_rita.core.arrays import Array
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.repeats import Rings
-from stream_rita.core.formats.journal import FORMAT_VERSION, check_version
+from stream_rita.core.formats.packing import FORMAT_VERSION, check_version
 from stream_rita.core.settings import Experiment
-from stream_rita.core.state.assignment import ShardState
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population
 
 TOMBSTONE_MARK = b"\xff"  # Never part of UTF-8, so no individual's key starts with it.
+CUT_SHORT = "A record in Redis is cut short. Delete the experiment's keys, and a worker recovers them."
 _TOMBSTONE = struct.Struct("<Bq")
-_CHUNK = 2_000  # Redis serves nobody else while it takes one in.
+_LENGTH = struct.Struct("<I")
+# Redis serves nobody else while it takes in a chunk, so both its records and their tails are limited.
+_CHUNK, _CHUNK_TAIL_BYTES = 2_000, 1024 * 1024
 
 Fields = tuple[list[bytes], list[bytes]]  # Keys and values. An empty value removes its key.
 
 
-class Position(msgspec.Struct):
-    """The next offset to read in each of a shard's inputs."""
-
-    journal: int = 0
-    control: int = 0
-    outcomes: dict[int, int] = {}
-    peers: dict[int, int] = {}  # In the other shards' journal partitions.
-    topic_ids: dict[str, str] = {}
-
-
-class Header(msgspec.Struct, rename={"state": "standing"}):
-    position: Position
-    state: ShardState
-    keys: int  # Individuals and tombstones.
-    time_s: float
-    close_duration_s: float | None
-
-
 class Notice(msgspec.Struct):
-    """The little that a lookup needs beside a record. A shard is ready while it has one."""
+    """The little that a lookup needs beside a record. A shard is ready for lookups while Redis has one."""
 
     experiment: Experiment
     period: int
@@ -56,8 +39,8 @@ class Changes:
 
     individuals: Array
     records: Array
-    ids: Rings | None  # None, here and for attributes, if nobody has any.
-    attributes: list[bytes] | None
+    ids: Array
+    attributes: list[bytes] | None  # None if nobody has any.
     others: dict[bytes, bytes]  # Removals and tombstones.
 
     def chunks(self) -> Iterator[Fields]:
@@ -68,18 +51,19 @@ class Changes:
         opaque = self.records.view(f"V{self.records.itemsize}")
         for start in range(0, len(opaque), _CHUNK):
             part = slice(start, start + _CHUNK)
-            packed = opaque[part].tolist()
-            if self.ids or self.attributes:
-                ids = self.ids.packed(part) if self.ids else repeat(b"")
-                packed = list(
-                    map(_with_tail, packed, ids, self.attributes[part] if self.attributes else repeat(b""))
-                )
-            yield list(map(str.encode, self.individuals[part].tolist())), packed
+            names, packed = list(map(str.encode, self.individuals[part].tolist())), opaque[part].tolist()
+            edges = [0, len(packed)]
+            if any(ids := self.ids[part].tolist()) or self.attributes:
+                attributes = self.attributes[part] if self.attributes else repeat(b"")
+                packed = list(map(with_tail, packed, ids, attributes))
+                filled = np.cumsum(list(map(len, packed))) // _CHUNK_TAIL_BYTES
+                edges[1:1] = (np.flatnonzero(np.diff(filled)) + 1).tolist()
+            yield from ((names[first:end], packed[first:end]) for first, end in pairwise(edges))
 
 
 def take_changes(population: Population, everything: bool) -> Changes:
     """What changed since the last call, or everything."""
-    rows = population.where("present" if everything else "changed")
+    rows = population.everyone if everything else population.where("changed")
     records = np.empty(len(rows), population.layout)
     for start in range(0, len(rows), _CHUNK):  # A chunk of records stays in cache from field to field.
         part = slice(start, start + _CHUNK)
@@ -94,33 +78,33 @@ def take_changes(population: Population, everything: bool) -> Changes:
         others[TOMBSTONE_MARK + tombstone] = b"" if when is None else _TOMBSTONE.pack(FORMAT_VERSION, when)
     population["changed"][rows] = False
     population.removed, population.changed_tombstones = set(), set()
-    ids = population.ids.gather(rows) if population.ids else None
     attributes = (
         list(map(population.attributes.get, rows.tolist(), repeat(b""))) if population.attributes else None
     )
-    return Changes(population["individual"][rows], records, ids, attributes, others)
+    return Changes(population["individual"][rows], records, population["ids"][rows], attributes, others)
 
 
-def _with_tail(record: bytes, ids: bytes, attributes: bytes) -> bytes:
-    return b"%b%c%b%b" % (record, len(ids) // 8, ids, attributes) if ids or attributes else record
+def with_tail(record: bytes, ids: bytes, attributes: bytes) -> bytes:
+    return b"".join((record, _LENGTH.pack(len(ids)), ids, attributes)) if ids or attributes else record
 
 
 def split_tail(value: bytes, layout: np.dtype[np.void]) -> tuple[bytes, bytes]:
-    """The id hashes and the attributes that follow a record."""
-    tail = value[layout.itemsize :]
-    end = 1 + 8 * tail[0] if tail else 0
-    return tail[1:end], tail[end:]
+    """The remembered ids and the attributes that follow a record."""
+    start = layout.itemsize + _LENGTH.size
+    end = start + int.from_bytes(value[layout.itemsize : start], "little")
+    return value[start:end], value[end:]
 
 
 def unpack_records(values: list[bytes], layout: np.dtype[np.void]) -> Array:
     size = layout.itemsize
     packed = b"".join([value[:size] for value in values])
-    for version in set(packed[::size]) if len(packed) == size * len(values) else {v[0] for v in values if v}:
+    whole = len(packed) == size * len(values)
+    for version in set(packed[::size]) if whole else {value[0] for value in values if value}:
         check_version(version, "A record in Redis")
-    if len(packed) != size * len(values):
-        raise RitaError(
-            "A record in Redis is cut short. Delete the experiment's keys, and a worker rebuilds."
-        )
+        if version < FORMAT_VERSION:
+            raise RitaError("Redis holds an earlier release's records. Start a worker, which upgrades them.")
+    if not whole:
+        raise RitaError(CUT_SHORT)
     return np.frombuffer(packed, layout)
 
 
@@ -135,10 +119,10 @@ def restore(population: Population, stored: dict[bytes, bytes]) -> None:
         individuals, values = list(compress(individuals, new)), list(compress(values, new))
 
     records, start = unpack_records(values, population.layout), population.size
-    rows = population.extend(individuals)
+    population.extend(individuals)
     for name in population.layout.names or ():
         population[name][start : population.size] = records[name]
     if sum(map(len, values)) > records.nbytes:
         ids, attributes = zip(*map(split_tail, values, repeat(population.layout)), strict=True)
-        population.ids.restore(rows, ids)
+        population["ids"][start : population.size] = np.fromiter(ids, object, len(ids))
         population.attributes.update(compress(enumerate(attributes, start), attributes))

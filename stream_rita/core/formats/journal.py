@@ -1,19 +1,12 @@
-"""What a shard writes to its `.journal` partition: enough to repeat its steps exactly."""
+"""What a shard writes to its `.journal` partition: enough to repeat its steps, and to check the result."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
 
 import msgspec
 
 from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.closing.summary import Tally
-from stream_rita.core.errors import RitaError
-from stream_rita.core.settings import from_plain, to_plain
-
-FORMAT_VERSION = 1  # The first byte of every journal entry and of every value in Redis.
-PIECE_BYTES = 512 * 1024  # Under Kafka's default limit on a record.
-
-T = TypeVar("T")
+from stream_rita.core.formats.packing import pack, pieces, unpack
 
 
 class Opened(msgspec.Struct, tag=0, array_like=True):
@@ -22,6 +15,7 @@ class Opened(msgspec.Struct, tag=0, array_like=True):
     topic_ids: dict[str, str]
     outcomes: dict[int, int]
     control: int
+    rules: int = 1
 
 
 class Step(msgspec.Struct, tag=1, array_like=True):
@@ -29,6 +23,8 @@ class Step(msgspec.Struct, tag=1, array_like=True):
 
     outcomes: dict[int, int]  # Only the partitions that moved.
     control: int
+    digest: int | None = None  # Of the decisions that the step published. Format 1 has none.
+    latest_ms: int | None = None  # Caps the timestamps that producers, and not the broker, gave to outcomes.
 
 
 class BallotPiece(msgspec.Struct, tag=2, array_like=True):
@@ -38,35 +34,22 @@ class BallotPiece(msgspec.Struct, tag=2, array_like=True):
 
 
 class Decided(msgspec.Struct, tag=3, array_like=True):
+    """The shard published its decisions for the period after this one."""
+
     period: int
     tally: Tally
+    digest: int | None = None
 
 
 class Summarised(msgspec.Struct, tag=4, array_like=True):
     period: int
 
 
-Entry = Opened | Step | BallotPiece | Decided | Summarised
+class Snapshotted(msgspec.Struct, tag=5, array_like=True):
+    """The same transaction holds a snapshot of the state that the entries before this one lead to."""
 
 
-def check_version(version: int, what: str) -> None:
-    if version != FORMAT_VERSION:
-        raise RitaError(
-            f"{what} is in format {version}, and this stream-rita reads format {FORMAT_VERSION}. "
-            "If a newer release wrote it, upgrade; otherwise something else is writing there."
-        )
-
-
-def pack(stored: msgspec.Struct) -> bytes:
-    return bytes([FORMAT_VERSION]) + msgspec.msgpack.encode(stored, enc_hook=to_plain)
-
-
-def unpack(packed: bytes, kind: type[T] | Any, what: str) -> T:
-    check_version(packed[0] if packed else 0, what)
-    try:
-        return msgspec.msgpack.decode(packed[1:], type=kind, dec_hook=from_plain)
-    except msgspec.DecodeError as error:
-        raise RitaError(f"{what} is damaged ({error}). Only stream-rita may write there.") from None
+Entry = Opened | Step | BallotPiece | Decided | Summarised | Snapshotted
 
 
 def unpack_entry(packed: bytes) -> Entry:
@@ -75,6 +58,4 @@ def unpack_entry(packed: bytes) -> Entry:
 
 
 def ballot_pieces(period: int, ballot: Ballot) -> Iterator[BallotPiece]:
-    whole = pack(ballot)
-    for start in range(0, len(whole), PIECE_BYTES):
-        yield BallotPiece(period, start + PIECE_BYTES >= len(whole), whole[start : start + PIECE_BYTES])
+    return (BallotPiece(period, last, piece) for last, piece in pieces(pack(ballot)))

@@ -10,13 +10,16 @@ import msgspec
 import numpy as np
 
 from stream_rita.core.arrays import Array, Floats, Ints, Mask
-from stream_rita.core.draws import CERTAIN
+from stream_rita.core.draws import CERTAIN, mix
 from stream_rita.core.events.fields import Problem
+from stream_rita.core.formats.history import History
 from stream_rita.core.records import Records, Topic
+from stream_rita.core.settings import Experiment
 from stream_rita.core.state.population import Reason
 
 ORIGINAL_LIMIT_BYTES = 1024
 _CHUNK = 5_000  # Bounds the memory that encoding takes, and keeps it in cache.
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 _REASONS = np.array([reason.name for reason in Reason], object)
 _encode = msgspec.json.Encoder().encode  # Writes NaN as null.
 
@@ -57,7 +60,7 @@ class Rejection(msgspec.Struct, gc=False):
 
 
 def ppm_of(ppm: Ints, arms: Ints) -> Ints:
-    """Each row's chance of its own arm."""
+    """Each row's probability of its own arm, in parts per million."""
     own: Ints = ppm.take(np.arange(len(arms)) * ppm.shape[1] + arms)
     return own
 
@@ -84,12 +87,16 @@ class Responses:
 
 @dataclass(frozen=True)
 class Decisions:
+    """Decisions that hold from one period, in columns, with at most one for each individual."""
+
     topic: ClassVar[Topic] = "decisions"
 
-    arm_names: tuple[str, ...]
+    experiment: Experiment
     period: int
-    rows: Ints
+    rows: Ints  # As they were when the decisions were made.
     individuals: Array
+    serials: Array
+    seeds: Array
     arms: Ints
     ppm: Ints
     reasons: Ints
@@ -99,8 +106,25 @@ class Decisions:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def history(self) -> History:
+        columns = {"serial": self.serials, "arm": self.arms, "reason": self.reasons, "ppm": self.ppm}
+        return History.of_decisions(self.experiment.name, self.period, columns)
+
+    def digest(self) -> int:
+        """A hash of all that is published. It is a sum, so the order and grouping of rows do not matter."""
+        columns: list[Array] = [self.arms, self.reasons, self.switched, *self.ppm.T]
+        if past := self.previous:
+            # Processors disagree on the bits of a NaN.
+            floats = (np.where(np.isnan(column), np.inf, column) for column in (past.responses, past.ranks))
+            columns += [past.arms, past.ppm, past.outcomes, *(column.view(np.uint64) for column in floats)]
+        folded = self.seeds
+        for column in columns:
+            folded = (folded ^ folded >> 29) * _ODD + column.astype(np.uint64, copy=False)
+        return int(mix(folded, self.period).sum())
+
     def encode(self) -> Iterator[Messages]:
-        names = np.array(self.arm_names, object)
+        names = np.array(self.experiment.arms, object)
         for start in range(0, len(self), _CHUNK):
             part = slice(start, start + _CHUNK)
             individuals, ppm = self.individuals[part].tolist(), self.ppm[part]
@@ -110,7 +134,7 @@ class Decisions:
                 repeat(self.period),
                 names[self.arms[part]].tolist(),
                 (ppm_of(ppm, self.arms[part]) / CERTAIN).tolist(),
-                map(_probabilities_type(self.arm_names), *(ppm.T / CERTAIN).tolist()),
+                map(_probabilities_type(self.experiment.arms), *(ppm.T / CERTAIN).tolist()),
                 _REASONS[self.reasons[part]].tolist(),
                 self.switched[part].tolist(),
                 self._previous(names, part),

@@ -1,4 +1,4 @@
-"""Puts individuals on arms: the one place where a decision is made to stand."""
+"""Puts individuals on arms: the one place where a current decision is set."""
 
 from typing import Self
 
@@ -13,10 +13,11 @@ from stream_rita.core.formats.outputs import Decisions, Responses
 from stream_rita.core.policies.base import Common
 from stream_rita.core.settings import BEST, Experiment
 from stream_rita.core.state.population import Population, Reason
+from stream_rita.core.state.serials import serials_from
 
 
 class ShardState(msgspec.Struct):
-    """All that a shard knows beside its population."""
+    """All that a shard knows beside its individuals. Lists and dicts are replaced, never changed in place."""
 
     timeline: Timeline
     on_arm: list[int]  # How many of its individuals are on each arm.
@@ -26,6 +27,8 @@ class ShardState(msgspec.Struct):
     events: dict[str, int] = {}  # By fate, since the start.
     events_before: dict[str, int] = {}  # The same, when the open period began.
     rejections: dict[str, int] = {}  # By reason.
+    serials: int = 0  # How many serial numbers it has given out.
+    decisions: int = 0  # How many it has made, since format 2.
     summary: Summary | None = None  # The last one, on shard 0.
 
     @classmethod
@@ -42,7 +45,7 @@ class ShardState(msgspec.Struct):
 
 
 def opening(experiment: Experiment, final_arm: int | None, seeds: Array) -> tuple[Ints, Ints, Ints]:
-    """The arms, chances and reasons that newcomers get."""
+    """The arms, probabilities and reasons that newcomers get."""
     count, arm_count = len(seeds), len(experiment.arms)
     if final_arm is not None:
         arms = np.full(count, final_arm, np.uint8)
@@ -61,7 +64,7 @@ def assign(
     time_s: float,
     previous: Responses | None = None,
 ) -> Decisions:
-    """Makes these decisions stand from the open period, dating any switch at `time_s`."""
+    """Makes these the current decisions, from the open period on, and dates any switch at `time_s`."""
     timeline, before = state.timeline, population["arm"][rows]
     switched = arms != before
     count_on_arms(state, before[switched], -1)
@@ -72,9 +75,26 @@ def assign(
     population["response"][rows] = np.nan if previous is None else previous.responses
     population["rank"][rows] = np.nan if previous is None else previous.ranks
     population["changed"][rows] = True
-    individuals = population["individual"][rows]
-    names = timeline.experiment.arms
-    return Decisions(names, timeline.period, rows, individuals, arms, ppm, reasons, switched, previous)
+    state.decisions += len(rows)
+    individuals, serials, seeds = population.gather(("individual", "serial", "seed"), rows).values()
+    return Decisions(
+        timeline.experiment,
+        timeline.period,
+        rows,
+        individuals,
+        serials,
+        seeds,
+        arms,
+        ppm,
+        reasons,
+        switched,
+        previous,
+    )
+
+
+def give_serials(population: Population, state: ShardState, shard: int, rows: Ints) -> None:
+    population["serial"][rows] = serials_from(state.serials, len(rows), shard)
+    state.serials += len(rows)
 
 
 def count_on_arms(state: ShardState, arms: Ints, change: int) -> None:

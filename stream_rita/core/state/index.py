@@ -1,7 +1,7 @@
 """Finds the rows of a whole batch of individuals at once.
 
-A dict waits on memory three times for each lookup, one after the other, which made it the largest cost of
-an outcome. Here a batch's waits overlap.
+Each lookup in a dict waits for three cache misses in turn, which made it the largest cost of an outcome.
+With numpy, the misses of a whole batch overlap.
 """
 
 import numpy as np
@@ -10,42 +10,53 @@ from stream_rita.core.arrays import Array, Ints
 
 NO_ROW = -1
 _ROW_BITS = 0xFFFFFFFF
+# Every entry is negative, so neither of these matches a tag. A search goes on past a removed entry.
+_EMPTY, _REMOVED = 0, 1
 
 
 def _tags(individuals: list[str]) -> Ints:
     """Python keys its hash anew in each process, so nobody can choose individuals that collide."""
-    return np.fromiter(map(hash, individuals), np.int64, len(individuals)) & ~_ROW_BITS
+    return np.fromiter(map(hash, individuals), np.int64, len(individuals)) & ~_ROW_BITS | np.int64(-(2**63))
 
 
 class RowIndex:
-    """An open-addressed table, at most half full. A slot holds half a hash and the row plus one, or zero."""
+    """An open-addressed hash table that is at most half full. An entry holds half a hash and a row."""
 
     def __init__(self) -> None:
         self._slots, self._used = np.zeros(8, np.int64), 0
 
     def add(self, individuals: list[str], rows: Ints) -> None:
-        entries = _tags(individuals) | (rows + 1)
+        entries = _tags(individuals) | rows
+        if 2 * (self._used + len(entries)) > len(self._slots):
+            entries = np.concatenate((self._slots[self._slots < 0], entries))
+            self._slots, self._used = np.zeros(1 << (len(entries) * 5 // 2).bit_length(), np.int64), 0
         self._used += len(entries)
-        if 2 * self._used > len(self._slots):
-            entries = np.concatenate((self._slots[self._slots != 0], entries))
-            self._slots = np.zeros(1 << (2 * self._used).bit_length(), np.int64)
         probe = 0
         while len(entries):
             places = self._places(entries, probe)
-            free = self._slots.take(places) == 0
+            free = self._slots.take(places) >= _EMPTY
             self._slots[places[free]] = entries[free]  # Of several that want one slot, one wins.
             entries, probe = entries[self._slots.take(places) != entries], probe + 1
 
+    def remove(self, individuals: list[str], rows: Ints) -> None:
+        """All of them must have been added with these rows."""
+        entries, probe = _tags(individuals) | rows, 0
+        while len(entries):
+            places = self._places(entries, probe)
+            found = self._slots.take(places) == entries
+            self._slots[places[found]] = _REMOVED
+            entries, probe = entries[~found], probe + 1
+
     def find(self, individuals: list[str], by_row: Array) -> Ints:
-        """`by_row` has the last word on who is where, so a row that is wiped there needs no removal here."""
+        """Half a hash can collide, so each match is confirmed against the id column, `by_row`."""
         tags, rows = _tags(individuals), np.full(len(individuals), NO_ROW)
         wanted = np.fromiter(individuals, object, len(individuals))
         seeking, probe = np.arange(len(individuals)), 0
         while len(seeking):
             entries = self._slots.take(self._places(tags, probe))
-            going_on = entries != 0
-            alike = np.flatnonzero(going_on & (entries & ~_ROW_BITS == tags))
-            candidates, positions = (entries.take(alike) & _ROW_BITS) - 1, seeking.take(alike)
+            going_on = entries != _EMPTY
+            alike = np.flatnonzero(entries & ~_ROW_BITS == tags)
+            candidates, positions = entries.take(alike) & _ROW_BITS, seeking.take(alike)
             same = by_row.take(candidates) == wanted.take(positions)
             rows[positions[same]], going_on[alike[same]] = candidates[same], False
             seeking, tags, probe = seeking[going_on], tags[going_on], probe + 1

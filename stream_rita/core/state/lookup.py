@@ -4,11 +4,12 @@ import struct
 from typing import Self
 
 from stream_rita.core import draws
-from stream_rita.core.formats.checkpoint import Notice, unpack_records
-from stream_rita.core.formats.journal import FORMAT_VERSION
+from stream_rita.core.errors import RitaError
+from stream_rita.core.formats.checkpoint import CUT_SHORT, Notice
 from stream_rita.core.formats.outputs import ppm_of
+from stream_rita.core.formats.packing import check_version
 from stream_rita.core.state.assignment import opening
-from stream_rita.core.state.population import Reason, record_layout
+from stream_rita.core.state.population import Reason
 
 _REASONS = {reason.value: reason.name for reason in Reason}
 
@@ -21,7 +22,7 @@ class Arm(str):
     period: int
     """The first period that the decision holds for."""
     probability: float
-    """The chance that this arm had."""
+    """The probability that this arm had."""
     reason: str
     """As on `.decisions`: enrolled, policy, holdout, override, and so on."""
 
@@ -38,13 +39,12 @@ class Arm(str):
 
 
 class ArmReader:
-    """Reads the records of one notice. Make it once: a call then costs no numpy for anyone known."""
+    """Reads arms from records in any released format. Make one for each notice, and keep it."""
 
     def __init__(self, notice: Notice) -> None:
-        self._notice, self._layout = notice, record_layout(notice.experiment)
-        self._size = self._layout.itemsize
-        # `record_layout` begins with these: version, arm, reason, period and chances.
-        self._unpack = struct.Struct(f"<BBBI{len(notice.experiment.arms)}I").unpack_from
+        self._notice = notice
+        # `record_layout` begins with the version, arm, reason, period and probabilities.
+        self._head = struct.Struct(f"<BBBI{len(notice.experiment.arms)}I")
 
     def arms(self, individuals: list[str], records: list[bytes | None]) -> list[Arm]:
         unknown = [name for name, record in zip(individuals, records, strict=True) if record is None]
@@ -52,9 +52,10 @@ class ArmReader:
         return [next(firsts) if record is None else self._stored_arm(record) for record in records]
 
     def _stored_arm(self, record: bytes) -> Arm:
-        if len(record) < self._size or record[0] != FORMAT_VERSION:
-            unpack_records([record], self._layout)  # Raises, and says which it is.
-        _, arm, reason, period, *ppm = self._unpack(record)
+        check_version(record[0], "A record in Redis")
+        if len(record) < self._head.size:
+            raise RitaError(CUT_SHORT)
+        _, arm, reason, period, *ppm = self._head.unpack_from(record)
         return Arm(self._notice.experiment.arms[arm], period, ppm[arm] / draws.CERTAIN, _REASONS[reason])
 
     def _first_arms(self, individuals: list[str]) -> list[Arm]:

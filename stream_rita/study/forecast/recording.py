@@ -8,7 +8,7 @@ import numpy as np
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.ranking import responses_of
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.crediting import settle_period
+from stream_rita.core.events.crediting import empty_open_period
 from stream_rita.core.settings import Experiment
 from stream_rita.study.simulation import Simulator
 from stream_rita.study.worlds import Attendance
@@ -75,8 +75,8 @@ def _responses(
     for number, (start, end) in zip(numbers, pairwise([*starts, len(who)]), strict=True):
         simulator.send(who[start:end], values[start:end])
         rows = np.flatnonzero(population["count"])
-        responses = responses_of(population, rows, experiment.measure)
+        responses = responses_of(population["total"][rows], population["count"][rows], experiment.measure)
         found.append((rows, np.full(len(rows), number), responses, population["count"][rows]))
-        settle_period(population, rows, keep=False)
+        empty_open_period(population, rows)
     who, periods, values, outcomes = map(np.concatenate, zip(*found, strict=True))
     return who, periods, values, outcomes

@@ -1,0 +1,69 @@
+"""Records a config's settings in `.control`, and gives the topics its retention."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from stream_rita.backends.connection import Connection
+from stream_rita.backends.kafka.topics import DAY_MS, Days, retention_ms
+from stream_rita.backends.snapshots import latest_trailer
+from stream_rita.core.errors import RitaError
+from stream_rita.core.events.commands import Change, Settings
+
+SNAPSHOT_PATIENCE_S = 60.0
+
+
+class Applied(msgspec.Struct):
+    changes: list[Change]
+    from_next_boundary: list[str]  # The settings among them that wait for it.
+    period: int  # The open one.
+    recorded: bool
+
+
+def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object]) -> Applied:
+    """Running it again finishes a run that was interrupted."""
+    timeline, ours = connection.timeline() if dry_run else connection.prepare(), connection.config.settings
+    before = timeline.recorded or Settings(timeline.experiment)
+    kept = (
+        before.retention_days
+        if timeline.recorded
+        else connection.topics.first_days(connection.topics.settings())
+    )
+    wanted = replace(ours, retention_days=ours.retention_days or kept)
+    changes = wanted.changes_from(before)
+    waiting = ("experiment.", "source.") if timeline.source and wanted.source else ("experiment.",)
+    later = [change.setting for change in changes if change.setting.startswith(waiting)]
+    recording = not dry_run and (bool(changes) or timeline.recorded is None)
+    if recording:
+        connection.command(wanted)
+    if not dry_run and ours.retention_days:
+        _set_retention(connection, ours.retention_days, on_wait)
+    return Applied(changes, later, timeline.period, recording)
+
+
+def _set_retention(connection: Connection, days: Days, on_wait: Callable[[str], object]) -> None:
+    current_ms = retention_ms(connection.topics.settings()["outcomes"])
+    if not isinstance(days, str) and (current_ms is None or current_ms > round(days * DAY_MS)):
+        deadline = time.monotonic() + SNAPSHOT_PATIENCE_S
+        while not _snapshots_cover(connection, round(time.time() * 1000 - days * DAY_MS)):
+            if time.monotonic() > deadline or not connection.log.workers():
+                raise RitaError(
+                    "The settings are recorded, but the topics keep their retention: the new one "
+                    "would delete "
+                    "outcomes that no snapshot covers. Start a worker, let it catch up, and apply again."
+                )
+            on_wait("Waiting for a snapshot of the outcomes that will be deleted")
+            time.sleep(0.5)
+    connection.topics.set_retention(days)
+
+
+def _snapshots_cover(connection: Connection, time_ms: int) -> bool:
+    """Whether every outcome from before this time is in its shard's snapshot."""
+    log, partitions = connection.log, range(connection.log.describe()["outcomes"].partitions)
+    covered = log.starts("outcomes", partitions)
+    for shard in range(connection.config.experiment.shards):
+        if trailer := latest_trailer(log, shard):
+            covered |= trailer.header.position.outcomes
+    return all(offset <= covered[p] for p, offset in log.offsets_at("outcomes", partitions, time_ms).items())

@@ -1,0 +1,55 @@
+"""Follows `.control`, for those who need the settings and the open period but run no shard."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+
+from stream_rita.backends.inbox import read_batches
+from stream_rita.backends.ports import Log
+from stream_rita.backends.snapshots import latest_trailer
+from stream_rita.core.errors import RitaError
+from stream_rita.core.events.timeline import Timeline, timeline_of
+from stream_rita.core.formats.header import Header
+from stream_rita.core.records import Record
+from stream_rita.core.settings import Experiment
+
+
+def read_commands(log: Log, start: int, end: int) -> Iterator[Record]:
+    return (record for batch in read_batches(log, "control", {0: start}, {0: end}) for record in batch.rows())
+
+
+class ControlFollower:
+    """Holds a timeline, and how far into `.control` it reaches. It starts from shard 0's latest snapshot."""
+
+    def __init__(self, log: Log, configured: Experiment, checkpoint: Callable[[], Header | None]) -> None:
+        """`checkpoint` gives shard 0's header from Redis, which is needed only if its snapshot is lost."""
+        self._log, self._configured, self._checkpoint = log, configured, checkpoint
+        self._timeline, self._offset = Timeline(configured), 0
+
+    def catch_up(self) -> Timeline:
+        end = self._log.ends("control", [0])[0]
+        if end != self._offset:
+            start = self._log.starts("control", [0])[0]
+            if self._timeline.recorded is None or not start <= self._offset <= end:
+                self._start_over(start, end)
+            for record in read_commands(self._log, self._offset, end):
+                self._timeline.accept(record)
+                self._offset = record.offset + 1
+            self._offset = max(self._offset, end)
+        return copy(self._timeline)
+
+    def _start_over(self, start: int, end: int) -> None:
+        trailer = latest_trailer(self._log, 0)
+        header = trailer.header if trailer else self._checkpoint() if start else None
+        control_id = self._log.describe()["control"].id
+        if header and header.position.topic_ids["control"] == control_id and header.position.control >= start:
+            self._timeline, self._offset = header.state.timeline, header.position.control
+        elif start == 0:
+            self._timeline, self._offset = (
+                timeline_of(list(read_commands(self._log, 0, end)), self._configured),
+                end,
+            )
+        else:
+            raise RitaError(
+                "The first records of the experiment's control topic are gone, and no snapshot covers them. "
+                "Restore a backup, give the experiment a new name, or run `stream-rita destroy`."
+            )

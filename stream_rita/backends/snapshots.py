@@ -1,0 +1,75 @@
+"""Writes a shard's snapshot to its partition of `.snapshots`, and reads the latest one back."""
+
+from collections.abc import Generator, Iterator
+
+from stream_rita.backends.inbox import read_batches, read_last
+from stream_rita.backends.ports import Log, Writer
+from stream_rita.core.errors import RitaError
+from stream_rita.core.formats import snapshot
+from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.journal import Snapshotted
+from stream_rita.core.formats.packing import pack
+from stream_rita.core.formats.snapshot import Piece, Trailer
+from stream_rita.core.records import Topic
+from stream_rita.core.state.population import Population
+
+_COMPARED: tuple[Topic, ...] = ("decisions", "periods")
+
+
+def latest_trailer(log: Log, shard: int) -> Trailer | None:
+    """Says what the shard's latest snapshot holds, at the cost of one small record."""
+    if (last := read_last(log, "snapshots", shard)) is None:
+        return None
+    if not isinstance(trailer := snapshot.unpack_record(last.value), Trailer):
+        raise _incomplete(shard)
+    return trailer
+
+
+def read_snapshot(log: Log, shard: int, trailer: Trailer) -> Generator[None, None, Population]:
+    """Yields as it goes. Raises Unavailable if a newer snapshot replaces this one meanwhile."""
+    population, pieces = Population(trailer.header.state.timeline.experiment), list[Piece]()
+    population.reserve(trailer.header.keys)
+    for record in _records(log, shard, trailer.start):
+        if isinstance(record, Trailer):
+            break
+        if record:
+            pieces.append(record)
+            if record.last:
+                snapshot.add_chunk(population, snapshot.join_pieces(pieces))
+                pieces = []
+        yield
+    if len(population) + len(population.tombstones) != trailer.header.keys:
+        raise _incomplete(shard)
+    return population
+
+
+def _records(log: Log, shard: int, start: int) -> Iterator[Piece | Trailer | None]:
+    for batch in read_batches(log, "snapshots", {shard: start}, log.stable_ends("snapshots", [shard])):
+        yield from map(snapshot.unpack_record, batch.values.tolist())
+        yield None
+
+
+def _incomplete(shard: int) -> RitaError:
+    return RitaError(
+        f"The latest snapshot of shard {shard} is incomplete, so something else has written to the snapshots "
+        "topic or deleted from it. Delete that topic while Redis is whole, and a worker writes it again."
+    )
+
+
+def write_snapshot(
+    log: Log, writer: Writer, shard: int, header: Header, population: Population, read_to_s: float
+) -> Generator[None, None, tuple[Trailer, int]]:
+    """Writes one transaction, and returns its trailer and the journal's next offset.
+
+    The writer must have nothing uncommitted, and the state must not change while this yields.
+    """
+    topics = log.describe()
+    published = {str(topic): log.ends(topic, range(topics[topic].partitions)) for topic in _COMPARED}
+    trailer = Trailer(header, log.ends("snapshots", [shard])[shard], 0, read_to_s, published)
+    for chunk in snapshot.chunks_of(population):
+        pieces = snapshot.packed_pieces(chunk)
+        writer.append("snapshots", pieces)
+        trailer.size_bytes += sum(map(len, pieces))
+        yield
+    writer.append("snapshots", [pack(trailer)])
+    return trailer, writer.commit([pack(Snapshotted())])

@@ -1,0 +1,82 @@
+"""The records of `.history`: every decision, and each period's totals, in columns.
+
+It never expires, so it names nobody. An individual appears under a serial number, which only their live
+record links to their id. Reading the partitions one after another gives each individual's records in order.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from stream_rita.core.arrays import Columns
+from stream_rita.core.draws import CERTAIN
+from stream_rita.core.formats.packing import Table, from_table, pack, to_table, unpack
+
+METRIC = "value"
+UNKNOWN_REASON = 255  # Of a decision that an upgrade knows only from the one after it.
+_ROWS = 8_192  # Keeps a record of eight arms under Kafka's default limit.
+
+
+class _Block(msgspec.Struct):
+    experiment: str
+    period: int
+    table: Table  # A row for each individual, with `serial` among its columns.
+
+    @property
+    def columns(self) -> Columns:
+        return from_table(self.table)
+
+
+class DecisionBlock(_Block, tag=0):
+    """Decisions that hold from `period`: `arm`, `reason`, and `ppm` with a column for each arm."""
+
+    @property
+    def columns(self) -> Columns:
+        """The last arm's probability is not stored, as it follows from the others."""
+        stored = from_table(self.table)
+        ppm = stored["ppm"].astype(np.uint32)
+        return stored | {"ppm": np.column_stack((ppm, CERTAIN - ppm.sum(axis=1, dtype=np.uint32)))}
+
+
+class TotalsBlock(_Block, tag=1):
+    """What `period` brought: `total`, `count`, `uncredited_total`, `uncredited_count` and `rank`.
+
+    The rank is NaN for anyone who was not ranked.
+    """
+
+    metric: str
+    # That of the period's summary; "ending" for the part of a period before `end`, which makes no response;
+    # or "upgraded" for a period from format 1 that was not discarded.
+    status: str
+
+
+Block = DecisionBlock | TotalsBlock
+
+
+@dataclass(frozen=True)
+class History:
+    """Columns on their way to `.history`. Packing waits until someone asks, as a recovery never does."""
+
+    empty: Block  # Says what the columns are.
+    columns: Columns
+
+    @classmethod
+    def of_decisions(cls, experiment: str, period: int, columns: Columns) -> Self:
+        return cls(DecisionBlock(experiment, period, {}), columns | {"ppm": columns["ppm"][:, :-1]})
+
+    @classmethod
+    def of_totals(cls, experiment: str, period: int, status: str, columns: Columns) -> Self:
+        return cls(TotalsBlock(experiment, period, {}, METRIC, status), columns)
+
+    def encode(self) -> Iterator[bytes]:
+        for start in range(0, len(self.columns["serial"]), _ROWS):
+            part = {name: column[start : start + _ROWS] for name, column in self.columns.items()}
+            yield pack(msgspec.structs.replace(self.empty, table=to_table(part)))
+
+
+def unpack_block(packed: bytes) -> Block:
+    block: Block = unpack(packed, Block, "A record of the history")
+    return block

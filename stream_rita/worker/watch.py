@@ -1,0 +1,39 @@
+"""Watches Kafka for a worker: whether it answers, and whether the topics still have the right settings."""
+
+import threading
+
+from stream_rita.backends.connection import Connection
+from stream_rita.backends.kafka.topics import retention_ms
+from stream_rita.core.errors import Unavailable
+
+WATCH_EVERY_S = 3.0
+
+
+class TopicWatch:
+    """Holds what the last look at Kafka found. A standby makes no other request, so it needs this too."""
+
+    def __init__(self, connection: Connection) -> None:
+        """The connection must be its own, because `run` has a thread to itself."""
+        self._connection, self.stopping = connection, threading.Event()
+        self.trouble: str | None = None  # Why Kafka did not answer.
+        self.retention_s: float | None = None  # That of `.outcomes`.
+
+    def run(self) -> None:
+        """Raises RitaError for a setting that the promises need, and that it may not put back."""
+        while not self.stopping.wait(WATCH_EVERY_S):
+            try:
+                self.look()
+            except Unavailable as error:
+                self.trouble = str(error)
+            else:
+                self.trouble = None
+
+    def look(self) -> None:
+        topics = self._connection.topics
+        found = topics.settings()
+        if (
+            len(found.keys() & {"outcomes", "control", "snapshots"}) == 3
+        ):  # A shard's owner says what is lost.
+            topics.mend(found, self._connection.recorded())
+            limit_ms = retention_ms(found["outcomes"])
+            self.retention_s = None if limit_ms is None else limit_ms / 1000
