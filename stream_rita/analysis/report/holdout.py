@@ -26,7 +26,7 @@ from stream_rita.core.settings import Experiment
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupMeans:
     """The policy group, or those held out on one arm. Its means are plain ones, and None if it is empty."""
 
     holdout_arm: str | None
@@ -75,7 +75,7 @@ class Holdout:
     alpha: float  # How often such an interval would miss at this one look.
     retained_from: int  # Retention is the share who took part in or after this period.
     overridden: int  # How many individuals are in no group, because they were overridden.
-    groups: list[Group]  # The policy's is first.
+    groups: list[GroupMeans]  # The policy's is first.
     helped: bool | None
     versus: list[Versus]  # The policy against each arm. This and `between` are empty without a holdout.
     between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
@@ -136,10 +136,10 @@ def share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-def _group(number: int, arm: str | None, activity: Activity, uncredited: Ints, period: int) -> Group:
+def _group(number: int, arm: str | None, activity: Activity, uncredited: Ints, period: int) -> GroupMeans:
     members = np.flatnonzero((activity.groups == number) & (activity.joined <= period))
     count, outcomes = len(members), activity.outcomes[members].sum()
-    return Group(
+    return GroupMeans(
         holdout_arm=arm,
         individuals=count,
         took_part=int(np.count_nonzero(activity.active[members])),

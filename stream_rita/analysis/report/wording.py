@@ -191,7 +191,11 @@ def _participation(holdout: Holdout) -> str | None:
         f"People took part in {abs(change.estimate):.1%} {'more' if change.estimate > 0 else 'fewer'} "
         f"periods under the policy than on {arm}, the arm with the most ({margin})."
     )
-    return text if change.side() else f"{text} That is within the margin of error."
+    if not change.side():
+        return f"{text} That is within the margin of error."
+    if change.estimate < 0 and holdout.groups[0].uncredited_share:
+        return f"{text} Periods in which all outcomes were uncredited are not counted."
+    return text
 
 
 def _volume(holdout: Holdout, settings: Experiment) -> list[str]:

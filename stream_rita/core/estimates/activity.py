@@ -19,6 +19,7 @@ class Activity:
         self.responses: Floats = np.zeros(size)  # How many periods had one.
         self.response_total: Floats = np.zeros(size)
         self.active: Floats = np.zeros(size)  # How many periods they took part in.
+        self.uncredited_periods: Floats = np.zeros(size)  # At most about this many more went unseen.
         self.last_active: Ints = np.zeros(size, np.int64)  # 0 if there is none.
 
     def add(self, period: int, who: Ints, responses: Floats, outcomes: Array | int = 1) -> None:
@@ -39,6 +40,8 @@ class Activity:
         Mostly those who switch arms have uncredited outcomes, so leaving them out would flatter a policy.
         `last_period` is that of the last outcome, or 0 where it is not known.
         """
+        # Their periods are not known, so they are taken to come at the individual's usual number a period.
+        self.uncredited_periods = (outcomes - self.outcomes) * self.responses / np.maximum(self.outcomes, 1)
         unseen = (self.responses == 0) & (outcomes > 0)
         self.responses[unseen] = 1
         if self.measure == "mean":

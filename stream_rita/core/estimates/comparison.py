@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ _LEAVERS_SDS = 1  # How far below average those who stopped taking part are assu
 _RECENT = 0.25  # The share of the periods, at the end, in which taking part counts as having stayed.
 _MOST_STRATA = 10
 _FEWEST_IN_STRATUM = 100
-_SUMS = ("total", "outcomes", "responses", "response_total", "active")
+_SUMS = ("total", "outcomes", "responses", "response_total", "active", "uncredited_periods")
 
 
 def retained_from(period: int) -> int:
@@ -133,7 +133,7 @@ def _adjusted(values: Floats, strata: Ints) -> Floats:
 
 
 class Comparison:
-    """The first group less the second. Both must be `comparable`."""
+    """Estimates of the first group less the second. Both groups must be `comparable`."""
 
     def __init__(self, first: Group, second: Group) -> None:
         self.first, self.second, self.measure, self.sign = first, second, first.measure, first.sign
@@ -142,21 +142,24 @@ class Comparison:
         return Comparison(self.second, self.first)
 
     def difference(self, name: str) -> Estimate:
-        """In the mean per individual of one of `Activity`'s sums."""
+        """The difference in the mean per individual of one of `Activity`'s sums."""
         return self._less(name).estimate()
 
-    def change(self, name: str) -> Estimate:
-        """The same, as a share of the second group's mean."""
-        return self.first[name].over(self.second[name]).estimate(offset=-1)
+    def change(self, *names: str) -> Estimate:
+        """The difference in these sums together, as a share of the second group's mean."""
+        first, second = (
+            reduce(_Figure.plus, (group[name] for name in names)) for group in (self.first, self.second)
+        )
+        return first.over(second).estimate(offset=-1)
 
     @cached_property
     def score(self) -> Estimate:
-        """In the mean response."""
+        """The difference in the mean response."""
         return self.first.score.plus(self.second.score, -1).estimate()
 
     @cached_property
     def optimised(self) -> Estimate:
-        """In what the policy optimises: the mean response under `mean`, and otherwise the total."""
+        """The difference in what the policy optimises: the mean response under `mean`, or else the total."""
         return self.score if self.measure == "mean" else self.difference("total")
 
     def retention(self, z: float) -> Interval:

@@ -53,9 +53,9 @@ def took_part_less(comparison: Comparison, z: float) -> bool:
     """Whether the first group clearly took part in fewer periods, or fewer of it stayed."""
     if comparison.measure == "sum" and comparison.sign < 0:
         # A 0 is the best response here, so a better group also has more of them at the end.
-        intervals = [comparison.change("responses").interval(z)]
+        intervals = [comparison.change("responses", "uncredited_periods").interval(z)]
     else:
-        intervals = [comparison.change("active").interval(z), comparison.retention(z)]
+        intervals = [comparison.change("active", "uncredited_periods").interval(z), comparison.retention(z)]
     return any(interval.high < 0 and interval.estimate < -_NEGLIGIBLE for interval in intervals)
 
 

@@ -130,6 +130,16 @@ def test_the_size_asked_for_gives_the_power_promised():
     assert 0.72 <= np.mean([run(size, seed).helped is True for seed in range(200)]) <= 0.88
 
 
+def test_periods_with_only_uncredited_outcomes_are_no_fall_in_participation():
+    responses, activity = scores()[1] + ON_POLICY, Activity("mean", GROUPS, np.ones(GROUPS.size, int))
+    for period, row in enumerate(responses, 1):
+        who = np.flatnonzero(~ON_POLICY | (period % 4 != 1))
+        activity.add(period, who, row[who])
+    assert judge(activity, 2, 1, PERIODS).results == [Result.took_part_less] * 2
+    activity.complete(responses.sum(axis=0), np.full(GROUPS.size, PERIODS), np.full(GROUPS.size, PERIODS))
+    assert judge(activity, 2, 1, PERIODS).helped is True
+
+
 def test_outcomes_that_made_no_response_still_count():
     activity = Activity("mean", np.full(3, POLICY), np.ones(3, int))
     activity.add(1, np.array([0, 1]), np.array([1.0, 0.5]), np.array([2, 4]))
