@@ -1,6 +1,7 @@
 """The Python client, which reads arms from Redis and sends events to Kafka."""
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -33,7 +34,9 @@ class Client:
             raise RitaError("A timeout is a number of seconds above 0.")
         self._config, self._send_timeout_s = config, send_timeout_s
         self._lookups = Lookups(config, lookup_timeout_s)
-        self._outboxes: dict[int, Outbox] = {}  # By process id, because a forked child needs its own.
+        # By process id, because a forked child needs its own.
+        self._outboxes: dict[int, Outbox] = {}
+        self._locks: dict[int, threading.Lock] = {}
 
     @classmethod
     def from_config(
@@ -115,11 +118,12 @@ class Client:
 
     def _outbox(self) -> Outbox:
         process = os.getpid()
-        outbox = self._outboxes.get(process)
-        if outbox is None:
-            return self._outboxes.setdefault(process, Outbox(Clients(self._config), self._send_timeout_s))
-        if outbox.broken:
-            outbox = self._outboxes[process] = Outbox(Clients(self._config), self._send_timeout_s)
+        # Without the lock, threads that start together would each make a producer.
+        with self._locks.setdefault(process, threading.Lock()):
+            earlier = outbox = self._outboxes.get(process)
+            if outbox is None or outbox.broken:
+                outbox = self._outboxes[process] = Outbox(Clients(self._config), self._send_timeout_s)
+        del earlier  # Dropping a broken outbox flushes it, which must not hold up the other threads.
         return outbox
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -14,6 +15,7 @@ from confluent_kafka import murmur2
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from stream_rita import Arm, Client, RitaError, Unavailable
+from stream_rita.backends.kafka.clients import Clients
 
 
 def python(script, *arguments):
@@ -51,6 +53,19 @@ def test_threads_share_a_client_and_keys_follow_javas_partitioner(experiment):
     messages = experiment.messages("outcomes")
     assert sorted(int(json.loads(message.value())["individual"]) for message in messages) == list(range(400))
     assert all(message.partition() == murmur2(message.key(), 4) for message in messages)
+
+
+def test_threads_that_start_together_share_one_producer(experiment, monkeypatch):
+    together, made, make = threading.Barrier(200), [], Clients.producer
+    monkeypatch.setattr(Clients, "producer", lambda *a, **k: made.append(a) or make(*a, **k))
+
+    def record(individual):
+        together.wait()
+        client.record(individual, 1)
+
+    with Client.from_config(experiment.path, send_timeout_s=60) as client, ThreadPoolExecutor(200) as pool:
+        list(pool.map(record, range(200)))
+    assert (len(made), len(experiment.read("outcomes"))) == (1, 200)
 
 
 @pytest.mark.parametrize(

@@ -78,24 +78,19 @@ class Outbox:
 
     def __init__(self, clients: Clients, timeout_s: float) -> None:
         self._queue = queue = _Queue(clients, timeout_s)
-        self.broken = False  # After a fatal error, the caller must make a new outbox.
+        self.broken = False  # After a fatal error or a missing topic, the caller must make a new outbox.
+        self._topic_found = False
         # This extra reference is not for speed. It keeps a forked child from ever freeing the producer, even
         # at exit. Freeing it joins librdkafka's threads, which the child lacks, and hangs for good if one of
         # the child's own threads has reused the handle. tests/test_client.py hangs without it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(queue.producer))
         # Unlike atexit, this runs in a multiprocessing child too, and only in the process that registered it.
         Finalize(self, queue.close, exitpriority=0)
-        try:
-            # A missing topic would otherwise show only as a timeout.
-            error = queue.producer.list_topics(queue.topic, timeout_s).topics[queue.topic].error
-        except KafkaException as unanswered:
-            queue.producer.poll(0)
-            error = unanswered.args[0]
-        if error:
-            raise queue.explain(error)
 
     def send(self, key: str, value: bytes, wait: bool) -> None:
         """Raises if this record fails. Failures of earlier records are logged, and raised by `flush`."""
+        if not self._topic_found:
+            self._find_topic()
         queue, reports = self._queue, list[KafkaError | None]()
         on_delivery = (lambda error, _: reports.append(error)) if wait else queue.note_delivery
         deadline, queued = time.monotonic() + queue.timeout_s + _GRACE_S, False
@@ -125,3 +120,16 @@ class Outbox:
             self.broken, error = True, self._queue.explain(fatal.args[0])
         if error:
             raise error
+
+    def _find_topic(self) -> None:
+        """Without this, a missing topic would show only as a timeout."""
+        queue = self._queue
+        try:
+            error = queue.producer.list_topics(queue.topic, queue.timeout_s).topics[queue.topic].error
+        except KafkaException as unanswered:
+            queue.producer.poll(0)
+            error = unanswered.args[0]
+        if error:
+            self.broken = True
+            raise queue.explain(error)
+        self._topic_found = True
