@@ -1,7 +1,7 @@
 """The HTTP server behind lookups, metrics and probes.
 
 It adds to aiohttp what keeps one client from shutting out the others: limits on the number of open
-connections and on the size of a request.
+connections and on the memory that requests take.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from aiohttp.typedefs import Handler
 from stream_rita.core.errors import RitaError
 
 REQUEST_LIMIT_BYTES = 256 * 1024  # Head and body together.
+ALL_REQUESTS_LIMIT_BYTES = 64 * 1024 * 1024
 IDLE_TIMEOUT_S = 75.0  # Longer than the 60 s for which load balancers usually keep an idle connection.
 _STOP_TIMEOUT_S = 5.0
 _WARN_EVERY_S = 10.0
@@ -69,40 +70,62 @@ def _within_file_limit(connections: int) -> int:
 
 
 class _OpenConnections:
-    """Holds the open connections. At the limit, it closes the one that has gone longest without a request.
+    """Holds the open connections, each with the number of bytes that it has sent since its last answer.
 
-    A timeout alone would not do: a client can open new connections faster than the old ones time out.
+    When they are too many or hold too much, it closes those that have gone longest without a request. A
+    timeout alone would not do, because a client can open new connections faster than the old ones time out.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._oldest_first: OrderedDict[asyncio.Transport, None] = OrderedDict()
+        self._bytes: OrderedDict[asyncio.Transport, int] = OrderedDict()  # The next to be closed is first.
+        self._total_bytes = 0
         self._closed, self._next_warning_s = 0, 0.0
 
-    def put_last(self, transport: asyncio.Transport) -> None:
-        self._oldest_first[transport] = None
-        self._oldest_first.move_to_end(transport)
-        if len(self._oldest_first) > self._limit:
-            self._close(self._oldest_first.popitem(last=False)[0])
+    def add(self, transport: asyncio.Transport) -> None:
+        self._bytes[transport] = 0
+        self._make_room()
 
     def remove(self, transport: asyncio.Transport) -> None:
-        self._oldest_first.pop(transport, None)
+        self._total_bytes -= self._bytes.pop(transport, 0)
+
+    def received(self, transport: asyncio.Transport, count: int) -> None:
+        if self._bytes[transport] > REQUEST_LIMIT_BYTES:
+            transport.abort()
+        self._bytes[transport] += count
+        self._total_bytes += count
+        self._make_room()
+
+    def request_began(self, transport: asyncio.Transport) -> None:
+        if transport in self._bytes:
+            self._bytes.move_to_end(transport)
+
+    def request_ended(self, transport: asyncio.Transport) -> None:
+        if transport in self._bytes:
+            self._total_bytes -= self._bytes[transport]
+            self._bytes[transport] = 0
+
+    def _make_room(self) -> None:
+        while len(self._bytes) > self._limit or self._total_bytes > ALL_REQUESTS_LIMIT_BYTES:
+            self._close(next(iter(self._bytes)))
 
     def _close(self, transport: asyncio.Transport) -> None:
+        self.remove(transport)
         transport.abort()
         self._closed += 1
         if time.monotonic() >= self._next_warning_s:
             self._next_warning_s = time.monotonic() + _WARN_EVERY_S
             logger.warning(
                 "Too many connections. Closing those that have gone longest without a request.",
-                limit=self._limit,
+                open=len(self._bytes),
+                unanswered_bytes=self._total_bytes,
                 closed_so_far=self._closed,
                 client=transport.get_extra_info("peername"),
             )
 
 
 class _Connection(web.RequestHandler):
-    """aiohttp's side of one connection. It also counts the bytes received since the last answer."""
+    """aiohttp's side of one connection. It keeps `_OpenConnections` informed."""
 
     def __init__(self, server: web.Server, connections: _OpenConnections) -> None:
         super().__init__(
@@ -114,36 +137,27 @@ class _Connection(web.RequestHandler):
             logger=_SILENT,
             access_log=_SILENT,
         )
-        self._connections, self._request_bytes = connections, 0
+        self.connections = connections
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._socket = cast(asyncio.Transport, transport)  # aiohttp clears `transport` as soon as it closes.
-        self._connections.put_last(self._socket)
+        self.socket = cast(asyncio.Transport, transport)  # aiohttp clears `transport` as soon as it closes.
+        self.connections.add(self.socket)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._connections.remove(self._socket)
+        self.connections.remove(self.socket)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._request_bytes > REQUEST_LIMIT_BYTES:
-            self._socket.abort()
-        else:
-            self._request_bytes += len(data)
+        if not self.socket.is_closing():
+            self.connections.received(self.socket, len(data))
             super().data_received(data)
-
-    def request_began(self) -> None:
-        if not self._socket.is_closing():
-            self._connections.put_last(self._socket)
-
-    def request_ended(self) -> None:
-        self._request_bytes = 0
 
 
 @web.middleware
 async def _around_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     connection = cast(_Connection, request.protocol)
-    connection.request_began()
+    connection.connections.request_began(connection.socket)
     try:
         return await handler(request)
     except web.HTTPException:
@@ -152,4 +166,4 @@ async def _around_request(request: web.Request, handler: Handler) -> web.StreamR
         logger.exception("A request failed.")
         raise web.HTTPInternalServerError from None
     finally:
-        connection.request_ended()
+        connection.connections.request_ended(connection.socket)

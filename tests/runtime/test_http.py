@@ -3,8 +3,9 @@
 import http.client
 import resource
 import socket
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
+import psutil
 import pytest
 
 OPEN_FILES = 256
@@ -47,6 +48,22 @@ def test_unfinished_requests_beyond_the_file_limit_shut_nobody_out(live, command
         assert unfinished[0].recv(1) == b""
     assert 1 <= process.log.count("Too many connections.") < 10
     assert "Traceback" not in process.log
+
+
+def test_large_unfinished_requests_take_bounded_memory(live):
+    experiment = live()
+    with open_files_limited_to(4096), ExitStack() as stack:
+        server = experiment.start("serve")
+        experiment.wait_until(lambda: server.get("/healthz")[0] == 200)
+        resident = psutil.Process(server.process.pid).memory_info
+        before = resident().rss
+        for _ in range(1500):  # 300 MB in all, on fewer connections than the limit.
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=30))
+            with suppress(ConnectionError):
+                connection.sendall(b"GET /healthz HTTP/1.1\r\nCookie: " + b"x" * 200_000)
+        assert server.get("/healthz")[0] == 200
+        assert resident().rss - before < 200e6
+    assert "Too many connections." in server.log
 
 
 def test_a_malformed_request_is_refused_and_its_headers_are_not_logged(live):
