@@ -14,6 +14,7 @@ from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
 from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector
 from stream_rita.worker.runner import Gauges
+from stream_rita.worker.waits import Waits
 from tests.deploy.tools import ALERTS, ROOT, RULES, promtool
 
 METRICS = {name.removesuffix("_total") for name in HELP | relay.HELP}
@@ -40,9 +41,10 @@ def exported(world, silenced=0.0, **settings):
     """What a worker exports after this world. In its last period, a share of the first arm sends nothing."""
     experiment, realisation = experiment_for(world, name="hints", **settings), Realisation(world, seed=0)
     simulator, by_period = Simulator(experiment), defaultdict(list)
-    runner = SimpleNamespace(number=0, gauges=Gauges(simulator.shard.state, None))
+    waits = Waits(None, float)
+    runner = SimpleNamespace(number=0, waits=waits, gauges=Gauges(simulator.shard.state, None))
     config = Config(experiment=experiment)
-    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, began_s=0, runners=[runner])
+    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, waits=waits, runners=[runner])
     simulator.shard.enroll(realisation.names)
     for period in realisation.periods():
         arms = simulator.arms(period.present)
@@ -60,19 +62,21 @@ def exported(world, silenced=0.0, **settings):
     ]
 
 
-def check(tmp_path, alert, inputs, minute, firing):
+def check(tmp_path, alert, inputs, minute, firing, every="1m"):
     """`firing` are the alerts at that minute, by their labels. None means that none fired before either."""
     alerts = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
     shown = alerts if firing else f"max_over_time({alerts}[{minute}m])"
     expected = [{"labels": labels, "value": 1} for labels in firing]
     query = {"expr": f"count by (namespace, experiment, shard) ({shown})", "exp_samples": expected}
     test = {
-        "interval": "1m",
+        "interval": every,
         "input_series": inputs,
         "promql_expr_test": [query | {"eval_time": f"{minute}m"}],
     }
     path = tmp_path / "test.yml"
-    path.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    path.write_text(
+        yaml.safe_dump({"rule_files": [str(ALERTS)], "evaluation_interval": every, "tests": [test]})
+    )
     promtool("test", "rules", path)
 
 
@@ -88,7 +92,12 @@ DIES = [
     series("recovery_point_timestamp_seconds", "0+60x5 stale", shard=0),
 ]
 
-# For each alert and situation: the series, the minute to look at, and what fires.
+STOPPED_WITH_30_DAYS = [  # A value an hour.
+    series("retention_seconds", f"{30 * DAY_S}x1 stale"),
+    series("recovery_point_timestamp_seconds", "0+3600x1 stale", shard=0),
+]
+
+# For each alert and situation: the series, the minute to look at, what fires, and any other interval.
 CASES = {
     "RitaShardUnowned": {
         "owners and a standby": ([*shards("w1", "1x30"), *shards("w2", "1x30"), *BOTH_LIVE], 30, []),
@@ -129,6 +138,12 @@ CASES = {
     "RitaWorkerRestarting": {
         "a broker restarts": ([series("restarts_total", "0x5 20x55")], 60, []),
         "all the time": ([series("restarts_total", "0+2x60")], 30, [HINTS]),
+    },
+    "RitaWorkerWaiting": {
+        "briefly": ([series("wait_seconds", "1 61 121 stale", shard=0, reason="ballot")], 20, []),
+        "for another shard": ([series("wait_seconds", "1+60x10", shard=1, reason="ballot")], 6, [SHARD_1]),
+        "for Kafka": ([series("wait_seconds", "1+60x10", reason="kafka")], 6, [HINTS]),
+        "for Redis": ([series("wait_seconds", "1+60x10", shard=0, reason="redis")], 10, []),
     },
     "RitaBoundaryOverdue": {
         "on time": ([series("next_boundary_timestamp_seconds", "600x10 9000x30")], 40, []),
@@ -181,6 +196,10 @@ CASES = {
         "far from the limit": ([TWO_DAYS, STUCK_POINT], 60, []),
         "past half of it": ([ONE_HOUR, STUCK_POINT], 40, [SHARD_0]),
         "no worker is left": (DIES, 50, [SHARD_0]),
+        "stopped for 6 days of 30": (STOPPED_WITH_30_DAYS, 6 * 24 * 60, [], "1h"),
+        "stopped for 8 days of 30": (STOPPED_WITH_30_DAYS, 8 * 24 * 60, [SHARD_0], "1h"),
+        "stopped with no limit": (STOPPED_WITH_30_DAYS[1:], 8 * 24 * 60, [], "1h"),
+        "ended and stopped": ([*STOPPED_WITH_30_DAYS, series("ended", "1x1 stale")], 8 * 24 * 60, [], "1h"),
         "the limit was lifted": ([DIES[1], series("shards", "1x60"), STUCK_POINT], 60, []),
     },
     "RitaRejectedShareHigh": {
@@ -192,10 +211,10 @@ CASES = {
             20,
             [HINTS],
         ),
-        "10% of what the relay does not skip": (
+        "10% of what the relay tries to copy": (
             [
                 series("relay_records_total", f"0+{count}x30", fate=fate)
-                for fate, count in {"copied": 90, "rejected": 10, "skipped": 9000}.items()
+                for fate, count in {"copied": 90, "rejected": 10, "skipped": 9000, "no_arm": 900}.items()
             ],
             20,
             [HINTS],

@@ -26,6 +26,16 @@ groups:
           summary: "{{ $labels.experiment }}: workers keep failing and recovering."
           runbook: docs/monitoring.md#ritaworkerrestarting
 
+      # A wait for Redis has its own alert, RitaCheckpointStale. Of the others, only `trim` lets decisions go on.
+      - alert: RitaWorkerWaiting
+        expr: |
+          max by (namespace, experiment, shard, reason) (rita_wait_seconds{experiment!="", reason!="redis"}) > 300
+        labels:
+          severity: '{{ if eq $labels.reason "trim" }}warning{{ else }}critical{{ end }}'
+        annotations:
+          summary: '{{ $labels.experiment }}: {{ with $labels.shard }}shard {{ . }}{{ else }}a worker{{ end }} has been held up for five minutes ({{ $labels.reason }}).'
+          runbook: docs/monitoring.md#ritaworkerwaiting
+
       - alert: RitaBoundaryOverdue
         expr: |
           (
@@ -77,6 +87,8 @@ groups:
           runbook: docs/monitoring.md#ritacheckpointstale
 
       # Each `or` falls back on the last reported value, so that the alert still works when a shard has no owner.
+      # Prometheus keeps that value for 15 days by default, which is less than a topic may. So the second half
+      # fires after a week without an owner, whatever the limit is.
       - alert: RitaRetentionNearCheckpoint
         expr: |
           time() - (
@@ -88,10 +100,17 @@ groups:
             or min by (namespace, experiment) (last_over_time(rita_retention_seconds{experiment!=""}[14d]))
               unless on (namespace, experiment) rita_shards{experiment!=""}
           )
+          or
+          (
+            max by (namespace, experiment, shard) (last_over_time(rita_recovery_point_timestamp_seconds{experiment!=""}[14d]))
+            unless on (namespace, experiment, shard) last_over_time(rita_recovery_point_timestamp_seconds{experiment!=""}[7d])
+            and on (namespace, experiment) last_over_time(rita_retention_seconds{experiment!=""}[14d])
+            unless on (namespace, experiment) last_over_time(rita_ended{experiment!=""}[14d]) == 1
+          )
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.experiment }}: Kafka will delete records that shard {{ $labels.shard }} still needs."
+          summary: "{{ $labels.experiment }}: Kafka will delete outcomes that shard {{ $labels.shard }} has not saved in a snapshot."
           runbook: docs/monitoring.md#ritaretentionnearcheckpoint
 
       # A shard takes its totals with it to another worker. The highest total minus the lowest counts each record
@@ -108,7 +127,7 @@ groups:
           ) >= 100) > 0.05
           or
           sum by (namespace, experiment) (increase(rita_relay_records_total{experiment!="", fate="rejected"}[1h]))
-          / (sum by (namespace, experiment) (increase(rita_relay_records_total{experiment!="", fate!="skipped"}[1h])) >= 100)
+          / (sum by (namespace, experiment) (increase(rita_relay_records_total{experiment!="", fate=~"copied|rejected"}[1h])) >= 100)
           > 0.05
         for: 10m
         labels: {severity: warning}

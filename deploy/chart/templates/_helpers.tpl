@@ -19,7 +19,7 @@ metadata:
   labels: {{- include "rita.labels" .root | nindent 4 }}
 spec:
   replicas: {{ .replicas }}
-  # Long enough for a new worker to be given a shard, and to turn unready while it recovers it.
+  # A new pod must stay ready for this long before an old one is stopped.
   minReadySeconds: 10
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
