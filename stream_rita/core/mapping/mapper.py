@@ -1,154 +1,203 @@
-"""Maps an app's own events to outcomes. Only the fields that the mapping names are ever decoded."""
+"""Turns an app's own events into outcomes: picks those that match, and builds and checks each field."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import compress, repeat
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
 
 from stream_rita.core.events.decoding import Event, decode_events
 from stream_rita.core.events.fields import MILLISECONDS_FROM, Problem, bad_field
+from stream_rita.core.mapping.events import EventReader, Events, Unreadable, picked
+from stream_rita.core.mapping.paths import PLACEHOLDERS
+from stream_rita.core.mapping.source import Source
 from stream_rita.core.settings import Experiment
 
-_KEY = r'(?:[^.\\"\x00-\x1f]|\\\.)+'
-_NOT_AN_OBJECT = str | int | float | bool | list[msgspec.Raw] | None
-# These depend on settings, and only the worker follows the recorded ones.
+# These depend on settings that can change at a boundary, so the worker decides them.
 _FOR_THE_WORKER = ("out_of_range", "unknown_arm")
-_NOT_JSON = Problem(
-    "invalid_json", "the record is not JSON in UTF-8; if it is Avro, set source.schema_registry"
-)
+_NO_DATE = ("0001-01-01", "0000-00-00")  # The zero time of Go and .NET, and MySQL's.
+_NEVER_MS = 2**53
 _encode = msgspec.json.Encoder().encode
-
-Tree = dict[str, "Tree"]
-
-
-def keys_of(path: str) -> list[str]:
-    r"""`result.correct` is two keys, and `user\.id` is one."""
-    if not re.fullmatch(rf"{_KEY}(?:\.{_KEY})*", path):
-        raise ValueError(f'{path!r} is not a path; join keys with dots, as in "result.correct"')
-    return [key.replace("\\.", ".") for key in re.findall(_KEY, path)]
-
-
-def tree_of(paths: Sequence[str]) -> Tree:
-    tree: Tree = {}
-    for path in paths:
-        if inner := next((other for other in paths if other.startswith(path + ".")), None):
-            raise ValueError(f"{path!r} holds {inner!r}, so it is not a single value; name a field inside it")
-        node = tree
-        for key in keys_of(path):
-            node = node.setdefault(key, {})
-    return tree
-
-
-def _attribute(key: str) -> str:
-    return f"key_{key.encode().hex()}"
-
-
-def _type_of(tree: Tree) -> Any:
-    """Takes any JSON, since events of other kinds may hold anything under the same keys."""
-    if not tree:
-        return Any
-    fields = [(_attribute(key), _type_of(inner), None) for key, inner in tree.items()]
-    names = {_attribute(key): key for key in tree}
-    return msgspec.defstruct("Source", fields, rename=names, gc=False) | _NOT_AN_OBJECT
-
-
-def _column(events: list[Any], path: str) -> list[Any]:
-    """None where an event has nothing at this path."""
-    for key in keys_of(path):
-        events = list(map(getattr, events, repeat(_attribute(key)), repeat(None)))
-    return events
-
-
-def _strict(payload: bytes) -> bytes:
-    """Rewrites what apps' libraries emit and msgspec refuses: NaN, half an emoji, a byte-order mark.
-
-    NaN becomes null. Half an emoji stays invalid UTF-8, which is noticed only in a field that is decoded.
-    """
-    event = json.loads(payload, parse_constant=lambda _: None)
-    return json.dumps(event, ensure_ascii=False).encode(errors="surrogatepass")
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """What a batch becomes. Records that are in neither `positions` nor `problems` are skipped."""
+    """What becomes of a batch's events, each named by its number. Any that is not named here is skipped."""
 
-    positions: list[int]
-    individuals: list[str]
+    records: Sequence[int]  # The record that each event came from, by its place in the batch.
+    copied: list[int]
+    individuals: list[str]  # One for each event in `copied`, as are the outcomes.
     outcomes: list[bytes]
-    problems: dict[int, Problem]  # They quote nothing from the record.
+    no_arm: list[int]  # They match, but the app delivered no arm, so they are outside the experiment.
+    problems: dict[int, Problem]  # They quote nothing from the event.
+
+    @property
+    def skipped(self) -> int:
+        return len(self.records) - len(self.copied) - len(self.no_arm) - len(self.problems)
 
 
 class Mapper:
-    def __init__(
-        self, experiment: Experiment, fields: Mapping[str, str], where: Mapping[str, Sequence[Any]]
-    ) -> None:
-        """`fields` gives a path for each outcome field, and `where` the values that each path may have."""
-        self._experiment, self._fields, self._where = experiment, fields, where
-        self._decode = msgspec.json.Decoder(_type_of(tree_of([*fields.values(), *where]))).decode
+    """One mapping, ready to apply to batches of JSON records."""
+
+    def __init__(self, experiment: Experiment, source: Source) -> None:
+        self._experiment, self._source, self._paths = experiment, source, source.fields.paths
+        self._reader = EventReader(source)
+        no_id = PLACEHOLDERS | {""}
+        # The texts that stand for an absent field.
+        self._blanks = {"individual": no_id, "id": no_id, "arm": no_id - set(experiment.arms)}
+        for name in ("value", "time"):
+            if len(self._paths.get(name, ())) > 1 or source.default is not None:  # Else it changes nothing.
+                self._blanks[name] = frozenset({""})
 
     def map(self, payloads: list[bytes], timestamps_ms: list[int], as_worker: bool = False) -> Mapped:
-        """Skips empty payloads. With `as_worker`, also refuses what the worker would under these settings."""
-        problems: dict[int, Problem] = {}
-        events = self._parse(payloads, problems)
-        positions = list(compress(range(len(payloads)), payloads))
-        if problems:
-            positions = [position for position in positions if position not in problems]
-        for path, wanted in self._where.items():
-            found = _column([events[position] for position in positions], path)
-            positions = list(compress(positions, map(wanted.__contains__, found)))
+        """With `as_worker`, it also rejects what the worker would under the experiment's settings."""
+        events = self._reader.read(payloads)
+        numbers, no_arm, arms = self._matching(events), [], None
+        if "arm" in self._paths:
+            arms = [None if arm is False else arm for arm in self._field("arm", events, numbers)]
+            if None in arms:
+                delivered = [arm is not None for arm in arms]
+                no_arm = [number for number, arm in zip(numbers, arms, strict=True) if arm is None]
+                numbers, arms = list(compress(numbers, delivered)), list(compress(arms, delivered))
 
-        matching = [events[position] for position in positions]
-        stamps_ms = [timestamps_ms[position] for position in positions]
-        outcomes = self._outcomes(matching, stamps_ms)
-        checked = decode_events(outcomes, np.array(stamps_ms, np.int64), self._experiment)
-        good = [True] * len(outcomes)
-        for index, problem in checked.problems.items():
+        if not events.plain:
+            timestamps_ms = [timestamps_ms[record] for record in events.records]
+        stamps_ms = picked(timestamps_ms, numbers)
+        outcomes = list(
+            map(
+                Event,
+                self._field("individual", events, numbers),
+                self._values(events, numbers),
+                repeat(None),
+                arms or repeat(None),
+                self._times(events, numbers, stamps_ms),
+                self._ids(events, numbers),
+            )
+        )
+        individuals, encoded, refused = self._encode_and_check(outcomes, stamps_ms)
+
+        problems = events.problems
+        for at, problem in refused.items():
             if as_worker or problem.reason not in _FOR_THE_WORKER:
-                good[index], problems[positions[index]] = False, self._in_source_terms(problem)
-        return Mapped(
-            list(compress(positions, good)),
-            list(compress(checked.individuals, good)),
-            list(compress(outcomes, good)),
-            problems,
-        )
+                problems.setdefault(numbers[at], self._naming_paths(problem))
+        if problems:
+            good = [number not in problems for number in numbers]
+            numbers, individuals = list(compress(numbers, good)), list(compress(individuals, good))
+            encoded, no_arm = list(compress(encoded, good)), [n for n in no_arm if n not in problems]
+        return Mapped(events.records, numbers, individuals, encoded, no_arm, problems)
 
-    def _parse(self, payloads: list[bytes], problems: dict[int, Problem]) -> list[Any]:
-        events: list[Any] = []
-        decoded = map(self._decode, payloads)
-        while len(events) < len(payloads):
-            try:
-                events.extend(decoded)  # Keeps what came before a bad record, and resumes after it.
-            except (ValueError, RecursionError):
-                payload, event = payloads[len(events)], None
-                try:
-                    event = self._decode(_strict(payload)) if payload else None
-                except (ValueError, RecursionError):
-                    problems[len(events)] = _NOT_JSON
-                events.append(event)
-        return events
+    def _matching(self, events: Events) -> list[int]:
+        """An event that cannot be read at some path is rejected, unless another condition rules it out."""
+        numbers = list(range(len(events.structs)))
+        if not events.plain:
+            numbers = [number for number in numbers if events.structs[number] is not None]
+        for path, wanted in self._source.where.items():
+            found = events.column(path, numbers)
+            if not events.plain:
+                found = [wanted[0] if isinstance(value, Unreadable) else value for value in found]
+            numbers = list(compress(numbers, map(wanted.__contains__, found)))
+        for path in () if events.plain else self._source.where:
+            _readable(path, events, numbers)
+        return numbers
 
-    def _outcomes(self, events: list[Any], stamps_ms: list[int]) -> list[bytes]:
-        individuals, values, arms, times, ids = (
-            _column(events, self._fields[name]) if name in self._fields else [None] * len(events)
-            for name in ("individual", "value", "arm", "time", "id")
-        )
+    def _field(self, name: str, events: Events, numbers: list[int]) -> list[Any]:
+        """For each event, what the first of the field's paths that has anything holds, or None."""
+        blanks, column = self._blanks.get(name, frozenset()), list[Any]([None] * len(numbers))
+        for tried, path in enumerate(self._paths.get(name, ())):
+            if not tried:
+                column = _without(blanks, _readable(path, events, numbers))
+                continue
+            empty = [at for at, value in enumerate(column) if value is None]
+            found = _without(blanks, _readable(path, events, [numbers[at] for at in empty]))
+            for at, value in zip(empty, found, strict=True):
+                column[at] = value
+        return column
+
+    def _values(self, events: Events, numbers: list[int]) -> list[Any]:
+        values, words, default = self._field("value", events, numbers), self._source.words, self._source.default
+        if words:
+            values = [words.get(value, value) if type(value) is str else value for value in values]
+        if default is not None:
+            values = [default if value is None else value for value in values]
+        return values
+
+    def _times(self, events: Events, numbers: list[int], stamps_ms: list[int]) -> list[Any]:
+        times = self._field("time", events, numbers)
+        if zone := self._source.timezone:
+            times = [_in_zone(time, zone) if type(time) is str else time for time in times]
+        if str in set(map(type, times)):
+            times = [None if type(time) is str and time.startswith(_NO_DATE) else time for time in times]
+        if all(times):
+            return times
         # A record without a timestamp has -1, and a small one would be read as seconds.
-        times = [
-            stamp_ms if time is None and stamp_ms >= MILLISECONDS_FROM else time
+        return [
+            time or (stamp_ms if stamp_ms >= MILLISECONDS_FROM else None)
             for time, stamp_ms in zip(times, stamps_ms, strict=True)
         ]
-        return list(map(_encode, map(Event, individuals, values, repeat(None), arms, times, ids)))
 
-    def _in_source_terms(self, problem: Problem) -> Problem:
-        for name, path in self._fields.items():
+    def _ids(self, events: Events, numbers: list[int]) -> list[Any]:
+        """Without its suffix, every event of a list but the first would be taken for a repeat."""
+        ids, suffixes = self._field("id", events, numbers), events.id_suffixes
+        for at, number in enumerate(numbers if suffixes else ()):
+            if number in suffixes and type(ids[at]) in (str, int):
+                ids[at] = f"{ids[at]}{suffixes[number]}"
+        return ids
+
+    def _encode_and_check(
+        self, outcomes: list[Event], stamps_ms: list[int]
+    ) -> tuple[list[str], list[bytes], dict[int, Problem]]:
+        """Checks with the worker's own decoder, and caps each time at its source record's timestamp.
+
+        The worker caps a time too, but at the moment of copying, which is late if the relay is behind.
+        """
+        encoded, stamps = list(map(_encode, outcomes)), np.array(stamps_ms, np.int64)
+        stamped = stamps >= MILLISECONDS_FROM
+        # The decoder caps at what it is given. One millisecond more shows which times were later.
+        limits_ms = np.where(stamped, stamps + 1, _NEVER_MS)
+        checked = decode_events(encoded, limits_ms, self._experiment)
+        later = checked.times_s >= limits_ms / 1000
+        for at in np.flatnonzero(later | (checked.times_s == 0)).tolist():
+            outcomes[at].time = stamps_ms[at] if stamped[at] else None
+            encoded[at] = _encode(outcomes[at])
+        return checked.individuals, encoded, checked.problems
+
+    def _naming_paths(self, problem: Problem) -> Problem:
+        """Adds to the decoder's message where in the app's event the field came from."""
+        for name, paths in self._paths.items():
             if problem.detail.startswith(field := f"`{name}`"):
                 rest = problem.detail.removeprefix(field)
                 if name == "individual" and "got `null`" in rest:
-                    return self._in_source_terms(bad_field(name, "is missing", "missing_field"))
-                return Problem(problem.reason, f"{field}, from `{path}`,{rest}")
+                    missing = bad_field(name, "is missing or a placeholder", "missing_field")
+                    return self._naming_paths(missing)
+                return Problem(problem.reason, f"{field}, from `{'` or `'.join(paths)}`,{rest}")
         return problem
+
+
+def _readable(path: str, events: Events, numbers: list[int]) -> list[Any]:
+    """The column at this path. Where it cannot be read, it has None and the event gets a problem."""
+    column = events.column(path, numbers)
+    for at, value in enumerate(() if events.plain else column):
+        if isinstance(value, Unreadable):
+            events.problems.setdefault(numbers[at], Problem("invalid_json", f"`{path}` {value.why}"))
+            column[at] = None
+    return column
+
+
+def _without(blanks: frozenset[str], column: list[Any]) -> list[Any]:
+    with suppress(TypeError):  # A list or an object in the column cannot be hashed.
+        if not blanks or blanks.isdisjoint(column):
+            return column
+    return [None if type(value) is str and value in blanks else value for value in column]
+
+
+def _in_zone(time: str, zone: ZoneInfo) -> str:
+    with suppress(ValueError):
+        # Without the dash it may be a Unix time, which can also read as a date.
+        if time[4:5] == "-" and (moment := datetime.fromisoformat(time)).tzinfo is None:
+            return moment.replace(tzinfo=zone).isoformat()
+    return time
