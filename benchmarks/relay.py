@@ -7,6 +7,8 @@ from confluent_kafka.admin import NewTopic
 
 from benchmarks.stage import experiment_on, note, process_of, report, wait_for
 from stream_rita.backends.kafka.producing import produce_all
+from stream_rita.backends.kafka.relay_position import delete_position
+from stream_rita.config import load_config
 
 FIELDS = {"individual": "userId", "value": "result.correct", "time": "ts"}
 
@@ -33,6 +35,7 @@ def one_run(servers, count, matching_every):
         source = {"topic": topic, "where": {"type": "exercise_done"}, "fields": FIELDS}
         experiment.tables["source"] = source
         experiment.path = experiment.config_file()
+        experiment.connection.command(load_config(experiment.path).settings)
         experiment.start("relay").ready().stop()  # Fixes the starting point.
         note(f"Writing {count:,} events")
         producer = log.clients.producer()
@@ -48,6 +51,8 @@ def one_run(servers, count, matching_every):
         first = reading()
         wait_for(lambda: reading()[0] >= count, every_s=0.1)
         events, wall_s, cpu_s = (after - before for before, after in zip(first, reading(), strict=True))
+        relay.stop()
+        delete_position(log)
         log.admin.delete_topics([topic])[topic].result()
         return events / wall_s, events / cpu_s
 

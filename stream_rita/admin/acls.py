@@ -3,6 +3,7 @@
 import shlex
 from typing import NamedTuple
 
+from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.config import Config
 
 
@@ -46,11 +47,19 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
         ],
     }
     if config.source:
+        # A close waits until the relay's offsets have passed the end of the app's topic.
+        closing = [Acl("topic", config.source.topic, ("Describe",)), *groups("relay", "Describe")]
+        roles["worker"] += closing
+        roles["operator"] += [*closing, *topics("bookmarks", "Read")]
         roles["relay"] = [
             Acl("topic", config.source.topic, ("Read",)),
-            *topics("outcomes", "Read", "Write"),  # It reads its bookmarks there if its offsets expire.
+            # Its first start searches `.outcomes` for the position that release 0.1 kept there.
+            *topics("outcomes bookmarks", "Read", "Write"),
             *topics("rejected", "Write"),
-            Acl("group", f"{name}.relay", ("Read",), prefixed=True),
+            *topics("control", "Read"),
+            *topics(" ".join(t for t in TOPICS if t not in ("outcomes", "rejected", "control")), "Describe"),
+            *groups("relay", "Read"),
+            *reading,
             Acl("transactional-id", f"{name}.relay-", ("Write",), prefixed=True),
         ]
     return roles

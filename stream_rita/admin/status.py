@@ -1,4 +1,4 @@
-"""Where an experiment stands, from its checkpoints and its topics."""
+"""Gathers an experiment's status from its checkpoints, its topics and the relay's position."""
 
 import time
 from collections import Counter
@@ -6,19 +6,32 @@ from collections import Counter
 import msgspec
 
 from stream_rita.backends.connection import Connection
+from stream_rita.backends.kafka import KafkaLog, relay_position
+from stream_rita.backends.kafka.clients import Denied
 from stream_rita.core.closing.summary import FATES, Summary
+from stream_rita.core.mapping.source import Source
 from stream_rita.core.settings import Experiment
 
 
 class ShardStatus(msgspec.Struct):
     shard: int
-    owner: str | None  # A host.
+    owner: str | None  # The host of the worker that runs it.
     period: int | None  # This and the age are None while Redis has no checkpoint.
     checkpoint_age_s: float | None
     lag: int
 
 
+class RelayStatus(msgspec.Struct):
+    topic: str
+    lag: int | None = None  # Offsets of the app's topic past the relay's position.
+    events: dict[str, int] = {}  # By fate, since the relay began.
+    rejections: dict[str, int] = {}
+    problem: str | None = None  # Why there is no lag to show, as a sentence.
+
+
 class Status(msgspec.Struct):
+    """What `status --json` prints."""
+
     experiment: str
     period: int
     paused: bool
@@ -35,6 +48,9 @@ class Status(msgspec.Struct):
     last_period: Summary | None
     settings: Experiment
     coming_settings: Experiment | None
+    relay: RelayStatus | None  # None while no mapping is recorded.
+    mapping: Source | None
+    coming_mapping: Source | None
 
 
 def read_status(connection: Connection) -> Status:
@@ -55,9 +71,10 @@ def read_status(connection: Connection) -> Status:
             events.update(header.state.events)
             rejections.update(header.state.rejections)
             arms.update(dict(zip(experiment.arms, header.state.on_arm, strict=True)))
-    # Only its shard can tell that an override is of someone forgotten, so the timeline took it as applied.
+    # The timeline counts an override of someone forgotten as applied, because only their shard knows.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
+    latest = timeline.recorded.source if timeline.recorded else None
     return Status(
         experiment=experiment.name,
         period=timeline.period,
@@ -75,4 +92,26 @@ def read_status(connection: Connection) -> Status:
         last_period=headers[0].state.summary if headers[0] else None,
         settings=experiment,
         coming_settings=timeline.coming,
+        relay=_relay_status(log, timeline.source.topic) if timeline.source else None,
+        mapping=timeline.source,
+        coming_mapping=None if latest == timeline.source else latest,
     )
+
+
+def _relay_status(log: KafkaLog, topic: str) -> RelayStatus:
+    try:
+        found, position = log.describe_named([topic]).get(topic), relay_position.read_position(log, topic)
+    except Denied as error:
+        return RelayStatus(topic, problem=str(error))
+    counts = sum((bookmark.counts for bookmark in position.values()), relay_position.Counts())
+    fates = dict.fromkeys(relay_position.FATES, 0) | counts.fates
+    status = RelayStatus(topic, None, fates, counts.rejections)
+    if not found:
+        status.problem = f"Kafka has no topic {topic}. Check source.topic."
+    elif not position:
+        status.problem = f"No relay has read {topic} yet, so closes wait. Start `stream-rita relay`."
+    else:
+        read_to = {partition: bookmark.next_offset(found) for partition, bookmark in position.items()}
+        ends = log.offsets(topic, range(found.partitions), "end")
+        status.lag = sum(max(0, end - read_to.get(partition, 0)) for partition, end in ends.items())
+    return status

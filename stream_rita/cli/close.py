@@ -17,14 +17,22 @@ def close(
     config: ConfigOption = DEFAULT_CONFIG,
     discard: Annotated[bool, typer.Option("--discard", help="Learn nothing from this period.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait for the summary, if a worker is running.")] = True,
+    without_relay: Annotated[
+        bool, typer.Option("--without-relay", help="Do not wait for the relay to pass the app's events.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Close the open period."""
+    """Close the open period, once the relay has passed what the app's topic holds now."""
     from stream_rita.admin.close import close_period
 
     with progress_bars() as bars:
         bars.add_task("Closing", total=None)
-        period, summary = close_period(connect(config), discard, wait)
+
+        def say(waiting_for: str) -> None:
+            remedy = "If none runs, start `stream-rita relay`, or press Ctrl-C and pass --without-relay."
+            bars.console.print(waiting_for, remedy, markup=False, highlight=False, soft_wrap=True)
+
+        period, summary = close_period(connect(config), discard, wait, without_relay, say)
     if as_json:
         print_json({"period": period, "summary": summary})
     elif summary:

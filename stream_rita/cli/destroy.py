@@ -17,7 +17,7 @@ def destroy(
     from stream_rita.backends.redis.client import connect_redis
     from stream_rita.backends.redis.store import RedisStore
     from stream_rita.core.settings import MOST_SHARDS
-    from stream_rita.relay.transactions import delete_relay_group
+    from stream_rita.backends.kafka.relay_position import delete_position
 
     connection = connect(config)
     name = connection.config.experiment.name
@@ -28,7 +28,7 @@ def destroy(
     client = connect_redis(connection.config)
     if connection.log.workers():
         raise RitaError(f"Workers are still running {name}, so nothing was deleted. Stop them first.")
-    if not delete_relay_group(connection.log):
+    if not delete_position(connection.log):
         raise RitaError(f"Relays are still feeding {name}, so nothing was deleted. Stop them first.")
     # Every possible shard, in case this config's count is not the one that the experiment had.
     keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))

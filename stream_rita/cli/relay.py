@@ -15,7 +15,7 @@ from stream_rita.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from stream_rita.config import Config
+    from stream_rita.core.mapping.source import Source
 
 
 def relay(
@@ -33,62 +33,45 @@ def relay(
 ) -> None:
     """Copy outcomes from the app's own topic. Serves /metrics, /healthz and /readyz."""
     from stream_rita.config import load_config
+    from stream_rita.relay import preview as previews
+    from stream_rita.relay.metrics import RelayMetrics
     from stream_rita.relay.service import Relay
+    from stream_rita.relay.source import source_of
     from stream_rita.runtime.process import run_process
 
     if as_json and not preview:
         raise typer.BadParameter("--json goes with --preview")
     loaded = load_config(config)
     if preview:
-        rows = _preview(loaded, records)
+        rows = previews.preview(loaded, records)
         if as_json:
             print_json(rows)
         else:
-            typer.echo(_describe(rows, loaded))
+            typer.echo(_describe(rows, source_of(loaded)))
         return
     service = Relay(loaded, skip_lost)
-    run_process(service, service, loaded.experiment.name, host, port)
+    run_process(service, RelayMetrics(service), loaded.experiment.name, host, port)
 
 
-def _preview(config: "Config", count: int) -> list[dict[str, Any]]:
-    import msgspec
-
-    from stream_rita.backends.kafka import KafkaLog
-    from stream_rita.relay.service import Translator, source_of
-    from stream_rita.relay.source import Source
-
-    translator = Translator(config)
-    messages = Source(KafkaLog(config), source_of(config).topic).newest(count)
-    mapped = translator.map(messages, as_worker=True)
-    rows: list[dict[str, Any]] = [
-        {"partition": message.partition(), "offset": message.offset(), "fate": "skipped"}
-        for message in messages
-    ]
-    for position, outcome in zip(mapped.positions, mapped.outcomes, strict=True):
-        rows[position] |= {"fate": "copied", "outcome": msgspec.json.decode(outcome)}
-    for position, problem in mapped.problems.items():
-        rows[position] |= {"fate": "rejected", **problem._asdict()}
-    return rows
-
-
-def _describe(rows: list[dict[str, Any]], config: "Config") -> str:
+def _describe(rows: list[dict[str, Any]], source: "Source") -> str:
     import json
 
-    from stream_rita.relay.service import source_of
+    from stream_rita.core.words import counted_noun
 
-    source = source_of(config)
     if not rows:
-        return f"{source.topic} holds no records yet."
+        return f"{source.topic} holds no committed records."
     lines = []
     for row in rows:
         what = json.dumps(row["outcome"], ensure_ascii=False) if "outcome" in row else row.get("detail", "")
         lines.append(f"{row['partition']:>3}:{row['offset']:<10} {row['fate']:8}  {printable(what)}".rstrip())
     fates = Counter(row["fate"] for row in rows)
-    lines.append(f"The newest {len(rows)} of {source.topic}: {counted(fates)}. Nothing was written.")
+    newest = counted_noun(len(rows), "event")
+    lines.append(f"The newest {newest} of {source.topic}: {counted(fates)}. Nothing was written.")
     if fates["skipped"] == len(rows):
         lines.append("None matches source.where. Check it, or look further back with --records.")
     outcomes = [row["outcome"] for row in rows if "outcome" in row]
-    for name, path in source.fields.paths.items():
+    for name, paths in source.fields.paths.items():
         if outcomes and not any(name in outcome for outcome in outcomes):
-            lines.append(f"None has {printable(path)}, so no outcome has `{name}`. Check source.fields.")
+            result = "none is copied" if name == "arm" else f"no outcome has `{name}`"
+            lines.append(f"None has {printable(' or '.join(paths))}, so {result}. Check source.fields.")
     return "\n".join(lines)

@@ -16,9 +16,10 @@ from stream_rita.cli.common import (
     shares,
 )
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:
-    from stream_rita.admin.status import ShardStatus, Status
+    from stream_rita.admin.status import RelayStatus, ShardStatus, Status
 
 WATCH_EVERY_S = 1.0
 
@@ -67,14 +68,33 @@ def _describe(current: "Status") -> str:
     }
     if current.rejections:
         rows["Rejected as"] = f"{counted(current.rejections)}; see {current.experiment}.rejected"
+    if current.relay:
+        rows |= _describe_relay(current.relay, current.experiment)
     if current.last_period:
         rows[f"Period {current.last_period.period}"] = describe_period(current.last_period)
-    if current.coming_settings:
-        changes = [
-            f"{key} = {new}" for key, new in current.coming_settings if getattr(current.settings, key) != new
-        ]
+    changes = [
+        f"{prefix}{key} = {printable(str(new))}"
+        for prefix, now, coming in (
+            ("", current.settings, current.coming_settings),
+            ("source.", current.mapping, current.coming_mapping),
+        )
+        for key, new in coming or ()
+        if getattr(now, key) != new
+    ]
+    if changes:
         rows["From next boundary"] = ", ".join(changes)
     return aligned(rows | {f"Shard {shard.shard}": _describe_shard(shard) for shard in current.shards})
+
+
+def _describe_relay(relay: "RelayStatus", experiment: str) -> dict[str, str]:
+    rows = {
+        "Relay": relay.problem or f"{counted_noun(relay.lag or 0, 'offset')} of {relay.topic} not yet relayed"
+    }
+    if total := sum(relay.events.values()):
+        rows["Relay's events"] = f"{total:,}: {counted(relay.events)}"
+    if relay.rejections:
+        rows["Relay rejected as"] = f"{counted(relay.rejections)}; see {experiment}.rejected"
+    return rows
 
 
 def _describe_shard(shard: "ShardStatus") -> str:

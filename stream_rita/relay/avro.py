@@ -1,6 +1,7 @@
 """Turns Avro records into JSON, with their schemas from a Schema Registry. Needs the `avro` extra."""
 
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -23,18 +24,29 @@ _NOT_AVRO = Problem("invalid_avro", "the record is not Avro of its schema, in th
 
 
 def _asking(request: Callable[..., Any]) -> Callable[..., Any]:
-    """Tells the registry's faults from the record's, which the deserializer raises alike."""
+    """Separates a record's faults from the registry's, which the deserializer raises alike.
 
-    def ask(*arguments: Any, **options: Any) -> Any:
+    A 404 can also come from a proxy or a wrong URL, and would then reject every record. So unless it has
+    the registry's own code, it is believed only when it comes again after the registry has answered.
+    """
+
+    def ask(registry: SchemaRegistryClient, *arguments: Any, **options: Any) -> Any:
         try:
-            return request(*arguments, **options)
+            for confirmed in (False, True):
+                try:
+                    return request(registry, *arguments, **options)
+                except SchemaRegistryError as error:
+                    if error.http_status_code != HTTPStatus.NOT_FOUND:
+                        raise
+                    if confirmed or error.error_code == _SCHEMA_NOT_FOUND:
+                        break
+                registry.get_subjects(limit=1)
         except Exception as error:
-            if isinstance(error, SchemaRegistryError) and error.error_code == _SCHEMA_NOT_FOUND:
-                raise Refused(_UNKNOWN_SCHEMA) from None
             raise Unavailable(
                 f"The Schema Registry failed ({str(error)[:200] or type(error).__name__}). "
                 "Check source.schema_registry, and that the registry is up."
             ) from None
+        raise Refused(_UNKNOWN_SCHEMA)
 
     return ask
 
@@ -46,8 +58,9 @@ class _Registry(SchemaRegistryClient):
 
 
 class AvroReader:
-    def __init__(self, topic: str, settings: dict[str, str]) -> None:
-        self._topic = topic
+    """Holds the registry's client, which caches the schemas."""
+
+    def __init__(self, settings: dict[str, str]) -> None:
         try:
             typed = {k: float(v) if k in _NUMBERS else v for k, v in (_DEFAULTS | settings).items()}
             registry = _Registry(typed)
@@ -64,7 +77,9 @@ class AvroReader:
         for position, message in enumerate(messages):
             try:
                 if value := message.value():
-                    context = SerializationContext(self._topic, MessageField.VALUE, message.headers())
+                    context = SerializationContext(
+                        message.topic() or "", MessageField.VALUE, message.headers()
+                    )
                     payloads[position] = msgspec.json.encode(self._deserialize(value, context))
             except Unavailable:
                 raise

@@ -108,7 +108,8 @@ class Worker(Service):
             if not self._owned:
                 logger.info("Standing by.")
 
-        membership = Membership(connection.log.clients, gained, self._release)
+        clients = connection.log.clients
+        membership = Membership(clients, "workers", clients.topic("journal"), gained, self._release)
         try:
             self._take_part(connection, membership)
         finally:

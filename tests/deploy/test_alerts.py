@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from stream_rita.config import Config
-from stream_rita.relay import service as relay
+from stream_rita.relay import metrics as relay
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
 from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector

@@ -59,6 +59,7 @@ def test_the_guide_leads_from_a_topic_to_decisions(live, servers, tmp_path):
         "Closed period 1: ",
         ", from period 2",
         "500: 500 applied",
+        "500: 500 copied",
         "Deleted 6 topics",
     ):
         assert words in printed

@@ -20,7 +20,10 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
-from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.kafka.log import TOPICS, KafkaLog
+from stream_rita.backends.kafka.relay_position import create_bookmarks, delete_relay_group
+from stream_rita.backends.kafka.relay_wait import RelayWait
+from stream_rita.config import config_from, load_config
 from stream_rita.local import RedisServer, Servers, running
 from tests.faults.checking import assert_fault_free
 from tests.support.live import Live
@@ -132,12 +135,20 @@ def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin
 
     source, log = admin.tables["source"]["topic"], admin.connection.log
     log.admin.create_topics([NewTopic(source, 1)])[source].result()
+    create_bookmarks(log, load_config(admin.path))
     relay, producer = admin.start("relay", env=login(roles["relay"])).ready(), log.clients.producer()
     for event in (b'{"who": "u1", "score": 1}', b'{"who": "u1"}'):
         producer.produce(source, event)
     producer.flush()
     admin.wait_until(lambda: sum(relay.metric("rita_relay_records_total")) == 2)
     assert relay.stop() == 0 and "Trying again" not in relay.log
+    assert admin.run("close", "--no-wait", env=os.environ | login(roles["operator"])).stderr == ""
+    as_worker = config_from({"experiment": admin.settings, "kafka": admin.tables["kafka"] | roles["worker"]})
+    assert RelayWait(KafkaLog(as_worker), source).waiting_for(0) is None
+    # Without the group's offsets, the relay and `status` read the bookmarks.
+    admin.wait_until(lambda: delete_relay_group(log))
+    assert json.loads(operate("status", "--json"))["relay"]["events"]["copied"] == 1
+    assert admin.start("relay", env=login(roles["relay"])).ready().stop() == 0
 
     assert "Trying again" not in heir.log
     assert unused(kafka, acls) == set()

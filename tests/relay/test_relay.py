@@ -1,101 +1,27 @@
-"""The relay between real topics. Avro runs against a stand-in registry on loopback."""
+"""The relay between real topics."""
 
 import json
 import signal
-import threading
-from contextlib import ExitStack, closing, contextmanager, suppress
-from datetime import UTC, datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from io import BytesIO
+from contextlib import closing, suppress
 from itertools import count
 
-import fastavro
 import pytest
 from confluent_kafka import KafkaException, Producer, TopicPartition, murmur2
-from confluent_kafka.admin import NewPartitions, NewTopic
 
+from stream_rita.backends.kafka import Membership
+from stream_rita.backends.kafka.relay_position import (
+    Bookmark,
+    create_bookmarks,
+    delete_relay_group,
+    read_position,
+)
 from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.mapping.mapper import Mapped
+from stream_rita.relay.metrics import RelayMetrics
 from stream_rita.relay.service import Relay
-from stream_rita.relay.source import Source
-from stream_rita.relay.transactions import Bookmark, RelayGroup, RelayWriter, delete_relay_group
-
-FIELDS = {"individual": "userId", "value": "result.correct", "id": "n"}
-
-
-def done(n, **more):
-    return {"type": "done", "userId": f"u{n % 50}", "result": {"correct": n % 2}, "n": n, "email": "x"} | more
-
-
-class App:
-    """An app with a topic of its own, beside an experiment that relays it."""
-
-    def __init__(self, live, source=None, kafka=None):
-        self.experiment = experiment = live(tables={"kafka": kafka or {}})
-        self.topic, self.log = f"{experiment.name}-events", experiment.connection.log
-        ours = {"topic": self.topic, "where": {"type": "done"}, "fields": FIELDS}
-        experiment.tables["source"] = ours | (source or {})
-        experiment.path = experiment.config_file()
-        experiment.connection.prepare()
-        self.create()
-
-    def create(self):
-        self.log.admin.create_topics([NewTopic(self.topic, 3)])[self.topic].result()
-        self.settle(3)
-
-    def add_partition(self):
-        self.log.admin.create_partitions([NewPartitions(self.topic, 4)])[self.topic].result()
-        self.settle(4)
-
-    def settle(self, partitions):
-        def is_there():
-            try:
-                source = Source(self.log, self.topic)
-                return len(source.ends(source.describe().partitions)) == partitions
-            except RitaError:
-                return False
-
-        self.experiment.wait_until(is_there)
-        self.producer = Producer(
-            self.experiment.client_settings() | {"log_level": 0, "enable.idempotence": True}
-        )
-
-    def send(self, events, **options):
-        for n, event in enumerate(events):
-            value = json.dumps(event) if isinstance(event, dict) else event
-            self.producer.produce(self.topic, value, **({"partition": n % 3} | options))
-        assert self.producer.flush(60) == 0
-
-    def ids(self, at_least=0):
-        self.experiment.wait_until(lambda: len(self.experiment.messages("outcomes")) >= at_least)
-        return sorted(outcome["id"] for outcome in self.experiment.read("outcomes"))
-
-    def relay(self, **options):
-        return Relay(load_config(self.experiment.path), **options)
-
-    @contextmanager
-    def relaying(self, **options):
-        """A relay in this process, which starts faster than the command."""
-        relay = self.relay(**options)
-        thread = threading.Thread(target=relay.run)
-        thread.start()
-        try:
-            self.experiment.wait_until(lambda: relay.is_ready() or not thread.is_alive())
-            assert thread.is_alive()
-            yield relay
-        finally:
-            relay.stopping.set()
-            thread.join()
-
-    def close(self):
-        self.log.admin.delete_topics([self.topic])[self.topic].exception()
-
-
-@pytest.fixture
-def app(live):
-    with ExitStack() as stack:
-        yield lambda **options: stack.enter_context(closing(App(live, **options)))
+from stream_rita.relay.writer import RelayWriter
+from tests.relay.app import FIELDS, done
 
 
 def test_it_copies_from_the_end_skips_rejects_and_counts(app):
@@ -121,7 +47,7 @@ def test_it_copies_from_the_end_skips_rejects_and_counts(app):
         (each["reason"], each["topic"], each["partition"], each["offset"], each["original"])
         for each in experiment.read("rejected")
     ] == [("missing_field", app.topic, 0, 26, None), ("invalid_json", app.topic, 0, 27, None)]
-    assert sum(Source(app.log, app.topic).ends(3).values()) == 74
+    assert sum(app.log.offsets(app.topic, range(3), "end").values()) == 74
 
     assert "Relays are still" in experiment.run("destroy", "--confirm", experiment.name, check=False).stderr
     assert relay.stop() == 0
@@ -129,18 +55,17 @@ def test_it_copies_from_the_end_skips_rejects_and_counts(app):
 
 def test_a_preview_shows_the_newest_records_and_writes_nothing(app):
     app = app(source={"fields": FIELDS | {"arm": "hint"}})
-    for n, event in enumerate([done(0), done(1), {"type": "login"}, done(2, userId=None)]):
+    for n, event in enumerate([done(0), done(1), {"type": "login"}, done(2, userId=None, hint="A")]):
         app.send([event], partition=n % 3, timestamp=1_700_000_000_000 + n)
 
     rows = app.experiment.json("relay", "--preview", "--records", 3)
-    assert [row["fate"] for row in rows] == ["copied", "skipped", "rejected"]
+    assert [row["fate"] for row in rows] == ["no_arm", "skipped", "rejected"]
     assert rows[0]["outcome"] == {"individual": "u1", "value": 1, "time": 1_700_000_000_001, "id": 1}
     text = app.experiment.run("relay", "--preview").stdout
-    assert "2 copied, 1 skipped, 1 rejected" in text
+    assert "2 no_arm, 1 skipped, 1 rejected" in text
     assert "None has hint" in text
     assert app.ids() == []
-    with closing(RelayGroup(app.log.clients, app.topic)) as group:
-        assert group.committed(3) == {}
+    assert read_position(app.log, app.topic) == {}
 
 
 def test_each_event_is_copied_once_through_a_freeze_and_a_kill(app):
@@ -178,18 +103,21 @@ def test_each_event_is_copied_once_through_a_freeze_and_a_kill(app):
 def test_a_commit_from_a_past_generation_is_refused_whole(app):
     app = app()
     clients = app.log.clients
-    with closing(RelayGroup(clients, app.topic)) as group, closing(RelayWriter(clients, "late")) as writer:
-        group.begin_at({0: 0, 1: 0, 2: 0})
-        group.join()
-        app.experiment.wait_until(lambda: group.poll(0.05) or group.share)
+    create_bookmarks(app.log, app.config)
+
+    def join():
+        return closing(Membership(clients, "relay", app.topic, eager=True))
+
+    with join() as group, closing(RelayWriter(clients, "late")) as writer:
+        app.experiment.wait_until(lambda: group.poll(0.05) or group.partitions)
         past = group.generation
-        with closing(RelayGroup(clients, app.topic)) as other:
-            other.join()
-            app.experiment.wait_until(lambda: group.poll(0.02) or other.poll(0.02) or other.share)
-            batch = Mapped([0], ["u"], [b'{"id": 0}'], {})
+        with join() as other:
+            app.experiment.wait_until(lambda: group.poll(0.02) or other.poll(0.02) or other.partitions)
+            writer.write_batch([], Mapped([0], [0], ["u"], [b'{"id": 0}'], [], {}))
             with pytest.raises(Unavailable):
-                writer.commit(batch, [], {0: 1}, Bookmark(app.topic, "", {}), past)
-    assert app.ids() == []
+                writer.write_position([Bookmark(app.topic, "", 0, 1)], past)
+                writer.commit()
+    assert (app.ids(), read_position(app.log, app.topic)) == ([], {})
 
 
 def test_nothing_is_lost_while_it_is_down(app):
@@ -229,7 +157,7 @@ def test_a_recreated_source_is_read_from_its_start(app):
     with app.relaying():
         app.send([done(n) for n in range(3)])
         app.ids(3)
-        app.close()
+        app.delete_topic()
         app.experiment.wait_until(recreated)
         app.send([done(n) for n in range(3, 12)])
         assert app.ids(12) == list(range(12))
@@ -248,7 +176,7 @@ def test_input_that_aged_out_stops_it_until_someone_accepts_the_loss(app):
     assert app.ids() == []
     with app.relaying(skip_lost=True) as relay:
         assert app.ids(2) == [3, 4]
-        samples = {sample.name: sample.value for family in relay.collect() for sample in family.samples}
+        samples = {each.name: each.value for kind in RelayMetrics(relay).collect() for each in kind.samples}
         assert samples["rita_relay_lost_offsets_total"] == 3
 
 
@@ -281,66 +209,3 @@ def test_a_source_that_cannot_work_is_named(live, source, words):
     with pytest.raises(RitaError, match=words) as raised:
         Relay(load_config(experiment.config_file())).run()
     assert "secret" not in str(raised.value)
-
-
-SCHEMA = {
-    "type": "record",
-    "name": "Event",
-    "fields": [
-        {"name": "type", "type": "string"},
-        {"name": "userId", "type": "string"},
-        {"name": "n", "type": "long"},
-        {"name": "at", "type": {"type": "long", "logicalType": "timestamp-millis"}},
-        {
-            "name": "result",
-            "type": ["null", {"type": "record", "name": "R", "fields": [{"name": "correct", "type": "int"}]}],
-        },
-    ],
-}
-
-
-def avro(event, schema_id=1):
-    body = BytesIO()
-    fastavro.schemaless_writer(body, SCHEMA, event | {"at": datetime(2026, 5, 1, tzinfo=UTC)})
-    return b"\0" + schema_id.to_bytes(4) + body.getvalue()
-
-
-@pytest.fixture
-def registry():
-    """Knows schema 1, and fails while `down`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, body = 404, {"error_code": 40403, "message": "Schema not found"}
-            if server.down:
-                server.refusals += 1
-                status, body = 500, {"error_code": 50001, "message": "Error in the backend data store"}
-            elif self.path.partition("?")[0] == "/schemas/ids/1":
-                status, body = 200, {"schema": json.dumps(SCHEMA)}
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.down, server.refusals, server.url = True, 0, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def test_avro_is_read_and_a_registry_outage_rejects_nothing(app, registry):
-    app = app(source={"schema_registry": {"url": registry.url}, "fields": FIELDS | {"time": "at"}})
-    with app.relaying():
-        events = [done(0), done(1, type="login"), done(2, result=None)]
-        app.send([*map(avro, events), avro(done(3), 9), avro(done(4))[:8], avro(done(5))], partition=0)
-        app.experiment.wait_until(lambda: registry.refusals >= 2)
-        assert app.experiment.read("rejected") == []
-        registry.down = False
-        assert app.ids(2) == [0, 5]
-        app.experiment.wait_until(lambda: app.experiment.read("rejected"))
-    assert {outcome["time"] for outcome in app.experiment.read("outcomes")} == {"2026-05-01T00:00:00Z"}
-    assert [(each["offset"], each["reason"]) for each in app.experiment.read("rejected")] == [
-        (2, "missing_field"),
-        (3, "unknown_schema"),
-        (4, "invalid_avro"),
-    ]

@@ -1,45 +1,67 @@
-"""Shares out the shards: whoever the group gives a `.journal` partition owns that shard."""
+"""Shares out a topic's partitions through a consumer group. Workers and relays both use it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
 
 from stream_rita.backends.kafka.clients import Clients, failure, kafka_errors
 
-_DEFAULTS = {"session.timeout.ms": 8_000, "heartbeat.interval.ms": 500}
+_DEFAULTS = {
+    "session.timeout.ms": 8_000,
+    "heartbeat.interval.ms": 500,
+    "topic.metadata.refresh.interval.ms": 10_000,  # How soon an added partition is noticed.
+}
+# A newcomer disturbs no partition that stays where it is.
+_COOPERATIVE = {"partition_assignment_strategy": "cooperative-sticky", "auto_offset_reset": "latest"}
+# Every rebalance takes all partitions away, so a member's share lasts exactly one generation.
+_EAGER = {"partition_assignment_strategy": "roundrobin", "group_protocol": "classic"}
 
 
 class Membership:
+    """A member that reads nothing. Other consumers read, so no rebalance falls in the middle of a batch."""
+
     def __init__(
-        self, clients: Clients, gained: Callable[[list[int]], None], lost: Callable[[list[int]], None]
+        self,
+        clients: Clients,
+        group: str,
+        topic: str,
+        gained: Callable[[list[int]], object] = len,
+        lost: Callable[[list[int]], object] = len,
+        eager: bool = False,
     ) -> None:
-        """The callbacks run inside `poll` and `close`."""
+        """The callbacks take partition numbers, and run inside `poll` and `close`."""
         self.joined = False
-        self._consumer = clients.consumer(
-            "workers",
-            _DEFAULTS,
-            partition_assignment_strategy="cooperative-sticky",  # A newcomer disturbs no other shard.
-            auto_offset_reset="latest",
-        )
+        self.partitions: set[int] = set()
+        self.generation: Any = None  # What a transaction needs to commit offsets; None once it is over.
+        self._doing = f"sharing out {topic}"
+        self._consumer = clients.consumer(group, _DEFAULTS, **(_EAGER if eager else _COOPERATIVE))
 
-        def on_assign(consumer: Consumer, partitions: list[TopicPartition]) -> None:
-            for partition in partitions:
-                partition.offset = OFFSET_END
-            consumer.incremental_assign(partitions)
-            consumer.pause(partitions)  # This consumer is only here to be a member.
-            self.joined = True
-            gained([partition.partition for partition in partitions])
+        def on_assign(consumer: Consumer, assigned: list[TopicPartition]) -> None:
+            numbers = [at.partition for at in assigned]
+            if eager:
+                consumer.assign([])
+            else:  # This protocol asks each consumer what it holds, so it must really take them.
+                places = [TopicPartition(topic, number, OFFSET_END) for number in numbers]
+                consumer.incremental_assign(places)
+                consumer.pause(places)
+            # Taken now, because an evicted consumer has blank credentials, which Kafka does not fence.
+            self.joined, self.generation = True, consumer.consumer_group_metadata()
+            self.partitions |= set(numbers)
+            gained(numbers)
 
-        def on_revoke(_: Consumer, partitions: list[TopicPartition]) -> None:
-            lost([partition.partition for partition in partitions])
+        def on_revoke(_: Consumer, revoked: list[TopicPartition]) -> None:
+            numbers = [at.partition for at in revoked]
+            self.generation, self.partitions = None, set() if eager else self.partitions - set(numbers)
+            lost(numbers)
 
-        self._consumer.subscribe([clients.topic("journal")], on_assign, on_revoke, on_revoke)
+        self._consumer.subscribe([topic], on_assign, on_revoke, on_revoke)
 
     def poll(self, timeout_s: float) -> None:
-        with kafka_errors("sharing out the shards"):
+        with kafka_errors(self._doing):
             message = self._consumer.poll(timeout_s)
         if message is not None and (error := message.error()):
-            raise failure(error, "sharing out the shards")
+            raise failure(error, self._doing)
 
     def close(self) -> None:
         self._consumer.close()

@@ -63,16 +63,7 @@ class Topics:
         found = self.settings()  # A topic that replaces a deleted one follows those that are there.
         days = self._chosen_days(found) or self.first_days(found)
         new_topics = [self._new_topic(topic, days) for topic in missing]
-        answers = log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
-        for name, answer in answers.items():
-            if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-                raise Denied(
-                    f"{name} does not exist, and Kafka does not let this user create it. Have the "
-                    f"topics made:\n" + "\n".join(map(self._create_command, new_topics))
-                )
-            if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
-                with kafka_errors(f"creating {name}"):
-                    answer.result()
+        self.create(new_topics)
         # Brokers hear of a topic a moment after the controller has made it.
         deadline = time.monotonic() + _CREATION_PATIENCE_S
         while len(existing := log.describe()) < len(TOPICS):
@@ -83,6 +74,18 @@ class Topics:
             time.sleep(0.02)
         for topic in missing:
             log.ends(topic, range(existing[topic].partitions))  # Waits for every partition's leader.
+
+    def create(self, new_topics: list[NewTopic]) -> None:
+        answers = self._log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
+        for name, answer in answers.items():
+            if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                raise Denied(
+                    f"{name} does not exist, and Kafka does not let this user create it. Have the "
+                    f"topics made:\n" + "\n".join(map(self._create_command, new_topics))
+                )
+            if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
+                with kafka_errors(f"creating {name}"):
+                    answer.result()
 
     def delete(self) -> list[str]:
         """Deletes those that exist, and returns their names."""

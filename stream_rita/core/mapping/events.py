@@ -88,7 +88,9 @@ class _Node:
         self.struct = self.struct_with({})
 
     def struct_with(self, types: dict[str, Any]) -> Any:
-        types = {key: node.struct | _NOTHING_INSIDE if node else Any for key, node in self.inner.items()} | types
+        types = {
+            key: node.struct | _NOTHING_INSIDE if node else Any for key, node in self.inner.items()
+        } | types
         fields = [(_attribute(key), kind, None) for key, kind in types.items()]
         return msgspec.defstruct("Mapped", fields, rename={_attribute(key): key for key in types}, gc=False)
 

@@ -119,7 +119,11 @@ class Mapper:
         return column
 
     def _values(self, events: Events, numbers: list[int]) -> list[Any]:
-        values, words, default = self._field("value", events, numbers), self._source.words, self._source.default
+        values, words, default = (
+            self._field("value", events, numbers),
+            self._source.words,
+            self._source.default,
+        )
         if words:
             values = [words.get(value, value) if type(value) is str else value for value in values]
         if default is not None:

@@ -39,7 +39,9 @@ def tree_of(paths: Sequence[str]) -> Tree:
     """Merges paths by their common keys. Raises ValueError if one path ends where another goes on."""
     tree: Tree = {}
     for path in paths:
-        if inner := next((other for other in paths if starts_with(other, path) and not starts_with(path, other)), None):
+        if inner := next(
+            (other for other in paths if starts_with(other, path) and not starts_with(path, other)), None
+        ):
             raise ValueError(f"{path!r} holds {inner!r}, so it is not a single value; name a field inside it")
         node = tree
         for key in keys_of(path):

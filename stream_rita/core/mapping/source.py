@@ -30,10 +30,15 @@ class SourceFields(Table):
             raise ValueError('give a path, such as "user.id", or a list of paths to try in order')
         return given
 
+    def __str__(self) -> str:
+        return str(self.model_dump(exclude_none=True))
+
     @property
     def paths(self) -> dict[str, tuple[str, ...]]:
         """The paths of each field that is mapped."""
-        return {name: (paths,) if isinstance(paths, str) else paths for name, paths in self if paths is not None}
+        return {
+            name: (paths,) if isinstance(paths, str) else paths for name, paths in self if paths is not None
+        }
 
 
 class Source(Table):

@@ -11,12 +11,12 @@ FIELDS = {"individual": "userId", "value": "result.correct"}
 GOOD = {"type": "done", "userId": "u1", "result": {"correct": True}, "email": "private@example.org"}
 
 
-def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False):
+def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False, **settings):
     experiment = {"name": "x", "arms": ["A", "B"], "measure": "mean", "range": [0, 1]}
     source = {"topic": "events", "fields": fields, "where": {"type": "done"} if where is None else where}
-    config = config_from({"experiment": experiment, "source": source})
+    config = config_from({"experiment": experiment, "source": source | settings})
     payloads = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
-    mapper = Mapper(config.experiment, config.source.fields.paths, config.source.where)
+    mapper = Mapper(config.experiment, config.source)
     return mapper.map(payloads, [stamp_ms] * len(events), as_worker)
 
 
@@ -47,8 +47,8 @@ def test_the_key_is_the_individual_as_the_worker_reads_it(individual):
 
 def test_other_events_are_skipped_whatever_their_shape():
     others = [{"type": "login", "result": odd} for odd in ("ok", 3, [1, {}], None, {"correct": {"a": 1}})]
-    result = mapped([*others, {"type": ["done"]}, {}, [1], "done", 7, b"", GOOD])
-    assert (result.positions, result.problems) == ([11], {})
+    result = mapped([*others, {"type": ["done"]}, {}, [], b"", GOOD])
+    assert (result.records[result.copied[0]], len(result.copied), result.problems) == (9, 1, {})
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_other_events_are_skipped_whatever_their_shape():
 def test_where(where, positions):
     newer = GOOD | {"app": {"version": 2}}
     events = [GOOD | {"app.name": "maths"}, newer | {"type": "quiz"}, newer | {"type": "other"}]
-    assert mapped(events, where=where).positions == positions
+    assert mapped(events, where=where).copied == positions
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,10 @@ def test_where(where, positions):
         (GOOD | {"at": "2027-01-01T10:00:00"}, "invalid_field", "`time`, from `at`, has no zone"),
         (GOOD | {"result": {"correct": float("nan")}}, "missing_field", "from `result.correct`"),
         (GOOD | {"userId": "private\ud83d"}, "invalid_json", "UTF-8"),
+        ([1], "invalid_json", "not a JSON object"),
+        ("private", "invalid_json", "not a JSON object"),
+        (7, "invalid_json", "not a JSON object"),
+        (GOOD | {"result": '{"correct": private'}, "invalid_json", "`result.correct` goes through text"),
         (b'{"private": ', "invalid_json", "not JSON"),
         (b"\x00\x00\x00\x00\x01private", "invalid_json", "schema_registry"),
         (b'{"type": "done", "userId": "\xffprivate"}', "invalid_json", "UTF-8"),
@@ -87,7 +91,7 @@ def test_where(where, positions):
 )
 def test_a_bad_event_is_rejected_alone_and_never_quoted(event, reason, words):
     result = mapped([GOOD, {}, event, GOOD], FIELDS | {"time": "at"})
-    assert (result.positions, list(result.problems)) == ([0, 3], [2])
+    assert (result.copied, list(result.problems)) == ([0, 3], [2])
     assert result.problems[2].reason == reason
     assert words in result.problems[2].detail
     assert "private" not in result.problems[2].detail
@@ -101,8 +105,11 @@ def test_what_json_libraries_emit_in_other_fields_costs_no_outcome():
 
 
 def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
-    events, fields = [GOOD | {"result": {"correct": 7}}, GOOD | {"arm": "C"}], FIELDS | {"arm": "arm"}
-    assert mapped(events, fields).positions == [0, 1]
+    events, fields = (
+        [GOOD | {"result": {"correct": 7}, "arm": "A"}, GOOD | {"arm": "C"}],
+        FIELDS | {"arm": "arm"},
+    )
+    assert mapped(events, fields).copied == [0, 1]
     problems = mapped(events, fields, as_worker=True).problems
     assert [problems[0].reason, problems[1].reason] == ["out_of_range", "unknown_arm"]
 

@@ -1,0 +1,53 @@
+"""Finds the mapping that the relay must follow, which is the one in force in `.control`."""
+
+import msgspec
+import structlog
+
+from stream_rita.backends.connection import Connection
+from stream_rita.backends.kafka.clients import Denied
+from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.core.errors import Unavailable
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.mapping.source import Source
+from stream_rita.relay.source import describe_source, source_of
+
+logger = structlog.get_logger()
+
+
+def mapping_in_force(connection: Connection) -> Source:
+    """Records the file's mapping if there has never been one. Raises Unavailable while there is none."""
+    ours = source_of(connection.config).recorded
+    timeline = connection.timeline() if len(connection.log.describe()) == len(TOPICS) else None
+    if timeline is None or timeline.source is None:
+        describe_source(connection.log, ours.topic)
+        _record(connection, timeline, ours)
+        timeline = connection.timeline()
+    if timeline.source is None or timeline.recorded is None:
+        raise Unavailable("The mapping was removed just after it was recorded.")
+    if ours != timeline.recorded.source:
+        logger.warning(
+            "The file's [source] differs from the recorded mapping, and the relay follows the record. "
+            "To change the mapping, run `stream-rita apply`."
+        )
+    elif ours != timeline.source:
+        logger.info("The file's mapping is recorded, and holds from the next boundary.")
+    return timeline.source
+
+
+def _record(connection: Connection, timeline: Timeline | None, ours: Source) -> None:
+    if timeline is None or timeline.recorded is None:
+        raise Unavailable("The experiment has not begun. Start `stream-rita worker`.")
+    settings = msgspec.structs.replace(timeline.recorded, source=ours)
+    if {settings.fingerprint, connection.config.settings.fingerprint} & set(timeline.fingerprints):
+        raise Unavailable(
+            "The mapping was removed from the recorded settings, so nothing is relayed. "
+            "To put it back, run `stream-rita apply`."
+        )
+    logger.info("Recording the file's mapping.")
+    try:
+        connection.command(settings)
+    except Denied:
+        raise Denied(
+            "No mapping is recorded, and this user may not record one. Have an operator run "
+            "`stream-rita apply`."
+        ) from None
