@@ -7,7 +7,7 @@ from confluent_kafka.admin import NewTopic
 
 from benchmarks.stage import experiment_on, note, process_of, report, wait_for
 from stream_rita.backends.kafka.producing import produce_all
-from stream_rita.backends.kafka.relay_position import delete_position
+from stream_rita.backends.kafka.relay_position import delete_bookmarks
 from stream_rita.config import load_config
 
 FIELDS = {"individual": "userId", "value": "result.correct", "time": "ts"}
@@ -51,8 +51,7 @@ def one_run(servers, count, matching_every):
         first = reading()
         wait_for(lambda: reading()[0] >= count, every_s=0.1)
         events, wall_s, cpu_s = (after - before for before, after in zip(first, reading(), strict=True))
-        relay.stop()
-        delete_position(log)
+        delete_bookmarks(log)
         log.admin.delete_topics([topic])[topic].result()
         return events / wall_s, events / cpu_s
 

@@ -3,7 +3,6 @@
 import shlex
 from typing import NamedTuple
 
-from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.config import Config
 
 
@@ -56,8 +55,8 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
             # Its first start searches `.outcomes` for the position that release 0.1 kept there.
             *topics("outcomes bookmarks", "Read", "Write"),
             *topics("rejected", "Write"),
-            *topics("control", "Read"),
-            *topics(" ".join(t for t in TOPICS if t not in ("outcomes", "rejected", "control")), "Describe"),
+            *topics("control snapshots", "Read"),
+            *topics("decisions periods journal history", "Describe"),
             *groups("relay", "Read"),
             *reading,
             Acl("transactional-id", f"{name}.relay-", ("Write",), prefixed=True),

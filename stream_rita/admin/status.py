@@ -9,6 +9,7 @@ from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka import KafkaLog, relay_position
 from stream_rita.backends.kafka.clients import Denied
 from stream_rita.core.closing.summary import FATES, Summary
+from stream_rita.core.events.commands import Change, Settings
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.settings import Experiment
 
@@ -50,7 +51,8 @@ class Status(msgspec.Struct):
     coming_settings: Experiment | None
     relay: RelayStatus | None  # None while no mapping is recorded.
     mapping: Source | None
-    coming_mapping: Source | None
+    coming_changes: list[Change]  # Every setting that changes at the next boundary.
+    retention_days: float | str | None  # None if the topics keep the retention that they had.
 
 
 def read_status(connection: Connection) -> Status:
@@ -74,7 +76,8 @@ def read_status(connection: Connection) -> Status:
     # The timeline counts an override of someone forgotten as applied, because only their shard knows.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
-    latest = timeline.recorded.source if timeline.recorded else None
+    recorded = timeline.recorded or Settings(experiment)
+    in_force = msgspec.structs.replace(recorded, experiment=experiment, source=timeline.source)
     return Status(
         experiment=experiment.name,
         period=timeline.period,
@@ -94,7 +97,8 @@ def read_status(connection: Connection) -> Status:
         coming_settings=timeline.coming,
         relay=_relay_status(log, timeline.source.topic) if timeline.source else None,
         mapping=timeline.source,
-        coming_mapping=None if latest == timeline.source else latest,
+        coming_changes=recorded.changes_from(in_force),
+        retention_days=recorded.retention_days,
     )
 
 

@@ -4,6 +4,7 @@ import typer
 
 from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json
 from stream_rita.core.errors import RitaError
+from stream_rita.core.words import counted_noun
 
 
 def destroy(
@@ -14,10 +15,10 @@ def destroy(
     as_json: JsonOption = False,
 ) -> None:
     """Delete the experiment's topics, its relay's offsets and its Redis keys, for good."""
+    from stream_rita.backends.kafka.relay_position import delete_bookmarks, delete_relay_group
     from stream_rita.backends.redis.client import connect_redis
     from stream_rita.backends.redis.store import RedisStore
     from stream_rita.core.settings import MOST_SHARDS
-    from stream_rita.backends.kafka.relay_position import delete_position
 
     connection = connect(config)
     name = connection.config.experiment.name
@@ -28,12 +29,12 @@ def destroy(
     client = connect_redis(connection.config)
     if connection.log.workers():
         raise RitaError(f"Workers are still running {name}, so nothing was deleted. Stop them first.")
-    if not delete_position(connection.log):
+    if not delete_relay_group(connection.log):
         raise RitaError(f"Relays are still feeding {name}, so nothing was deleted. Stop them first.")
     # Every possible shard, in case this config's count is not the one that the experiment had.
     keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))
-    topics = connection.topics.delete()
+    topics = delete_bookmarks(connection.log) + connection.topics.delete()
     if as_json:
         print_json({"topics": topics, "keys": keys})
     else:
-        typer.echo(f"Deleted {len(topics)} topics and {keys} Redis keys.")
+        typer.echo(f"Deleted {counted_noun(len(topics), 'topic')} and {counted_noun(keys, 'Redis key')}.")

@@ -1,3 +1,4 @@
+import json
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,17 +73,13 @@ def _describe(current: "Status") -> str:
         rows |= _describe_relay(current.relay, current.experiment)
     if current.last_period:
         rows[f"Period {current.last_period.period}"] = describe_period(current.last_period)
-    changes = [
-        f"{prefix}{key} = {printable(str(new))}"
-        for prefix, now, coming in (
-            ("", current.settings, current.coming_settings),
-            ("source.", current.mapping, current.coming_mapping),
+    if current.coming_changes:
+        changes = (
+            f"{each.setting} = {json.dumps(each.new, ensure_ascii=False)}" for each in current.coming_changes
         )
-        for key, new in coming or ()
-        if getattr(now, key) != new
-    ]
-    if changes:
-        rows["From next boundary"] = ", ".join(changes)
+        rows["From next boundary"] = printable(", ".join(changes))
+    if days := current.retention_days:
+        rows["Retention"] = days if isinstance(days, str) else f"{days:g} day{'s' * (days != 1)}"
     return aligned(rows | {f"Shard {shard.shard}": _describe_shard(shard) for shard in current.shards})
 
 

@@ -38,7 +38,7 @@ def _record(connection: Connection, timeline: Timeline | None, ours: Source) -> 
     if timeline is None or timeline.recorded is None:
         raise Unavailable("The experiment has not begun. Start `stream-rita worker`.")
     settings = msgspec.structs.replace(timeline.recorded, source=ours)
-    if {settings.fingerprint, connection.config.settings.fingerprint} & set(timeline.fingerprints):
+    if settings.fingerprints.issubset(timeline.fingerprints):
         raise Unavailable(
             "The mapping was removed from the recorded settings, so nothing is relayed. "
             "To put it back, run `stream-rita apply`."

@@ -15,7 +15,7 @@ import msgspec
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 from confluent_kafka.cimpl import NewTopic
 
-from stream_rita.backends.kafka.clients import Denied, failure, kafka_errors
+from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, KafkaLog, error_code
 from stream_rita.backends.kafka.producing import PATIENCE_S, TransactionalProducer
 from stream_rita.backends.kafka.ranges import read_range
@@ -166,11 +166,10 @@ def delete_relay_group(log: KafkaLog) -> bool:
     return log.request(ask, f"deleting the group {group}")
 
 
-def delete_position(log: KafkaLog) -> bool:
-    """Or a new experiment of this name would start from it. Returns False if relays are running."""
-    if not delete_relay_group(log):
-        return False
-    for name in log.describe_named([log.clients.topic(BOOKMARKS)]):
+def delete_bookmarks(log: KafkaLog) -> list[str]:
+    """Returns the topic's name, if it existed."""
+    names = list(log.describe_named([log.clients.topic(BOOKMARKS)]))
+    for name in names:
         with kafka_errors(f"deleting {name}"):
             log.admin.delete_topics([name])[name].result()
-    return True
+    return names

@@ -98,7 +98,9 @@ class _Node:
         """A struct for each event in this JSON value, with the suffix that makes its id its own."""
         value = _parsed(value)
         if isinstance(value, list) and self.splits:
-            return self._read_items(value)
+            items = [item if isinstance(item, dict | list) else _IN_A_LIST for item in map(_parsed, value)]
+            if not items or items.count(_IN_A_LIST) < len(items):
+                return self._read_items(items)
         events: list[tuple[list[Any], str]] = [([], "")]
         for key, node in self.inner.items():
             inside = self._at(value, key)

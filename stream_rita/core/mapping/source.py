@@ -30,9 +30,6 @@ class SourceFields(Table):
             raise ValueError('give a path, such as "user.id", or a list of paths to try in order')
         return given
 
-    def __str__(self) -> str:
-        return str(self.model_dump(exclude_none=True))
-
     @property
     def paths(self) -> dict[str, tuple[str, ...]]:
         """The paths of each field that is mapped."""
