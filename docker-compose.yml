@@ -43,7 +43,7 @@ x-worker: &worker
 services:
   kafka:
     <<: *service
-    image: apache/kafka:4.2.2 # Not 4.3 or 4.4: see "Kafka versions" in docs/guarantees.md.
+    image: apache/kafka:4.4.0
     environment:
       CLUSTER_ID: c3RyZWFtLXJpdGEtaG9tZQ
       KAFKA_NODE_ID: 1

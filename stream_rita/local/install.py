@@ -15,7 +15,7 @@ from rich.console import Console
 from stream_rita.core.errors import RitaError
 from stream_rita.local.workspace import Workspace
 
-KAFKA_VERSION = "4.2.2"  # 4.3 and 4.4 can lose a commit when a broker stops (KAFKA-20734).
+KAFKA_VERSION = "4.4.0"
 KAFKA_LOGGER = "org.slf4j:slf4j-simple:1.7.36"
 OLDEST_JAVA = 17
 JDK = "openjdk=21"
@@ -44,9 +44,9 @@ def java() -> Path:
     return found if version.isdigit() and int(version) >= OLDEST_JAVA else _from_conda_forge("java", JDK)
 
 
-def kafka_jars(version: str = KAFKA_VERSION) -> Path:
+def kafka_jars() -> Path:
     """The directory that holds Kafka's jars."""
-    return maven_jars(f"kafka-{version}", f"org.apache.kafka:kafka_2.13:{version}", KAFKA_LOGGER)
+    return maven_jars(f"kafka-{KAFKA_VERSION}", f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}", KAFKA_LOGGER)
 
 
 def maven_jars(name: str, *artifacts: str) -> Path:

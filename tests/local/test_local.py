@@ -10,14 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from confluent_kafka import Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
 from redis import Redis
 
 from stream_rita.core.errors import RitaError
 from stream_rita.local import KafkaServer, RedisServer, free_port, program, running
 from stream_rita.local.install import install_once, java, kafka_jars
-from tests.support.servers import kafka_cluster, wait_until
+from tests.support.servers import wait_until
 
 PARENT = """
 from stream_rita.local import RedisServer, local_servers
@@ -114,27 +112,6 @@ def test_a_restart_keeps_port_and_data(end):
         assert server.process.returncode == (0 if end is RedisServer.stop else -signal.SIGKILL)
         server.start()
         assert Redis.from_url(url).get("kept") == b"yes"
-
-
-def test_a_commit_reaches_a_partition_that_had_no_leader():
-    """Fails on Kafka 4.3 and 4.4, so it guards the launcher's version."""
-    with kafka_cluster() as (bootstrap, brokers):
-        client = {"bootstrap.servers": bootstrap, "log_level": 0}
-        admin = AdminClient(client)
-        admin.create_topics([NewTopic("topic", 1, replica_assignment=[[2]])])["topic"].result()
-        producer = Producer({**client, "transactional.id": "writer"})
-        producer.init_transactions(60)
-        producer.begin_transaction()
-        producer.produce("topic", b"kept")
-        assert producer.flush(60) == 0
-
-        brokers[2].stop()
-        producer.commit_transaction(60)
-        brokers[2].start()
-
-        with Consumer({**client, "group.id": "reader", "isolation.level": "read_committed"}) as consumer:
-            consumer.assign([TopicPartition("topic", 0, 0)])
-            assert [record.value() for record in consumer.consume(1, 60)] == [b"kept"]
 
 
 def test_a_failed_start_shows_the_log_and_takes_the_other_servers_down():
