@@ -29,8 +29,8 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
         "worker": [
             *topics("outcomes", "Read", "DescribeConfigs"),
             *topics("control journal snapshots", "Read", "Write", "Delete", "DescribeConfigs"),
-            *topics("history", "Write"),
-            *topics("decisions periods rejected", "Write"),
+            # It reads these back to check and repair its last transaction.
+            *topics("decisions periods rejected history", "Read", "Write"),
             *groups("workers progress", "Read"),
             *reading,
             Acl("transactional-id", f"{name}.shard-", ("Write",), prefixed=True),

@@ -150,7 +150,17 @@ def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin
     assert json.loads(operate("status", "--json"))["relay"]["events"]["copied"] == 1
     assert admin.start("relay", env=login(roles["relay"])).ready().stop() == 0
 
-    assert "Trying again" not in heir.log
+    assert "Trying again" not in heir.log and heir.stop() == 0
+
+    # A shard's next owner reads back whichever topics the last transaction wrote.
+    with closing(log.writer(0)) as writer:
+        for topic in ("decisions", "periods", "rejected", "history"):
+            writer.append(topic, [b"{}"])
+        writer.commit([b"entry"])
+    Live(admin.servers, tmp_path, {"kafka": roles["worker"]}, **admin.settings).connection.log.writer(
+        0
+    ).close()
+
     assert unused(kafka, acls) == set()
     said += [
         worker.log,

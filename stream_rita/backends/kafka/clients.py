@@ -68,11 +68,19 @@ def kafka_errors(doing: str) -> Iterator[None]:
         yield
     except KafkaException as error:
         raise failure(error.args[0], doing) from None
+    except SystemError as error:
+        # After a fatal error the driver still runs delivery callbacks, and Python wraps the error in these.
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        if not isinstance(cause, KafkaException):
+            raise
+        raise failure(cause.args[0], doing) from None
 
 
 class Clients:
     def __init__(self, config: Config) -> None:
-        self.name = config.experiment.name
+        self.name, self.shards = config.experiment.name, config.experiment.shards
         self._settings = config.kafka_settings
         self.servers = self._settings["bootstrap.servers"]
         # The latest connection error, which says more than the timeout that follows it.

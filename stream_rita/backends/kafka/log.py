@@ -9,8 +9,8 @@ from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCol
 from confluent_kafka.admin import OffsetSpec
 
 from stream_rita.backends.kafka.clients import Clients, Denied, failure
-from stream_rita.backends.kafka.producing import KafkaWriter
 from stream_rita.backends.kafka.reading import KafkaReader
+from stream_rita.backends.kafka.writer import KafkaWriter
 from stream_rita.backends.ports import TopicInfo
 from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
@@ -84,7 +84,7 @@ class KafkaLog:
         return KafkaReader(self.clients.consumer("reader"), self.clients.topic(topic))
 
     def writer(self, shard: int) -> KafkaWriter:
-        return KafkaWriter(self.clients, shard)
+        return KafkaWriter(self, shard)
 
     def workers(self) -> list[tuple[str, list[int]]]:
         """The host of each worker in the group, with the shards that it owns."""

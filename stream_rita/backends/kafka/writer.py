@@ -1,0 +1,123 @@
+"""A shard's `Writer` on Kafka. Each transaction's manifest is a header on its last journal entry."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, get_args
+
+import msgspec
+from confluent_kafka import KafkaException, Message, TopicPartition, murmur2
+
+from stream_rita.backends.kafka.inspecting import headers_of, place_of, scan
+from stream_rita.backends.kafka.producing import QUEUE
+from stream_rita.backends.kafka.publishing import MANIFEST_HEADER, WRITER_HEADER, Manifest, Publisher
+from stream_rita.core.formats.outputs import Messages
+from stream_rita.core.records import Topic
+
+if TYPE_CHECKING:
+    from stream_rita.backends.kafka.log import KafkaLog
+
+# A period's decisions go in one transaction, which must end within this. Brokers allow up to 15 minutes.
+TRANSACTION_TIMEOUT_MS = 600_000
+_WRITTEN = [topic for topic in get_args(Topic) if topic not in ("outcomes", "control")]
+
+
+class ShardPublisher(Publisher):
+    """Knows which partitions a shard writes to, and which records there are its own."""
+
+    def __init__(self, log: "KafkaLog", shard: int) -> None:
+        self._shard, self._shards = shard, log.clients.shards
+        defaults = {**QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS}
+        super().__init__(log, f"shard-{shard}", _WRITTEN, defaults)
+
+    def partitions(self, topic: str, count: int) -> Iterable[int]:
+        match topic:
+            case "decisions" if count % self._shards == 0:
+                return range(self._shard, count, self._shards)
+            case "decisions" | "rejected":
+                return range(count)
+            case "periods":
+                return range(count if self._shard == 0 else 0)
+            case _:  # The others have a partition for each shard.
+                return range(count)[self._shard : self._shard + 1]
+
+    def signature(self, topic: str) -> dict[str, bytes]:
+        """A decision's key already tells its shard, and a header on each would slow every close."""
+        return {} if topic == "decisions" else super().signature(topic)
+
+    def writer_of(self, record: Message) -> str | None:
+        if record.topic() != self.log.clients.topic("decisions"):
+            return super().writer_of(record)
+        if self._follows_earlier_release:  # It left no manifest, so nothing proves its outcome.
+            return None
+        return f"shard-{murmur2(record.key() or b'', self._shards)}"
+
+    @cached_property
+    def _follows_earlier_release(self) -> bool:
+        return any(WRITER_HEADER not in headers for _, headers in islice(self._journal_backwards(), 1))
+
+    def last_manifest(self) -> Manifest | None:
+        """The newest in the journal, even if it was aborted. It also covers the entry that carries it."""
+        for offset, headers in self._journal_backwards():
+            if WRITER_HEADER not in headers:
+                break
+            if MANIFEST_HEADER in headers:
+                manifest = msgspec.json.decode(headers[MANIFEST_HEADER], type=Manifest)
+                first, _ = manifest.spans.get("journal", {}).get(self._shard, (offset, offset))
+                manifest.spans["journal"] = {self._shard: (first, offset + 1)}
+                return manifest
+        return None
+
+    def _journal_backwards(self) -> Iterator[tuple[int, dict[str, bytes]]]:
+        """The offset and headers of each entry, committed or not."""
+        shard, length = self._shard, 4
+        start, stop = self.log.starts("journal", [shard])[shard], self.log.ends("journal", [shard])[shard]
+        while stop > start:
+            records = scan(self.log, "journal", {shard: (stop - length, stop)})
+            yield from reversed([(place_of(record)[1], headers_of(record)) for record in records])
+            stop, length = stop - length, 4 * length
+
+    def commit_with(self, journal: list[bytes]) -> int:
+        for entry in journal[:-1]:
+            self.write("journal", entry, partition=self._shard)
+        manifest = {MANIFEST_HEADER: msgspec.json.encode(self.manifest())}
+        self.write("journal", journal[-1], manifest, partition=self._shard)
+        self._follows_earlier_release = False
+        return self.commit().spans["journal"][self._shard][1] + 1  # The commit marker takes an offset.
+
+
+class KafkaWriter:
+    """Holds a shard's publisher, and a consumer that reports its progress."""
+
+    def __init__(self, log: "KafkaLog", shard: int) -> None:
+        """Returns once the shard's last transaction is readable in full, or not at all."""
+        self._clients, self._shard = log.clients, shard
+        self._publisher = ShardPublisher(log, shard)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._publisher.close)
+            self._publisher.settle()
+            if manifest := self._publisher.last_manifest():
+                self._publisher.complete(manifest)
+            on_failure.pop_all()
+        self._progress = log.clients.consumer("progress")
+
+    def publish(self, topic: Topic, messages: Messages) -> None:
+        self._publisher.write_all(topic, *messages)
+
+    def append(self, topic: Topic, values: Iterable[bytes]) -> None:
+        for value in values:
+            self._publisher.write(topic, value, partition=self._shard)
+
+    def commit(self, journal: list[bytes]) -> int:
+        return self._publisher.commit_with(journal)
+
+    def note_progress(self, offsets: dict[int, int]) -> None:
+        topic = self._clients.topic("outcomes")
+        with suppress(KafkaException):
+            self._progress.commit(offsets=[TopicPartition(topic, *at) for at in offsets.items()])
+            self._progress.poll(0)
+
+    def close(self) -> None:
+        self._publisher.close()
+        self._progress.close()
