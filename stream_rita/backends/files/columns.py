@@ -1,5 +1,6 @@
 """Turns a loaded column of text into ids or numbers, or names the row that prevents it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from stream_rita.core.arrays import Floats
 from stream_rita.core.errors import RitaError
+from stream_rita.core.mapping.paths import PLACEHOLDERS
 
 HALF_CHARACTER = "\uffff"  # Stands for half a surrogate pair. Unicode reserves it for such internal use.
 
@@ -24,9 +26,7 @@ _ROUNDED_ID = "|".join(
         r"(9|\d{2,})\d{15}\.0",
     ]
 )
-# What databases, R, pandas, spreadsheets and JavaScript write where there is no id. Case matters, because
-# Nan and Na are people's names.
-_NO_ID = r"\\N|NULL|null|\(null\)|NA|<NA>|#?N/A|n/a|NaN|nan|None|undefined|\[object Object\]"
+_NO_ID = "|".join(map(re.escape, sorted(PLACEHOLDERS)))
 
 
 def _number_pattern(decimal: str, thousands: str) -> str:

@@ -165,7 +165,7 @@ def test_json_with_a_byte_order_mark_or_half_an_emoji(read, name, form, note):
     assert read(content, {"id": "id"}, name) == {"id": [r"\ud83d", "\N{GRINNING FACE}"]}
 
 
-@pytest.mark.parametrize("missing", [r"\N", "NULL", "null", "NA", "#N/A", "nan", "None", "undefined"])
+@pytest.mark.parametrize("missing", [r"\N", "NULL", "null", "NA", "#N/A", "nan", "None", "[object Object]"])
 def test_a_word_for_a_missing_id_is_no_individual(convert, missing):
     with pytest.raises(RitaError, match=r"row 2.*stands for a missing id.*2 such rows"):
         convert("id", ["17", missing, missing])
