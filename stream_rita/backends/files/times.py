@@ -97,9 +97,7 @@ def _inferred(column: Column) -> Floats:
         column.refuse_row(
             0, "may be seconds or a spreadsheet's day number. Give a time format: seconds or spreadsheet."
         )
-    # As nanoseconds these would lie before 2001. They are more likely the ticks of .NET or Windows.
-    are_ticks = (numbers >= 1e17) & (numbers < 1e18)
-    return np.where(are_ticks, np.nan, unix_seconds(numbers) * 1000)
+    return unix_seconds(numbers) * 1000
 
 
 def _dates(column: Column) -> Floats:
