@@ -54,6 +54,7 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
             Acl("topic", config.source.topic, ("Read",)),
             # Its first start searches `.outcomes` for the position that release 0.1 kept there.
             *topics("outcomes bookmarks", "Read", "Write"),
+            *topics("bookmarks", "DescribeConfigs"),
             *topics("rejected", "Write"),
             *topics("control snapshots", "Read"),
             *topics("decisions periods journal history", "Describe"),

@@ -1,4 +1,4 @@
-"""Waits for what the workers publish."""
+"""Lets a command wait for what the workers publish."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +36,7 @@ class Tail:
         self._inbox = Inbox(log.reader(topic), (log.starts if from_start else log.ends)(topic, partitions))
 
     def until(self, done: Callable[[], bool]) -> Iterator[list[bytes]]:
-        """Yields values as they come. Gives up only if there is no worker, however long one takes."""
+        """Yields values as they come. It waits as long as a worker is running, and raises if none is."""
         alive_s = asked_s = time.monotonic()
         while not done():
             if self._inbox.fill(WAIT_S):
@@ -53,7 +53,7 @@ class Tail:
 
 
 class Summaries(Tail):
-    """The summaries published from now on."""
+    """Holds the summaries that are published after it was made, by period."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, "periods")
@@ -68,7 +68,7 @@ class Summaries(Tail):
 
 
 def wait_for_checkpoints(connection: Connection, period: int) -> None:
-    """Gives Redis a moment to hold this period's close, so that a `show` or `status` that follows sees it."""
+    """Waits briefly for checkpoints of this period's close, so that the next `show` or `status` sees it."""
     deadline = time.monotonic() + CHECKPOINT_PATIENCE_S
     with suppress(Unavailable):
         while time.monotonic() < deadline:

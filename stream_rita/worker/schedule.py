@@ -21,7 +21,7 @@ logger = structlog.get_logger()
 
 
 def ticks_after(schedule: Schedule, time_s: float) -> Iterator[float]:
-    """Like cron: a time that daylight saving skips fires after the gap, and one it repeats fires once."""
+    """As in cron, a time that daylight saving skips fires after the gap, and a repeated one fires once."""
     start = datetime.fromtimestamp(time_s // 60 * 60 - 1, schedule.timezone)
     seconds = sorted(CronSim(schedule.cron, start).seconds)
     # cronsim allows for daylight saving only with five fields, so the seconds are added here.

@@ -60,6 +60,7 @@ def test_the_guide_leads_from_a_topic_to_decisions(live, servers, tmp_path):
         ", from period 2",
         "500: 500 applied",
         "500: 500 copied",
+        "0 3 * * *",
         "Deleted 9 topics",
     ):
         assert words in printed

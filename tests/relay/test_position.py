@@ -1,9 +1,11 @@
 """The relay's position outlives its group's offsets, the outcomes, an upgrade and a restore."""
 
 import json
+import time
 
 import pytest
 from confluent_kafka import OFFSET_END, ConsumerGroupTopicPartitions, Producer, TopicPartition
+from confluent_kafka.admin import NewTopic
 
 from stream_rita.admin.status import read_status
 from stream_rita.backends.kafka.relay_position import (
@@ -12,6 +14,7 @@ from stream_rita.backends.kafka.relay_position import (
     read_position,
     restore_position,
 )
+from stream_rita.backends.kafka.relay_wait import RelayWait
 from stream_rita.core.errors import RitaError
 from stream_rita.relay.preview import preview
 from tests.relay.app import done
@@ -39,6 +42,15 @@ def test_it_goes_on_exactly_after_its_offsets_and_the_outcomes_expired(app):
     with app.relaying():
         assert app.ids(1) == [3]
     assert read_status(app.experiment.connection).relay.events["copied"] == 4
+
+
+def test_it_refuses_a_bookmarks_topic_that_lets_records_expire(app):
+    app = app()
+    name = app.log.clients.topic("bookmarks")
+    app.log.admin.create_topics([NewTopic(name, 1)])[name].result()
+    app.experiment.wait_until(lambda: app.log.describe_named([name]))
+    with pytest.raises(RitaError, match="position expire"):
+        app.relay().run()
 
 
 @pytest.mark.parametrize("kept_in", ["offsets", "header"])
@@ -80,8 +92,10 @@ def test_a_restored_position_is_where_a_new_experiments_relay_starts(app):
     assert not restore_position(new.log, new.config, position)
 
 
-def test_a_preview_looks_back_past_aborted_records(app):
+def test_aborted_records_at_the_end_hold_up_neither_a_preview_nor_a_close(app):
     app = app()
+    with app.relaying():
+        pass
     app.send([done(0), done(1)], partition=0)
     app.producer = Producer(app.experiment.client_settings() | {"transactional.id": app.topic})
     app.producer.init_transactions(60)
@@ -90,3 +104,7 @@ def test_a_preview_looks_back_past_aborted_records(app):
     app.producer.abort_transaction(60)
     app.experiment.wait_until(lambda: app.log.offsets(app.topic, [0], "stable")[0] > 202)
     assert [row["outcome"]["id"] for row in preview(app.config, 5)] == [0, 1]
+    wait = RelayWait(app.log, app.topic)
+    assert "203 offsets" in wait.waiting_for(time.monotonic())
+    with app.relaying():
+        app.experiment.wait_until(lambda: wait.waiting_for(time.monotonic()) is None)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import msgspec
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
+from confluent_kafka.admin import ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
 from stream_rita.backends.kafka.clients import failure, kafka_errors
@@ -125,12 +126,23 @@ def write_bookmarks(producer: TransactionalProducer, bookmarks: Iterable[Bookmar
 
 
 def create_bookmarks(log: KafkaLog, config: Config) -> None:
-    """Creates the topic unless it exists."""
+    """Creates the topic, or checks that the one which exists keeps its records."""
     name = log.clients.topic(BOOKMARKS)
-    if log.describe_named([name]):
+    if not log.describe_named([name]):
+        Topics(log, config).create(
+            [NewTopic(name, 1, config.topics.replication or -1, config=_TOPIC_SETTINGS)]
+        )
+        log.offsets(name, [0], "end")  # Waits for its leader.
         return
-    Topics(log, config).create([NewTopic(name, 1, config.topics.replication or -1, config=_TOPIC_SETTINGS)])
-    log.offsets(name, [0], "end")  # Waits for its leader.
+    resource = ConfigResource(ResourceType.TOPIC, name)
+    found = log.request(
+        lambda: log.admin.describe_configs([resource], request_timeout=REQUEST_TIMEOUT_S)[resource].result(),
+        f"reading the settings of {name}",
+    )
+    if "cleanup.policy" in found and found["cleanup.policy"].value != "compact":
+        raise RitaError(
+            f"{name} lets the relay's position expire. Set its cleanup.policy to compact, and start again."
+        )
 
 
 def restore_position(log: KafkaLog, config: Config, position: Position) -> bool:

@@ -50,11 +50,14 @@ class Events:
     problems: dict[int, Problem] = field(default_factory=dict)
     id_suffixes: dict[int, str] = field(default_factory=dict)  # For events that share their record's id.
     plain: bool = True  # Each record was one plain object, so no column holds an `Unreadable`.
+    _picked: tuple[list[int] | None, list[Any]] = (None, [])  # The last events asked for, with their structs.
 
     def column(self, path: str, numbers: list[int]) -> list[Any]:
         """What these events have at this path, or None."""
         attributes = list(map(_attribute, keys_of(path)))
-        found = picked(self.structs, numbers)
+        if numbers is not self._picked[0]:
+            self._picked = numbers, picked(self.structs, numbers)
+        found = self._picked[1]
         try:
             return list(map(attrgetter(".".join(attributes)), found))
         except AttributeError:  # Some event has no object on the way.
@@ -170,22 +173,20 @@ class EventReader:
         self._decode = msgspec.json.Decoder(fast).decode
 
     def read(self, payloads: list[bytes]) -> Events:
-        events, done = Events(), 0
-        structs, records = events.structs, list[int]()
-        decoded = map(self._decode, payloads)
-        while done < len(payloads):
-            before = len(structs)
+        events, records = Events(), list[int]()
+        structs, decoded, done = events.structs, map(self._decode, payloads), 0
+        while True:
             try:
                 structs.extend(decoded)  # Keeps what came before a failure, and resumes after it.
-                failed = False
+                break
             except (ValueError, RecursionError):
-                failed = True
-            records += range(done, done := done + len(structs) - before)
-            if failed:
-                self._take_apart(payloads[done], events)
-                records += [done] * (len(structs) - len(records))
-                done += 1
-        events.records = records
+                failed = done + len(structs) - len(records)
+            records += range(done, failed)
+            self._take_apart(payloads[failed], events)
+            records += [failed] * (len(structs) - len(records))
+            done = failed + 1
+        rest = range(done, len(payloads))
+        events.records = [*records, *rest] if records else rest
         return events
 
     def _take_apart(self, payload: bytes, events: Events) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress, repeat
+from operator import not_
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -59,10 +60,10 @@ class Mapper:
         events = self._reader.read(payloads)
         numbers, no_arm, arms = self._matching(events), [], None
         if "arm" in self._paths:
-            arms = [None if arm is False else arm for arm in self._field("arm", events, numbers)]
-            if None in arms:
-                delivered = [arm is not None for arm in arms]
-                no_arm = [number for number, arm in zip(numbers, arms, strict=True) if arm is None]
+            arms = self._field("arm", events, numbers)
+            if not all(arms):
+                delivered = [arm is not None and arm is not False for arm in arms]  # 0 can be an arm.
+                no_arm = list(compress(numbers, map(not_, delivered)))
                 numbers, arms = list(compress(numbers, delivered)), list(compress(arms, delivered))
 
         if not events.plain:
@@ -134,8 +135,6 @@ class Mapper:
         times = self._field("time", events, numbers)
         if zone := self._source.timezone:
             times = [_in_zone(time, zone) if type(time) is str else time for time in times]
-        if str in set(map(type, times)):
-            times = [None if type(time) is str and time.startswith(_NO_DATE) else time for time in times]
         if all(times):
             return times
         # A record without a timestamp has -1, and a small one would be read as seconds.
@@ -165,9 +164,12 @@ class Mapper:
         limits_ms = np.where(stamped, stamps + 1, _NEVER_MS)
         checked = decode_events(encoded, limits_ms, self._experiment)
         later = checked.times_s >= limits_ms / 1000
-        for at in np.flatnonzero(later | (checked.times_s == 0)).tolist():
+        no_date = [at for at in checked.problems if str(outcomes[at].time).startswith(_NO_DATE)]
+        for at in [*np.flatnonzero(later | (checked.times_s == 0)).tolist(), *no_date]:
             outcomes[at].time = stamps_ms[at] if stamped[at] else None
             encoded[at] = _encode(outcomes[at])
+        if no_date:  # Their time was refused, which may have hidden another problem.
+            checked = decode_events(encoded, limits_ms, self._experiment)
         return checked.individuals, encoded, checked.problems
 
     def _naming_paths(self, problem: Problem) -> Problem:
