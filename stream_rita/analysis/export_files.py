@@ -3,20 +3,22 @@
 import glob
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import duckdb
 import msgspec
+import numpy as np
 
 from stream_rita.backends.files.database import database
+from stream_rita.core.arrays import Columns
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment, from_plain, to_plain
 
 SUFFIXES = (".parquet", ".csv")
-_PART_ROWS = 100_000
+_PART_ROWS = 250_000
 
 ROW_COLUMNS = {
     "individual": "VARCHAR",
@@ -94,23 +96,18 @@ def staging(*targets: Path) -> Iterator[Path]:
         raise RitaError(f"Cannot write {targets[0]}: {cause}. Check the folder and its free space.") from None
 
 
-def write_table(path: Path, columns: dict[str, str], batches: Iterable[Sequence[object]]) -> int:
-    """Writes rows that encode as JSON objects, a part at a time, and returns how many there were."""
-    encode, count = msgspec.json.Encoder().encode_lines, 0
+def write_table(path: Path, columns: dict[str, str], batches: Iterable[Columns]) -> int:
+    """Writes the batches a part at a time, and returns how many rows they had. NaN and None become blanks."""
+    typed, count = ", ".join(f'"{name}"::{kind} AS "{name}"' for name, kind in columns.items()), 0
     with database(frugal=True) as db, tempfile.TemporaryDirectory(dir=path.parent.absolute()) as parts:
-        spool = Path(parts, "spool.json")
-        for number, rows in enumerate(_regrouped(batches)):
-            spool.write_bytes(encode(rows))
-            db.execute(
-                "COPY (FROM read_json($spool, format = 'newline_delimited', columns = $columns, "
-                "hive_partitioning = false)) TO $part (FORMAT parquet)",
-                {
-                    "spool": glob.escape(str(spool)),
-                    "columns": columns,
-                    "part": f"{parts}/{number:09}.parquet",
-                },
-            )
-            count += len(rows)
+        db.execute("SET pandas_analyze_sample = 0")  # Every column of objects is text.
+        for number, part in enumerate(_regrouped(batches, columns)):
+            db.register("part", part)
+            ((written,),) = db.execute(
+                f"COPY (SELECT {typed} FROM part) TO $path (FORMAT parquet, DICTIONARY_SIZE_LIMIT 1000)",
+                {"path": f"{parts}/{number:09}.parquet"},
+            ).fetchall()
+            count += written
         given = {"parts": f"{glob.escape(parts)}/*.parquet", "path": str(path.absolute())}
         selected, options = "*", "FORMAT parquet, COMPRESSION zstd"
         if _is_csv(path):
@@ -125,15 +122,20 @@ def write_table(path: Path, columns: dict[str, str], batches: Iterable[Sequence[
     return count
 
 
-def _regrouped(batches: Iterable[Sequence[object]]) -> Iterator[list[object]]:
+def _regrouped(batches: Iterable[Columns], names: Iterable[str]) -> Iterator[Columns]:
     """At least one part, so that an empty table still has its columns."""
-    part: list[object] = []
+
+    def joined(held: list[Columns]) -> Columns:
+        return {name: np.concatenate([batch[name] for batch in held] or [np.zeros(0)]) for name in names}
+
+    held, size = list[Columns](), 0
     for batch in batches:
-        part += batch
-        if len(part) >= _PART_ROWS:
-            yield part
-            part.clear()
-    yield part
+        held.append(batch)
+        size += len(batch["individual"])
+        if size >= _PART_ROWS:
+            yield joined(held)
+            held, size = [], 0
+    yield joined(held)
 
 
 def _is_csv(path: Path) -> bool:

@@ -1,3 +1,5 @@
+"""The `export` command."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +15,10 @@ from stream_rita.cli.common import (
     print_json,
     progress_bars,
 )
+from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:
-    from stream_rita.analysis.individuals import OnProgress
+    from stream_rita.replica.together import OnProgress
 
 
 def export(
@@ -38,8 +41,9 @@ def export(
         print_json({"files": list(map(str, files))} | msgspec.structs.asdict(manifest))
         return
     typer.echo(
-        f"Wrote {manifest.rows:,} rows of {manifest.periods:,} closed periods to {files.rows}, "
-        f"{manifest.individuals:,} individuals to {files.individuals}, and the settings to {files.manifest}."
+        f"Wrote {counted_noun(manifest.rows, 'row')} of {counted_noun(manifest.periods, 'closed period')} to "
+        f"{files.rows}, {counted_noun(manifest.individuals, 'individual')} to {files.individuals}, "
+        f"and the settings to {files.manifest}."
     )
     for note in manifest.notes:
         typer.echo(note)

@@ -1,21 +1,28 @@
 import csv
 import json
-from unittest.mock import Mock
+import random
 
 import duckdb
 import pytest
 
 from stream_rita.analysis import export_files
-from stream_rita.analysis.export import export
+from stream_rita.analysis.export import export, write_export
 from stream_rita.analysis.export_files import Files, database, open_export
-from stream_rita.backends.ports import Moved
-from stream_rita.backends.redis.client import connect_redis
-from stream_rita.backends.redis.store import RedisStore, keys_of
+from stream_rita.analysis.individuals import roster
+from stream_rita.backends.history import read_history
+from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.errors import RitaError
+from stream_rita.core.formats.format1 import HistoryBuilder
 from stream_rita.core.settings import Experiment
-from stream_rita.study.simulation import Simulator
-from stream_rita.study.worlds import PAPER_WORLDS
-from tests.support.exported import export_shard, simulate
+from stream_rita.local import free_port
+from stream_rita.replica.loading import load
+from stream_rita.replica.together import finish
+from stream_rita.study.simulation import Simulator, steps
+from stream_rita.study.worlds import PAPER_WORLDS, Realisation
+from tests.frozen.archive import FOLDER, Archive, Stack
+from tests.support.driver import Driver
+from tests.support.exported import export_shard, history_of, simulate
+from tests.support.streams import random_settings
 
 
 def table(path):
@@ -36,8 +43,7 @@ def quietly(*_):
 def test_a_live_export_follows_absence_overrides_and_forgets(live, tmp_path):
     experiment, out = live(shards=2), tmp_path / "out.parquet"
     experiment.send([{"type": "enroll", "individual": "ann", "attributes": {"grade": 4}}])
-    with pytest.raises(RitaError, match=r"Redis is not ready.*stream-rita worker"):
-        export(experiment.connection, out, quietly)
+    assert export(experiment.connection, out, quietly).individuals == 0  # No worker has read it.
     worker = experiment.worker()
     experiment.send(outcomes(ann=1, bob=2, gone=3, back=4, moved=5))
     experiment.boundary()
@@ -88,7 +94,7 @@ def test_a_live_export_follows_absence_overrides_and_forgets(live, tmp_path):
         experiment.json("report")["holdout"]["groups"][0]["total"] == (16 + 7 + 12) / 3
     )  # One was overridden.
 
-    # With no worker, Redis knows nothing of these three.
+    # No worker reads these three.
     worker.stop()
     experiment.wait_until(lambda: not experiment.connection.log.workers())
     experiment.command("forget", individual="ann")
@@ -97,41 +103,97 @@ def test_a_live_export_follows_absence_overrides_and_forgets(live, tmp_path):
     assert "no worker has closed them" in export(experiment.connection, out, quietly).notes[0]
     assert {row["individual"] for row in table(out)} == {"back", "moved"}
 
-    before, client = Files.of(out).digests(), connect_redis(experiment.connection.config)
+    # It needs neither Redis nor what the snapshots cover, and a failure leaves the last export.
+    before, log = table(out), experiment.connection.log
+    experiment.worker().ready().stop()
+    experiment.tables["redis"] = {"url": f"redis://127.0.0.1:{free_port()}"}
     for shard in range(2):
-        client.hdel(keys_of(experiment.name, shard)[1], "moved")
-    with pytest.raises(RitaError, match="has lost records"):
+        position = latest_trailer(log, shard).header.position
+        for partition, offset in position.outcomes.items():
+            log.trim("outcomes", partition, offset)
+    for partition, end in log.ends("decisions", range(4)).items():
+        log.trim("decisions", partition, end)
+    experiment.run("export", "--out", out, config=experiment.config_file())
+    assert [row for row in table(out) if row["period"] < 4] == before
+
+    digests = Files.of(out).digests()
+    experiment.send([b"not a block"], topic="history")
+    with pytest.raises(RitaError, match="something else is writing there"):
         export(experiment.connection, out, quietly)
-    assert Files.of(out).digests() == before
+    assert Files.of(out).digests() == digests
     assert not list(tmp_path.glob(".stream-rita-*"))
 
 
-def test_a_period_that_closes_during_the_read_is_never_mixed_in(live, tmp_path, monkeypatch):
-    experiment, names, scan = live(), [f"u{number}" for number in range(3000)], RedisStore.scan
+def test_a_period_that_closes_during_the_read_is_never_mixed_in(live, tmp_path):
+    experiment, names = live(shards=2), [f"u{number}" for number in range(3000)]
     experiment.worker()
+    closed, stages = [], set()
 
-    def play(period):
+    def play():
         experiment.send(outcomes(**dict.fromkeys(names, 1)))
         experiment.boundary()
-        experiment.checkpointed(period=period)
+        closed[:] = experiment.summaries(len(closed) + 1)
 
-    def interrupted(store):
-        monkeypatch.undo()
-        chunks = scan(store)
-        yield next(chunks)
-        play(2)
-        yield from chunks
+    def play_at_each_stage(stage, *_):
+        if stage not in stages:
+            stages.add(stage)
+            play()
 
-    play(1)
-    monkeypatch.setattr(RedisStore, "scan", interrupted)
-    manifest = export(experiment.connection, tmp_path / "out.parquet", quietly)
-    assert (manifest.periods, manifest.rows) == (2, 6000)
-    assert {person["total"] for person in table(tmp_path / "out.individuals.parquet")} == {2}
+    play()
+    manifest = export(experiment.connection, tmp_path / "out.parquet", play_at_each_stage)
+    assert 1 <= manifest.periods < len(closed)
+    assert (manifest.rows, manifest.notes) == (3000 * manifest.periods, [])
+    assert {person["total"] for person in table(tmp_path / "out.individuals.parquet")} == {manifest.periods}
 
-    # Nor does a checkpoint that is still being folded in make it fail.
-    head, store = RedisStore.head, experiment.connection.stores[0]
-    monkeypatch.setattr(store, "head", Mock(side_effect=[Moved("Folding."), head(store), head(store)]))
-    assert export(experiment.connection, tmp_path / "out.parquet", quietly).notes == []
+
+def rows_from(decisions, shards):
+    """What the export must hold, worked out from the published decisions one at a time."""
+    firsts = dict(
+        zip(*(roster(shards)[name].tolist() for name in ("individual", "first_period")), strict=True)
+    )
+    rows, latest = {}, {}
+    for decision in decisions:
+        name, period, past = decision["individual"], decision["period"], decision["previous"]
+        if period < firsts.get(name, period + 1):
+            continue
+        if past and past["period"] >= firsts[name]:
+            rows[name, past["period"]] = {"individual": name} | past | latest[name]
+        latest[name] = {"reason": decision["reason"], "decided_in": period}
+        own = {key: decision[key] for key in ("individual", "period", "arm", "probability")}
+        rows[name, period] = own | {"response": None, "rank": None, "outcomes": 0} | latest[name]
+    return [rows[key] for key in sorted(rows) if key[1] < shards[0].timeline.period]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_rows_say_what_the_published_decisions_say(tmp_path, seed):
+    driver, rng = Driver(**random_settings(seed, shards=1 + seed % 3)), random.Random(seed)
+    names = [f"u{number}" for number in range(25)]
+    for period in range(1, 13):
+        for _ in range(4):
+            driver.send(*outcomes(**{name: rng.random() for name in rng.sample(names, 6)}))
+            driver.command("override", individual=rng.choice(names), arm=rng.choice(["A", "B", None, None]))
+        driver.command("forget", individual=rng.choice(names))
+        driver.send({"type": "enroll", "individual": rng.choice(names)})
+        if command := {5: ("pause", {}), 6: ("resume", {}), 10: ("end", {"arm": "best"})}.get(period):
+            driver.command(command[0], **command[1])
+        driver.close(discard=period == 3)
+    write_export(Files.of(tmp_path / "out.parquet"), driver.shards, driver.history, [])
+    expected = rows_from(driver.decisions, driver.shards)
+    assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("format-1/*.gz")), ids=lambda path: path.name)
+def test_an_upgrade_loses_no_row(tmp_path, path):
+    archive = Archive.read(path)
+    stack = Stack.of(archive, archive.redis)
+    stack.work()
+    stack.send(archive.sequel)
+    stack.work()
+    numbers = range(stack.experiment.shards)
+    shards = [finish(load(stack.log, stack.stores[n], stack.experiment, n)).shard for n in numbers]
+    write_export(Files.of(tmp_path / "out.parquet"), shards, filter(None, read_history(stack.log)), [])
+    expected = rows_from(map(json.loads, archive.published["decisions"]), shards)
+    assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
 
 
 GUARDED = [
@@ -159,7 +221,7 @@ def test_csv_keeps_text_as_text_and_reads_back_exactly(tmp_path):
     simulator.close()
     folder = tmp_path / "it's [a]=b*"
     folder.mkdir()
-    out = export_shard(folder / "out.csv", simulator.shard, [values for _, values in enrolled.encode()])
+    out = export_shard(folder / "out.csv", simulator.shard, history_of(enrolled))
     for path in Files.of(out)[:2]:
         with path.open(newline="", encoding="utf-8") as file:
             rows = list(csv.DictReader(file))
@@ -190,10 +252,20 @@ def test_rows_go_out_in_parts_and_add_up_to_the_lifetime_totals(tmp_path, monkey
         assert {row["reason"] == "holdout" for row in own} == {person["group"] == "holdout"}
 
 
-def test_rows_whose_decision_aged_out_have_no_reason(tmp_path):
-    shard, batches = simulate(PAPER_WORLDS[2].but(individuals=10, periods=3))
-    rows = table(export_shard(tmp_path / "out.parquet", shard, batches[2:]))
-    assert {(row["period"], row["reason"]) for row in rows} == {(2, None), (3, "policy")}
+def test_rows_whose_decision_aged_out_before_an_upgrade_have_no_reason(tmp_path):
+    made = list(
+        steps(
+            Realisation(PAPER_WORLDS[2].but(individuals=10, periods=3), seed=1),
+            Experiment(name="x", arms=("A", "B"), measure="mean"),
+        )
+    )
+    kept = [value for step in made[1:] for _, values in step.closed.decisions[0].encode() for value in values]
+    history = history_of(*HistoryBuilder(made[-1].shard).add(kept))
+    rows = table(export_shard(tmp_path / "out.parquet", made[-1].shard, history))
+    assert {(row["period"], row["reason"], row["decided_in"]) for row in rows} == {
+        (2, None, None),
+        (3, "policy", 3),
+    }
     assert (
         "decisions of 10 individuals have left Kafka"
         in Files.of(tmp_path / "out.parquet").manifest.read_text()

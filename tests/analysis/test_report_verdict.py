@@ -15,7 +15,7 @@ from stream_rita.core.records import Record
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import BEHAVING_WORLDS, PAPER_WORLDS, Effect
 from tests.analysis.test_report import ALIKE, assert_no_nan, findings_of, run, trial_file, trial_rows
-from tests.support.exported import export_shard, simulate
+from tests.support.exported import export_shard, history_of, simulate
 
 SMALL = {"individuals": 3000, "periods": 8}
 
@@ -33,14 +33,14 @@ class App:
         self._publish(self.simulator.shard.enroll([f"u{row}" for row in self.rows]))
 
     def _publish(self, *decisions):
-        self.batches += [values for part in decisions for _, values in part.encode()]
+        self.batches += history_of(*decisions)
 
     def override(self, row, arm):
         self._publish(*self.simulator.shard.take_command(Record(0, 0, 0, Override(f"u{row}", arm).encode())))
 
     def period(self, values):
         self.simulator.send(self.rows, values)
-        self._publish(*self.simulator.close().decisions)
+        self._publish(self.simulator.close())
 
     def findings(self, tmp_path):
         return findings_of(tmp_path, self.simulator.shard, self.batches)

@@ -4,22 +4,30 @@ import json
 
 from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
-from stream_rita.analysis.individuals import Snapshot
-from stream_rita.study.simulation import experiment_for, steps
+from stream_rita.core.formats.history import unpack_block
+from stream_rita.study.simulation import Closed, experiment_for, steps
 from stream_rita.study.worlds import Realisation
 
 
+def history_of(*outputs):
+    """The blocks that a worker adds to `.history` for these decisions and closes."""
+    blocks = []
+    for output in outputs:
+        for part in [output._closing, *output.decisions] if isinstance(output, Closed) else [output]:
+            blocks += map(unpack_block, getattr(part, "history", part).encode())
+    return blocks
+
+
 def simulate(world, attributes=lambda number, group: {"G": group}, **settings):
-    """The shard at the end, and the records of `.decisions` in batches."""
-    realisation, batches = Realisation(world, seed=1), []
+    """The shard at the end, and its history."""
+    realisation, history = Realisation(world, seed=1), []
     for step in steps(realisation, experiment_for(world, **settings)):
-        for decisions in filter(None, [step.enrolled, *step.closed.decisions]):
-            batches += [values for _, values in decisions.encode()]
+        history += history_of(*filter(None, [step.enrolled, step.closed]))
     for number, group in enumerate(realisation.groups.tolist()):
         step.shard.population.attributes[number] = json.dumps(attributes(number, group)).encode()
-    return step.shard, batches
+    return step.shard, history
 
 
-def export_shard(path, shard, batches):
-    write_export(Files.of(path), Snapshot(shard.state, [shard.population], 0), batches, [])
+def export_shard(path, shard, history):
+    write_export(Files.of(path), [shard], history, [])
     return path
