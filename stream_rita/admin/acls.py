@@ -52,10 +52,8 @@ def least_acls(config: Config) -> dict[str, list[Acl]]:
         roles["operator"] += [*closing, *topics("bookmarks", "Read")]
         roles["relay"] = [
             Acl("topic", config.source.topic, ("Read",)),
-            # Its first start searches `.outcomes` for the position that release 0.1 kept there.
-            *topics("outcomes bookmarks", "Read", "Write"),
+            *topics("outcomes bookmarks rejected", "Read", "Write"),  # It reads these back too.
             *topics("bookmarks", "DescribeConfigs"),
-            *topics("rejected", "Write"),
             *topics("control snapshots", "Read"),
             *topics("decisions periods journal history", "Describe"),
             *groups("relay", "Read"),

@@ -1,10 +1,9 @@
 """The relay process: copies the mapped fields of an app's events to `.outcomes`, exactly once."""
 
 import time
-import uuid
 from collections import Counter
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import structlog
 from confluent_kafka import Message
@@ -21,7 +20,9 @@ from stream_rita.backends.kafka.relay_position import (
     Position,
     create_bookmarks,
     read_position,
+    write_bookmarks,
 )
+from stream_rita.backends.kafka.relaying import RelayPublisher
 from stream_rita.backends.ports import TopicInfo
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
@@ -32,7 +33,7 @@ from stream_rita.relay.bookmarks import first_bookmarks
 from stream_rita.relay.formats import Format
 from stream_rita.relay.mapping import mapping_in_force
 from stream_rita.relay.source import describe_source, source_of
-from stream_rita.relay.writer import RelayWriter
+from stream_rita.relay.writer import write_batch
 from stream_rita.runtime.retrying import Service
 
 STUCK_AFTER_S = 300.0  # Longer than the calls of one batch may take.
@@ -49,7 +50,7 @@ class _Session(NamedTuple):
     source: Source
     mapper: Mapper
     group: Membership
-    writer: RelayWriter
+    publisher: RelayPublisher
 
 
 class _MappingChanged(Exception):
@@ -65,8 +66,6 @@ class Relay(Service):
         self.counts = Counts()
         self.lost_offsets = self.partitions = self.lag = 0
         self._format, self._skip_lost = Format(source_of(config)), skip_lost
-        # The same id after a failure makes Kafka abort the transaction that the failure left open.
-        self._instance = uuid.uuid4().hex
         self._ready = False
         # A source that goes missing later may be back, because the app can make it again.
         self._if_missing: type[RitaError] = RitaError
@@ -87,9 +86,9 @@ class Relay(Service):
         create_bookmarks(log, self.config)
         with (
             closing(Membership(log.clients, GROUP, source.topic, eager=True)) as group,
-            closing(RelayWriter(log.clients, self._instance)) as writer,
+            closing(RelayPublisher(log, group.consumer)) as publisher,
         ):
-            session = _Session(connection, source, Mapper(self.config.experiment, source), group, writer)
+            session = _Session(connection, source, Mapper(self.config.experiment, source), group, publisher)
             try:
                 while not self.stopping.is_set():
                     self._beat_s = time.monotonic()
@@ -103,7 +102,8 @@ class Relay(Service):
         log, topic, group = session.connection.log, session.source.topic, session.group
         generation, share = group.generation, sorted(group.partitions)
         found = describe_source(log, topic, Unavailable)
-        position = read_position(log, topic, stable=True)
+        session.publisher.take_over(topic, share)
+        position = read_position(log, topic)
         if not position:
             if 0 in share:  # One relay decides for all of them, and the others look again.
                 self._begin(session, found, generation)
@@ -115,7 +115,7 @@ class Relay(Service):
             for p, offset in self._readable(log, topic, wanted).items()
         }
         # Stored at once, in case only one of the position's two copies was there.
-        self._commit(session, found, list(ours.values()), generation)
+        self._commit_position(session, found, list(ours.values()))
         logger.info("Relaying." if share else "Standing by.", topic=topic, partitions=share)
         try:
             self.partitions, self._ready = len(share), True
@@ -123,7 +123,7 @@ class Relay(Service):
         finally:
             self.partitions, self.lag, self._ready = 0, 0, False
 
-    def _begin(self, session: _Session, found: TopicInfo, generation: Any) -> None:
+    def _begin(self, session: _Session, found: TopicInfo, generation: object) -> None:
         def keep_alive() -> None:
             self._beat_s = time.monotonic()
             session.group.poll(0)
@@ -133,9 +133,10 @@ class Relay(Service):
         log, timeline = session.connection.log, session.connection.timeline()
         period_began_s = max(timeline.boundary_s or 0, timeline.began_s or 0)
         bookmarks = first_bookmarks(log, session.source.topic, found, period_began_s, keep_alive)
-        self._commit(session, found, bookmarks, generation)
+        if session.group.generation is generation:  # Otherwise another relay may have decided meanwhile.
+            self._commit_position(session, found, bookmarks)
 
-    def _copy(self, session: _Session, found: TopicInfo, ours: Position, generation: Any) -> None:
+    def _copy(self, session: _Session, found: TopicInfo, ours: Position, generation: object) -> None:
         """Copies batches for as long as this generation lasts."""
         starts, checked_s = {p: bookmark.offset for p, bookmark in ours.items()}, time.monotonic()
         with closing(open_reader(session.connection.log, session.source.topic, starts)) as reader:
@@ -146,7 +147,7 @@ class Relay(Service):
                     replace(ours[p], offset=at) for p, at in reader.positions().items() if at > ours[p].offset
                 ]
                 if moved:
-                    self._copy_batch(session, found, messages, moved, generation)
+                    self._copy_batch(session, found, messages, ours, moved)
                     ours |= {bookmark.partition: bookmark for bookmark in moved}
                     checked_s = self._beat_s
                 elif self._beat_s > checked_s + _IDLE_CHECK_EVERY_S:
@@ -160,29 +161,32 @@ class Relay(Service):
         session: _Session,
         found: TopicInfo,
         messages: list[Message],
+        ours: Position,
         moved: list[Bookmark],
-        generation: Any,
     ) -> None:
         """Adds the batch's counts to the first of `moved`."""
         mapped = self._format.map(session.mapper, messages)
         counts = _counts_of(mapped)
         moved[0] = replace(moved[0], counts=moved[0].counts + counts)
-        session.writer.write_batch(messages, mapped)
-        self._commit(session, found, moved, generation)
+        write_batch(session.publisher, messages, mapped)
+        self._write_position(session, found, moved)
+        session.publisher.commit_batch(ours, moved)
         for reason, detail in dict(mapped.problems.values()).items():
             if reason not in self.counts.rejections:
                 logger.warning("Rejecting events. Only one of each kind is logged.", detail=detail)
         self.counts += counts
 
-    def _commit(
-        self, session: _Session, found: TopicInfo, bookmarks: list[Bookmark], generation: Any
-    ) -> None:
+    def _commit_position(self, session: _Session, found: TopicInfo, bookmarks: list[Bookmark]) -> None:
         if bookmarks:
-            session.writer.write_position(bookmarks, generation)
-            # The brokers have dated the outcomes by now. If the mapping still holds, they come before the
-            # boundary that changes it, so no period mixes two mappings.
-            self._check(session, found)
-            session.writer.commit()
+            self._write_position(session, found, bookmarks)
+            session.publisher.commit_position(bookmarks)
+
+    def _write_position(self, session: _Session, found: TopicInfo, bookmarks: list[Bookmark]) -> None:
+        write_bookmarks(session.publisher, bookmarks)
+        session.publisher.flush()
+        # The brokers have dated the outcomes by now. If the mapping still holds, they come before the
+        # boundary that changes it, so no period mixes two mappings.
+        self._check(session, found)
 
     def _check(self, session: _Session, found: TopicInfo) -> None:
         if session.connection.timeline().source != session.source:

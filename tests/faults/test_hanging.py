@@ -3,6 +3,7 @@
 A broker is slow to restart, so every scenario runs on its own thread and they share one outage.
 """
 
+import json
 import shlex
 import subprocess
 import threading
@@ -12,11 +13,12 @@ from contextlib import closing
 from functools import partial
 
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from stream_rita.backends.kafka import publishing, relaying
 from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.kafka.relay_position import Bookmark, read_position, write_bookmarks
 from stream_rita.backends.kafka.relaying import RelayPublisher
 from stream_rita.backends.kafka.writer import ShardPublisher
 from stream_rita.backends.partitioning import shard_of
@@ -73,8 +75,10 @@ class Scene:
     def __init__(self, live, outage, leaderless):
         self.live, self.log, self.outage, self.leaderless = live, live.connection.log, outage, leaderless
         self.log.patience_s = PATIENCE_S
-        counts = {"decisions": 4, "periods": 1, "rejected": 1, "control": 1}
-        brokers = {topic: STOPPED if topic in leaderless else STEADY for topic in (*TOPICS, "source")}
+        counts = {"decisions": 4, "periods": 1, "rejected": 1, "control": 1, "bookmarks": 1}
+        brokers = {
+            topic: STOPPED if topic in leaderless else STEADY for topic in (*TOPICS, "bookmarks", "source")
+        }
         # Brokers learn of topics in order, so one that serves its last topic knows of all the others.
         last = {"last-1": STEADY, "last-2": STOPPED}
         for topic, broker in (brokers | last).items():
@@ -97,7 +101,10 @@ class Scene:
 
     def assert_hanging(self):
         for topic in self.leaderless:
-            name, partitions = f"{self.live.name}.{topic}", range(self.log.describe()[topic].partitions)
+            name, partitions = (
+                f"{self.live.name}.{topic}",
+                range(self.log.describe([topic])[topic].partitions),
+            )
             assert self.log.offsets(name, partitions, "stable") != self.log.offsets(name, partitions, "end")
 
     def assert_published(self, *labels):
@@ -259,20 +266,24 @@ class Relay:
     """Reads source partitions 0 and 1. Its batch `n` lies between offsets `n` and `n + 1` of each."""
 
     def __init__(self, scene):
-        self._member, self._source = scene.log.clients.consumer("relay"), f"{scene.live.name}.source"
-        self.publisher = RelayPublisher(scene.log, ["outcomes", "rejected"], self._member, self._source)
+        self._log, self.source = scene.log, f"{scene.live.name}.source"
+        self._member = scene.log.clients.consumer("relay")
+        self.publisher = RelayPublisher(scene.log, self._member)
+
+    def bookmarks(self, offset):
+        return [Bookmark(self.source, "", partition, offset) for partition in (0, 1)]
 
     def write(self, batch):
         self.publisher.write_all("outcomes", list(map(str, range(10))), [b"%d" % batch] * 10)
         self.publisher.write("rejected", b"%d" % batch)
+        write_bookmarks(self.publisher, self.bookmarks(batch + 1))
 
     def copy(self, batch):
         self.write(batch)
-        self.publisher.commit_batch({0: batch, 1: batch}, {0: batch + 1, 1: batch + 1})
+        self.publisher.commit_batch(dict(enumerate(self.bookmarks(batch))), self.bookmarks(batch + 1))
 
-    def offsets(self):
-        places = [TopicPartition(self._source, partition) for partition in (0, 1)]
-        return [place.offset for place in self._member.committed(places, PATIENCE_S)]
+    def offsets(self, stable=False):
+        return [bookmark.offset for bookmark in read_position(self._log, self.source, stable).values()]
 
     def close(self):
         self._member.close()
@@ -282,13 +293,14 @@ def relay_three_batches(scene, offsets):
     """Two relays share out the partitions of one that failed at batch 1, and go on from these offsets."""
     with closing(Relay(scene)) as one, closing(Relay(scene)) as other:
         assert one.offsets() == [1, 1]  # They never pass a batch that is not readable.
-        one.publisher.take_over([0])
-        other.publisher.take_over([1])
-        assert one.offsets() == offsets
+        one.publisher.take_over(one.source, [0])
+        other.publisher.take_over(one.source, [1])
+        assert one.offsets(stable=True) == offsets
         for batch in range(offsets[0], 3):
             one.copy(batch)
     assert sorted(scene.values("outcomes")) == sorted([b"0", b"1", b"2"] * 10)
     assert scene.values("rejected") == [b"0", b"1", b"2"]
+    assert [json.loads(value)["offset"] for value in scene.values("bookmarks")] == [1, 1, 2, 2, 3, 3]
 
 
 def a_relay_crashes_after_the_manifest(scene, how):
@@ -296,6 +308,8 @@ def a_relay_crashes_after_the_manifest(scene, how):
         relay.copy(0)
         scene.end_in_outage(relay.publisher, how)
         relay.copy(1)
+    with pytest.raises(Unavailable, match="part way through a batch"):
+        relay.offsets(stable=True)
     relay_three_batches(scene, [2, 2])
 
 
@@ -325,7 +339,10 @@ SCENARIOS = {
         partial(a_relay_crashes_after_the_manifest, how="abort"),
         ["rejected"],
     ),
-    "relay abort before the manifest": (a_dead_relays_skipped_abort_is_cleared, ["outcomes", "rejected"]),
+    "relay abort before the manifest": (
+        a_dead_relays_skipped_abort_is_cleared,
+        ["outcomes", "rejected", "bookmarks"],
+    ),
 }
 
 

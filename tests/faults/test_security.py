@@ -21,6 +21,7 @@ from confluent_kafka.admin import (
 )
 
 from stream_rita.backends.kafka.log import TOPICS, KafkaLog
+from stream_rita.backends.kafka.publishing import Manifest, Publisher
 from stream_rita.backends.kafka.relay_position import create_bookmarks, delete_relay_group
 from stream_rita.backends.kafka.relay_wait import RelayWait
 from stream_rita.config import config_from, load_config
@@ -152,14 +153,17 @@ def test_each_role_works_under_the_printed_acls_and_needs_them_all(secure, admin
 
     assert "Trying again" not in heir.log and heir.stop() == 0
 
-    # A shard's next owner reads back whichever topics the last transaction wrote.
+    def log_of(role):
+        return Live(admin.servers, tmp_path, {"kafka": roles[role]}, **admin.settings).connection.log
+
+    # A repair reads back whichever topics the last transaction wrote.
     with closing(log.writer(0)) as writer:
         for topic in ("decisions", "periods", "rejected", "history"):
             writer.append(topic, [b"{}"])
         writer.commit([b"entry"])
-    Live(admin.servers, tmp_path, {"kafka": roles["worker"]}, **admin.settings).connection.log.writer(
-        0
-    ).close()
+    log_of("worker").writer(0).close()
+    with closing(Publisher(log_of("relay"), "relay-gone", ["rejected"], {})) as publisher:
+        publisher.complete(Manifest("relay-gone", {"rejected": {0: (0, 1)}, "outcomes": {0: (0, 1)}}))
 
     assert unused(kafka, acls) == set()
     said += [

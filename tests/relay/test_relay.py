@@ -15,12 +15,11 @@ from stream_rita.backends.kafka.relay_position import (
     delete_relay_group,
     read_position,
 )
+from stream_rita.backends.kafka.relaying import RelayPublisher
 from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.mapping.mapper import Mapped
 from stream_rita.relay.metrics import RelayMetrics
 from stream_rita.relay.service import Relay
-from stream_rita.relay.writer import RelayWriter
 from tests.relay.app import FIELDS, done
 
 
@@ -100,24 +99,27 @@ def test_each_event_is_copied_once_through_a_freeze_and_a_kill(app):
     assert app.ids() == list(range(sent))
 
 
-def test_a_commit_from_a_past_generation_is_refused_whole(app):
-    app = app()
-    clients = app.log.clients
-    create_bookmarks(app.log, app.config)
+def test_a_commit_from_an_evicted_relay_is_refused_whole(app):
+    """Even once the group is empty, when Kafka takes offsets from anyone who was never a member."""
+    app = app(kafka={"max.poll.interval.ms": 3000})
+    del app.experiment.tables["kafka"]["max.poll.interval.ms"]  # It is not for the test's own consumers.
+    log, name = app.log, f"{app.experiment.name}.relay"
+    create_bookmarks(log, app.config)
 
-    def join():
-        return closing(Membership(clients, "relay", app.topic, eager=True))
+    def members():
+        return log.admin.describe_consumer_groups([name])[name].result().members
 
-    with join() as group, closing(RelayWriter(clients, "late")) as writer:
+    with (
+        closing(Membership(log.clients, "relay", app.topic, eager=True)) as group,
+        closing(RelayPublisher(log, group.consumer)) as publisher,
+    ):
         app.experiment.wait_until(lambda: group.poll(0.05) or group.partitions)
-        past = group.generation
-        with join() as other:
-            app.experiment.wait_until(lambda: group.poll(0.02) or other.poll(0.02) or other.partitions)
-            writer.write_batch([], Mapped([0], [0], ["u"], [b'{"id": 0}'], [], {}))
-            with pytest.raises(Unavailable):
-                writer.write_position([Bookmark(app.topic, "", 0, 1)], past)
-                writer.commit()
-    assert (app.ids(), read_position(app.log, app.topic)) == ([], {})
+        publisher.take_over(app.topic, group.partitions)
+        app.experiment.wait_until(lambda: not members())
+        publisher.write_all("outcomes", ["u"], [b'{"id": 0}'])
+        with pytest.raises(Unavailable, match="Unknown member"):
+            publisher.commit_batch({0: Bookmark(app.topic, "", 0, 0)}, [Bookmark(app.topic, "", 0, 1)])
+    assert (app.ids(), read_position(log, app.topic)) == ([], {})
 
 
 def test_nothing_is_lost_while_it_is_down(app):

@@ -172,7 +172,8 @@ class Live:
         """Every committed record, each partition's in order. Waits for open transactions to end."""
         name, log = f"{self.name}.{topic}", self.connection.log
         asked = {
-            TopicPartition(name, p): OffsetSpec.latest() for p in range(log.describe()[topic].partitions)
+            TopicPartition(name, p): OffsetSpec.latest()
+            for p in range(log.describe([topic])[topic].partitions)
         }
         answers = log.admin.list_offsets(asked, isolation_level=IsolationLevel.READ_UNCOMMITTED)
         ends = {at.partition: answer.result().offset for at, answer in answers.items()}

@@ -1,7 +1,6 @@
 """Shares out a topic's partitions through a consumer group. Workers and relays both use it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
 
@@ -33,9 +32,9 @@ class Membership:
         """The callbacks take partition numbers, and run inside `poll` and `close`."""
         self.joined = False
         self.partitions: set[int] = set()
-        self.generation: Any = None  # What a transaction needs to commit offsets; None once it is over.
+        self.generation: object = None  # A new object for each generation, and None once it is over.
         self._doing = f"sharing out {topic}"
-        self._consumer = clients.consumer(group, _DEFAULTS, **(_EAGER if eager else _COOPERATIVE))
+        self.consumer = clients.consumer(group, _DEFAULTS, **(_EAGER if eager else _COOPERATIVE))
 
         def on_assign(consumer: Consumer, assigned: list[TopicPartition]) -> None:
             numbers = [at.partition for at in assigned]
@@ -45,8 +44,7 @@ class Membership:
                 places = [TopicPartition(topic, number, OFFSET_END) for number in numbers]
                 consumer.incremental_assign(places)
                 consumer.pause(places)
-            # Taken now, because an evicted consumer has blank credentials, which Kafka does not fence.
-            self.joined, self.generation = True, consumer.consumer_group_metadata()
+            self.joined, self.generation = True, object()
             self.partitions |= set(numbers)
             gained(numbers)
 
@@ -55,13 +53,13 @@ class Membership:
             self.generation, self.partitions = None, set() if eager else self.partitions - set(numbers)
             lost(numbers)
 
-        self._consumer.subscribe([topic], on_assign, on_revoke, on_revoke)
+        self.consumer.subscribe([topic], on_assign, on_revoke, on_revoke)
 
     def poll(self, timeout_s: float) -> None:
         with kafka_errors(self._doing):
-            message = self._consumer.poll(timeout_s)
+            message = self.consumer.poll(timeout_s)
         if message is not None and (error := message.error()):
             raise failure(error, self._doing)
 
     def close(self) -> None:
-        self._consumer.close()
+        self.consumer.close()

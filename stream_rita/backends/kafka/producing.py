@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from stream_rita.backends.kafka.clients import Clients, failure, kafka_errors
 from stream_rita.core.errors import Unavailable
@@ -123,12 +123,6 @@ class TransactionalProducer:
         self._begin()
         with kafka_errors(f"writing {self._clients.topic(topic)}"):
             _when_there_is_room(self._producer, self._clients.topic(topic), value, key, **options)
-
-    def write_offsets(self, offsets: list[TopicPartition], group_metadata: Any) -> None:
-        """Adds a consumer group's offsets. Kafka refuses them if the group has a newer generation."""
-        self._begin()
-        with kafka_errors("committing"):
-            self._producer.send_offsets_to_transaction(offsets, group_metadata, PATIENCE_S)
 
     def flush(self) -> None:
         """Returns once the brokers hold everything written."""

@@ -89,10 +89,12 @@ class Publisher:
         self._note_start(topic)
         self._producer.write(topic, value, headers=self.signature(topic) | (headers or {}), **options)
 
+    def flush(self) -> None:
+        self._producer.flush()
+
     def manifest(self) -> Manifest:
         """Waits until the brokers hold all that was written, and says where it is."""
-        if self._unmeasured:
-            self._producer.flush()
+        self.flush()
         for topic, ends in self._ends(self._unmeasured).items():
             starts = self._starts[topic]
             self._spans[topic] = {

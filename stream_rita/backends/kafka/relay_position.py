@@ -1,6 +1,6 @@
 """Where the relay is in the app's topic, and what it has counted.
 
-Each relay transaction stores a `Bookmark` twice for every source partition that it moved. One copy is the
+Each batch stores a `Bookmark` twice for every source partition that it moved. One copy is the
 offset of the group `<name>.relay`, with the rest in its metadata. Kafka drops those after a week without a
 relay, so the other copy goes to the compacted topic `<name>.bookmarks`, which never expires.
 """
@@ -18,7 +18,8 @@ from confluent_kafka.cimpl import NewTopic
 
 from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, KafkaLog, error_code
-from stream_rita.backends.kafka.producing import PATIENCE_S, TransactionalProducer
+from stream_rita.backends.kafka.producing import PATIENCE_S
+from stream_rita.backends.kafka.publishing import Publisher
 from stream_rita.backends.kafka.ranges import read_range
 from stream_rita.backends.kafka.topics import Topics
 from stream_rita.backends.ports import TopicInfo
@@ -62,15 +63,17 @@ class Bookmark(msgspec.Struct, frozen=True):
     def next_offset(self, topic: TopicInfo) -> int:
         return self.offset if self.is_in(topic) else 0
 
-    def as_group_offset(self) -> TopicPartition:
-        return TopicPartition(self.topic, self.partition, self.offset, msgspec.json.encode(self).decode())
+    def as_group_offset(self, pending: str | None = None) -> TopicPartition:
+        """A second line of metadata describes a batch that is being published from this offset."""
+        lines = filter(None, (msgspec.json.encode(self).decode(), pending))
+        return TopicPartition(self.topic, self.partition, self.offset, "\n".join(lines))
 
 
 Position = dict[int, Bookmark]  # By source partition.
 
 
 def read_position(log: KafkaLog, topic: str, stable: bool = False) -> Position:
-    """Empty if the relay has never read this topic. `stable` waits for open transactions to end."""
+    """Empty if the relay has never read this topic. `stable` refuses while a batch is half published."""
     found = log.describe_named([topic]).get(topic)
     position = read_group_offsets(log, topic, found.partitions, stable) if found else {}
     if found and len(position) == found.partitions:
@@ -84,14 +87,17 @@ def read_group_offsets(log: KafkaLog, topic: str, partitions: int, stable: bool 
 
     def ask() -> Any:
         admin = log.clients.admin()  # An older one would go on asking a coordinator that has moved.
-        timeout_s = PATIENCE_S if stable else REQUEST_TIMEOUT_S
-        answers = admin.list_consumer_group_offsets([asked], require_stable=stable, request_timeout=timeout_s)
+        answers = admin.list_consumer_group_offsets([asked], request_timeout=REQUEST_TIMEOUT_S)
         return answers[group].result().topic_partitions
 
     doing = "asking how far the relay has read"
     places = log.request(ask, doing)
     if error := next(filter(None, (at.error for at in places)), None):
         raise failure(error, doing)
+    if stable and any("\n" in (at.metadata or "") for at in places):
+        raise Unavailable(
+            "The relay is part way through a batch. Stop it cleanly, after starting it if it has crashed."
+        )
     return {at.partition: _bookmark_of(at) for at in places if at.offset >= 0}
 
 
@@ -120,9 +126,11 @@ def read_bookmarks(log: KafkaLog) -> list[Bookmark]:
         raise RitaError(f"{name} holds a record that no relay wrote. Only relays may write there.") from None
 
 
-def write_bookmarks(producer: TransactionalProducer, bookmarks: Iterable[Bookmark]) -> None:
+def write_bookmarks(publisher: Publisher, bookmarks: Iterable[Bookmark]) -> None:
     for each in bookmarks:
-        producer.write(BOOKMARKS, msgspec.json.encode(each), f"{each.topic}:{each.partition}", partition=0)
+        publisher.write(
+            BOOKMARKS, msgspec.json.encode(each), key=f"{each.topic}:{each.partition}", partition=0
+        )
 
 
 def create_bookmarks(log: KafkaLog, config: Config) -> None:
@@ -159,9 +167,10 @@ def restore_position(log: KafkaLog, config: Config, position: Position) -> bool:
     if read_position(log, first.topic) not in ({}, position):
         raise RitaError(f"The relay of {log.clients.name} has already run. Restore into a new experiment.")
     create_bookmarks(log, config)
-    with closing(TransactionalProducer(log.clients, f"{GROUP}-restore", [BOOKMARKS], {})) as producer:
-        write_bookmarks(producer, position.values())
-        producer.commit()
+    with closing(Publisher(log, f"{GROUP}-restore", [BOOKMARKS], {})) as publisher:
+        publisher.settle()
+        write_bookmarks(publisher, position.values())
+        publisher.commit()
     return True
 
 

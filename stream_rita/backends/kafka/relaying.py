@@ -18,82 +18,86 @@ from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.backends.kafka.log import KafkaLog
 from stream_rita.backends.kafka.producing import PATIENCE_S
 from stream_rita.backends.kafka.publishing import Holders, Manifest, Publisher
+from stream_rita.backends.kafka.relay_position import BOOKMARKS, GROUP, Bookmark
 
 # A transaction is open only while a batch is written, so a relay that holds one up this long has failed.
 ABANDONED_AFTER_S = 8.0
 _DEFAULTS = {"transaction.timeout.ms": 20_000, "linger.ms": 5}
-_PREFIX = "relay-"
-_PENDING = "rita-pending:"
+_TOPICS = ("outcomes", "rejected", BOOKMARKS)
 
 
 class Pending(msgspec.Struct):
-    """A batch that must be published, and the offset that its source partition has then reached."""
+    """A batch that must be published, and the bookmark that its source partition has then reached."""
 
     manifest: Manifest
-    offset: int
+    bookmark: Bookmark
 
     def pack(self) -> str:
         """Compressed, because brokers allow an offset only 4,096 bytes of metadata by default."""
-        return _PENDING + base64.b85encode(zlib.compress(msgspec.json.encode(self))).decode()
+        return base64.b85encode(zlib.compress(msgspec.json.encode(self))).decode()
 
     @classmethod
-    def unpack(cls, metadata: str | None) -> "Pending | None":
-        if not metadata or not metadata.startswith(_PENDING):
-            return None
-        return msgspec.json.decode(zlib.decompress(base64.b85decode(metadata[len(_PENDING) :])), type=cls)
+    def of(cls, place: TopicPartition) -> "Pending | None":
+        _, _, packed = (place.metadata or "").partition("\n")
+        return msgspec.json.decode(zlib.decompress(base64.b85decode(packed)), type=cls) if packed else None
 
 
 class _Clearing(Publisher):
     """A publisher that ends the transactions which failed relays left in its way."""
 
-    def __init__(self, log: KafkaLog, name: str, topics: Iterable[str]) -> None:
-        super().__init__(log, name, topics, _DEFAULTS)
+    def __init__(self, log: KafkaLog, name: str) -> None:
+        super().__init__(log, name, _TOPICS, _DEFAULTS)
 
     def on_blocked(self, holders: Holders, seconds: float) -> None:
         """Aborting is always safe: if the batch has a manifest, its partitions' next owner completes it."""
         if seconds < ABANDONED_AFTER_S:
             return
         for name in {self.writer_of(record) for _, record in holders}:
-            if name and name.startswith(_PREFIX):
-                with closing(_Clearing(self.log, name, self._topics)) as owner:
+            if name and name.startswith(f"{GROUP}-"):
+                with closing(_Clearing(self.log, name)) as owner:
                     owner.abort_hanging([held for held in holders if self.writer_of(held[1]) == name])
 
 
 class RelayPublisher(_Clearing):
     """Holds a relay's transactions, and the group member through which it commits its offsets."""
 
-    def __init__(self, log: KafkaLog, topics: Iterable[str], member: Consumer, source: str) -> None:
-        self._member, self._source = member, source
+    def __init__(self, log: KafkaLog, member: Consumer) -> None:
+        self._member = member
         # Never used again after a failure, so that a repair under this name meets no later transaction.
-        super().__init__(log, _PREFIX + uuid.uuid4().hex[:12], topics)
+        super().__init__(log, f"{GROUP}-{uuid.uuid4().hex[:12]}")
 
-    def take_over(self, share: Iterable[int]) -> None:
+    def take_over(self, topic: str, share: Iterable[int]) -> None:
         """Finishes the batches that these source partitions' last owners left. Call it before reading."""
-        with kafka_errors("asking how far the relay has read"):
-            places = self._member.committed([TopicPartition(self._source, p) for p in share], PATIENCE_S)
-        if error := next(filter(None, (at.error for at in places)), None):
-            raise failure(error, "asking how far the relay has read")
-        batches = {at.partition: batch for at in places if (batch := Pending.unpack(at.metadata))}
-        for manifest in {batch.manifest.writer: batch.manifest for batch in batches.values()}.values():
-            with closing(_Clearing(self.log, manifest.writer, self._topics)) as owner:
-                owner.settle()
-                owner.complete(manifest)
-        self._save({partition: batch.offset for partition, batch in batches.items()}, {})
+        asked, doing = [TopicPartition(topic, p) for p in share], "asking how far the relay has read"
+        with kafka_errors(doing):
+            places = _answered(self._member.committed(asked, PATIENCE_S), doing) if asked else []
+        if batches := list(filter(None, map(Pending.of, places))):
+            for manifest in {batch.manifest.writer: batch.manifest for batch in batches}.values():
+                with closing(_Clearing(self.log, manifest.writer)) as owner:
+                    owner.settle()
+                    owner.complete(manifest)
+            self._save([batch.bookmark.as_group_offset() for batch in batches])
         self.settle()
 
-    def commit_batch(self, read_from: dict[int, int], read_to: dict[int, int]) -> None:
-        """Publishes what was written, which came from between these offsets of the source topic."""
+    def commit_batch(self, before: dict[int, Bookmark], after: list[Bookmark]) -> None:
+        """Publishes what was written, which came from between these bookmarks."""
         manifest = self.manifest()
-        if manifest.spans:
-            notes = {partition: Pending(manifest, offset).pack() for partition, offset in read_to.items()}
-            self._save({partition: read_from[partition] for partition in read_to}, notes)
-            self.commit()
-        self._save(read_to, {})
+        self._save([before[each.partition].as_group_offset(Pending(manifest, each).pack()) for each in after])
+        self.commit()
+        self._save([bookmark.as_group_offset() for bookmark in after])
 
-    def _save(self, offsets: dict[int, int], notes: dict[int, str]) -> None:
-        places = [TopicPartition(self._source, p, offset, notes.get(p, "")) for p, offset in offsets.items()]
-        if places:
-            with kafka_errors("noting how far the relay has read"):
-                answers = self._member.commit(offsets=places, asynchronous=False)
-            if error := next(filter(None, (at.error for at in answers)), None):
-                raise failure(error, "noting how far the relay has read")
+    def commit_position(self, bookmarks: list[Bookmark]) -> None:
+        """For a transaction that holds nothing but bookmarks, which the next owner would write again."""
+        self._save([bookmark.as_group_offset() for bookmark in bookmarks])
+        self.commit()
+
+    def _save(self, places: list[TopicPartition]) -> None:
+        with kafka_errors(doing := "noting how far the relay has read"):
+            _answered(self._member.commit(offsets=places, asynchronous=False), doing)
+
+
+def _answered(places: list[TopicPartition], doing: str) -> list[TopicPartition]:
+    """The driver raises only if every partition failed."""
+    if error := next(filter(None, (at.error for at in places)), None):
+        raise failure(error, doing)
+    return places
