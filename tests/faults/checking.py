@@ -57,7 +57,9 @@ def assert_fault_free(live):
         summary["settings"]["shards"] = 1
     assert_same("periods", dict(enumerate(summaries)), dict(enumerate(expected.summaries)))
 
-    assert_same("rejected", by_source(live.read("rejected")), by_source(expected.rejected))
+    source = live.tables.get("source", {}).get("topic")  # What a relay rejects never reaches a shard.
+    rejected = [rejection for rejection in live.read("rejected") if rejection["topic"] != source]
+    assert_same("rejected", by_source(rejected), by_source(expected.rejected))
 
     experiment = expected.shards[0].experiment
     stores = (without_serials(each, experiment) for each in (stored_records(live), expected.stores[0]))

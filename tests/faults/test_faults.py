@@ -27,7 +27,7 @@ QUICK = {
         Setup(redis_nodes=3, shards=4, workers=1),
         "empty_one_cluster_node upstream_aborts upstream_stays_open_across_a_boundary add_partitions",
     ),
-    "broker": (Setup(brokers=1, shards=2, workers=1), "restart_the_broker"),
+    "broker": (Setup(brokers=1, shards=2, workers=1, relays=1), "restart_the_broker kill_the_broker"),
 }
 
 

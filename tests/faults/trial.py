@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.local import KafkaServer, RedisServer, Servers
 from tests.faults.checking import assert_fault_free
+from tests.faults.relaying import RelayedApp, source_table
 from tests.support.live import Live
 from tests.support.servers import kafka_cluster, redis_cluster, wait_until
 from tests.support.streams import BAD_RECORDS, random_record, random_settings
@@ -34,6 +36,7 @@ class Setup(NamedTuple):
     redis_nodes: int = 1
     shards: int = 1
     workers: int = 2
+    relays: int = 0
 
 
 @contextmanager
@@ -50,7 +53,9 @@ def trial_on(setup, shared_bootstrap, directory, seed):
         else:
             nodes = stack.enter_context(redis_cluster()).nodes
         settings = random_settings(seed, name=None, salt=f"seed {seed}", shards=setup.shards)
-        live = Live(Servers(bootstrap, nodes[0].url), directory, {"kafka": KAFKA}, **settings)
+        settings["name"] = name = f"t{uuid.uuid4().hex[:10]}"
+        tables = {"kafka": KAFKA} | ({"source": source_table(name)} if setup.relays else {})
+        live = Live(Servers(bootstrap, nodes[0].url), directory, tables, **settings)
         stack.enter_context(closing(live))
         trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed)))
         try:
@@ -65,7 +70,8 @@ class Trial:
     def __init__(self, live, setup, brokers, redis_nodes, seed):
         self.live, self.setup, self.brokers, self.redis_nodes = live, setup, brokers, redis_nodes
         self.rng, self._load_rng = random.Random(f"faults {seed}"), random.Random(f"load {seed}")
-        self.workers = []  # Those that must be running.
+        self.workers, self.relays = [], []  # Those that must be running.
+        self.app = RelayedApp(live) if setup.relays else None
         self.sent = self.boundaries = self.compared = 0
         # Held while anything is sent, since a write in flight may fall on either side of a boundary.
         self.sending = threading.RLock()
@@ -76,6 +82,8 @@ class Trial:
     def begin(self):
         self.staff()  # They race to create the topics.
         self.wait_until_ready()
+        for relay in self.relays:
+            relay.ready()
         self._periods = Consumer(self.live.client_settings() | {"group.id": self.live.name, "log_level": 0})
         self._periods.assign([TopicPartition(f"{self.live.name}.periods", 0, 0)])
         self.send(BAD_RECORDS, keyed=False)
@@ -89,6 +97,8 @@ class Trial:
         self.recover()
         expected = assert_fault_free(self.live)
         assert expected.fates.total() == self.sent
+        if self.app:
+            self.app.assert_relayed_once()
         self.compared = len(expected.decisions)
         self.assert_clean_logs()
 
@@ -125,6 +135,8 @@ class Trial:
 
     def boundary(self):
         with self.sending:
+            if self.app:
+                self.wait_until(self.app.is_relayed, "the relay has caught up")
             self.live.boundary()
             self.boundaries += 1
 
@@ -132,14 +144,16 @@ class Trial:
         while not self._load_ends.wait(0.1):
             with self.sending:
                 self.send(self.events(40))
+                if self.app:
+                    self.sent += self.app.send(40)
 
     # Waiting
 
     def wait_until(self, condition, what):
         def holds():
-            for worker in self.workers:
-                status = worker.process.poll()
-                assert status is None, f"a worker stopped with {status}:\n{worker.log[-3000:]}"
+            for each in (*self.workers, *self.relays):
+                status = each.process.poll()
+                assert status is None, f"a process stopped with {status}:\n{each.log[-3000:]}"
             if self._load and self._load.done():
                 self._load.result()
             with suppress(Unavailable):
@@ -188,10 +202,12 @@ class Trial:
             self.start_worker()
         while len(self.workers) > self.setup.workers:
             self.stop(self.rng.choice(self.workers))
+        while len(self.relays) < self.setup.relays:
+            self.relays.append(self.live.start("relay"))
 
-    def kill(self, worker):
-        self.workers.remove(worker)
-        worker.kill()
+    def kill(self, process):
+        (self.relays if process in self.relays else self.workers).remove(process)
+        process.kill()
 
     def stop(self, worker):
         self.wait_until(lambda: "Serving metrics." in worker.log, "it handles signals")

@@ -1,0 +1,55 @@
+"""An app whose events reach a trial through a relay."""
+
+import json
+
+from confluent_kafka.admin import NewTopic
+
+from stream_rita.backends.kafka.relay_position import read_group_offsets
+
+PARTITIONS = 3
+BAD_EVERY = 20
+
+
+def source_table(name):
+    return {"topic": f"{name}.app", "fields": {"individual": "individual", "value": "score", "id": "n"}}
+
+
+class RelayedApp:
+    """Numbers its events, so that one that is lost or repeated shows. Some lack a value."""
+
+    def __init__(self, live):
+        self._live, self._log, self.topic = live, live.connection.log, live.tables["source"]["topic"]
+        self._log.admin.create_topics([NewTopic(self.topic, PARTITIONS)])[self.topic].result()
+        self._log.offsets(self.topic, range(PARTITIONS), "end")  # Waits for the leaders.
+        self.sent = 0
+
+    def send(self, count):
+        """Returns how many of them the relay must copy."""
+        events = [
+            {"individual": f"relayed{n % 200}", "n": n} | ({"score": n % 7} if n % BAD_EVERY else {})
+            for n in range(self.sent, self.sent + count)
+        ]
+        self._live.send(events, topic="app")
+        self.sent += count
+        return sum("score" in event for event in events)
+
+    def is_relayed(self):
+        return (
+            sum(at.offset for at in read_group_offsets(self._log, self.topic, PARTITIONS).values())
+            == self.sent
+        )
+
+    def assert_relayed_once(self):
+        outcomes = (m for m in self._live.messages("outcomes") if (m.key() or b"").startswith(b"relayed"))
+        by_individual = {}
+        for outcome in outcomes:
+            by_individual.setdefault(outcome.key(), []).append(json.loads(outcome.value())["id"])
+        assert all(numbers == sorted(numbers) for numbers in by_individual.values()), "events changed order"
+        copied = sorted(n for numbers in by_individual.values() for n in numbers)
+        assert copied == [n for n in range(self.sent) if n % BAD_EVERY], "events were lost or repeated"
+        rejected = [
+            (r["partition"], r["offset"]) for r in self._live.read("rejected") if r["topic"] == self.topic
+        ]
+        assert len(set(rejected)) == len(rejected) == self.sent - len(copied), (
+            "rejections were lost or repeated"
+        )
