@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import compress, repeat
+from itertools import compress
 from operator import not_
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -42,6 +42,17 @@ class Mapped:
         return len(self.records) - len(self.copied) - len(self.no_arm) - len(self.problems)
 
 
+class _Columns(NamedTuple):
+    """The fields of the outcomes, in the order that `Event` takes them."""
+
+    individuals: list[Any]
+    values: list[Any]
+    types: list[Any]
+    arms: list[Any]
+    times: list[Any]
+    ids: list[Any]
+
+
 class Mapper:
     """One mapping, ready to apply to batches of JSON records."""
 
@@ -69,18 +80,16 @@ class Mapper:
         if not events.plain:
             timestamps_ms = [timestamps_ms[record] for record in events.records]
         stamps_ms = picked(timestamps_ms, numbers)
-        outcomes = list(
-            map(
-                Event,
-                self._field("individual", events, numbers),
-                self._values(events, numbers),
-                repeat(None),
-                arms or repeat(None),
-                self._times(events, numbers, stamps_ms),
-                self._ids(events, numbers),
-            )
+        nothing = [None] * len(numbers)
+        columns = _Columns(
+            self._field("individual", events, numbers),
+            self._values(events, numbers),
+            nothing,
+            arms or nothing,
+            self._times(events, numbers, stamps_ms),
+            self._ids(events, numbers),
         )
-        individuals, encoded, refused = self._encode_and_check(outcomes, stamps_ms)
+        individuals, encoded, refused = self._encode_and_check(columns, stamps_ms)
 
         problems = events.problems
         for at, problem in refused.items():
@@ -152,22 +161,22 @@ class Mapper:
         return ids
 
     def _encode_and_check(
-        self, outcomes: list[Event], stamps_ms: list[int]
+        self, columns: _Columns, stamps_ms: list[int]
     ) -> tuple[list[str], list[bytes], dict[int, Problem]]:
         """Checks with the worker's own decoder, and caps each time at its source record's timestamp.
 
         The worker caps a time too, but at the moment of copying, which is late if the relay is behind.
         """
-        encoded, stamps = list(map(_encode, outcomes)), np.array(stamps_ms, np.int64)
+        encoded, stamps = list(map(_encode, map(Event, *columns))), np.array(stamps_ms, np.int64)
         stamped = stamps >= MILLISECONDS_FROM
         # The decoder caps at what it is given. One millisecond more shows which times were later.
         limits_ms = np.where(stamped, stamps + 1, _NEVER_MS)
         checked = decode_events(encoded, limits_ms, self._experiment)
         later = checked.times_s >= limits_ms / 1000
-        no_date = [at for at in checked.problems if str(outcomes[at].time).startswith(_NO_DATE)]
+        no_date = [at for at in checked.problems if str(columns.times[at]).startswith(_NO_DATE)]
         for at in [*np.flatnonzero(later | (checked.times_s == 0)).tolist(), *no_date]:
-            outcomes[at].time = stamps_ms[at] if stamped[at] else None
-            encoded[at] = _encode(outcomes[at])
+            columns.times[at] = stamps_ms[at] if stamped[at] else None
+            encoded[at] = _encode(Event(*[column[at] for column in columns]))
         if no_date:  # Their time was refused, which may have hidden another problem.
             checked = decode_events(encoded, limits_ms, self._experiment)
         return checked.individuals, encoded, checked.problems
