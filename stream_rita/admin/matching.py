@@ -10,7 +10,7 @@ import msgspec
 from stream_rita.backends.inbox import WAIT_S, Inbox, read_batches
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.ports import Log
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.records import Records, Topic
 
 _QUOTED_BYTES = 600
@@ -45,6 +45,7 @@ class Matcher:
         self.owed_by = Counter[int]()  # How many, by shard.
         self.finished: set[int] = set()  # The shards that will recompute no more.
         self.matched = 0
+        self._expired: set[int] = set()  # The shards whose first records to compare may have expired.
         self._horizon: dict[int, int] | None = None
 
     def begin(self) -> Iterator[None]:
@@ -83,8 +84,13 @@ class Matcher:
             return False
         return self._inbox.has_passed(self._horizon)
 
-    def difference(self, periods: list[int]) -> Difference:
+    def difference(self, periods: list[int]) -> RitaError:
         """The earliest reason for being stuck, given the period that each shard is recomputed up to."""
+        if any(self.owed_by[shard] for shard in self._expired):
+            return Unavailable(
+                f"{self._name} lacks recomputed records, which may have expired. Try again once a worker has "
+                "written a newer snapshot."
+            )
         found: list[tuple[int, str]] = []
         for record in filter(None, map(self._inbox.first, self._inbox.read_to)):
             place = f"{self._name} partition {record.partition} offset {record.offset}"
@@ -138,6 +144,7 @@ class Matcher:
     def _ends(self) -> dict[int, int]:
         partitions = range(self._log.describe()[self._topic].partitions)
         for partition, start in self._log.starts(self._topic, partitions[len(self._inbox.read_to) :]).items():
+            self._expired |= {at for at, each in enumerate(self._begins) if start > each.get(partition, 0)}
             self._inbox.follow(
                 partition, max(start, min(begins.get(partition, 0) for begins in self._begins))
             )

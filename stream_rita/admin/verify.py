@@ -12,7 +12,7 @@ from stream_rita.admin.matching import Difference, Matcher
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log, Moved, Store
 from stream_rita.core.closing.summary import Summary
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.formats.packing import RULES_VERSION
@@ -102,7 +102,7 @@ class Verifier:
         for number in numbers:
             starts.append((yield from load_from_kafka(self._log, self._experiment, number)))
         if any(start.trailer is None for start in starts):
-            raise RitaError(
+            raise Unavailable(
                 f"The topics of {self._experiment.name} cannot be recomputed from period 1, and a "
                 f"shard has no "
                 "snapshot to start from. Start a worker, which writes one."

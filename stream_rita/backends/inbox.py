@@ -136,7 +136,8 @@ def read_batches(
 
 def read_last(log: Log, topic: Topic, partition: int) -> Record | None:
     """The last committed record. It looks further and further back, past markers and aborted records."""
-    end, span = log.stable_ends(topic, [partition])[partition], 2
+    stable_end = log.stable_ends(topic, [partition])[partition]
+    end, span = stable_end, 2
     while end > (start := log.starts(topic, [partition])[partition]):
         start, last = max(start, end - span), None
         for batch in filter(len, read_batches(log, topic, {partition: start}, {partition: end})):
@@ -144,4 +145,9 @@ def read_last(log: Log, topic: Topic, partition: int) -> Record | None:
         if last:
             return last
         end, span = start, 4 * span
-    return None
+    # A newer record may have been written, and the older ones deleted, since the end was fetched.
+    return (
+        None
+        if log.stable_ends(topic, [partition])[partition] == stable_end
+        else read_last(log, topic, partition)
+    )

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 from stream_rita.backends.inbox import read_batches, read_last
 from stream_rita.backends.ports import Log, Writer
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.formats import snapshot
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.journal import Snapshotted
@@ -72,4 +72,6 @@ def write_snapshot(
         trailer.size_bytes += sum(map(len, pieces))
         yield
     writer.append("snapshots", [pack(trailer)])
+    if log.describe().get("snapshots") != topics["snapshots"]:  # Its offsets are those of the old topic.
+        raise Unavailable("The snapshots topic was deleted while a snapshot was written.")
     return trailer, writer.commit([pack(Snapshotted())])

@@ -14,6 +14,10 @@ _START_AFRESH = "give the experiment a new name, or run `stream-rita destroy` to
 _RESTORE = "run `stream-rita destroy`, and then `stream-rita restore` with a backup or start from period 1"
 
 
+class Gone(RitaError):
+    """Records that a recovery needs are no longer there."""
+
+
 def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
     topics, name, shards = log.describe(), experiment.name, experiment.shards
     check_ids(experiment, topics, known_ids)
@@ -56,7 +60,7 @@ def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[in
         where = f"{experiment.name}.{topic} partition {partition}"
         if offset < starts[partition]:
             skipping = "If no worker had read them, `stream-rita worker --skip-lost` goes on without them. "
-            raise RitaError(
+            raise Gone(
                 f"{where} now starts at offset {starts[partition]}, and the worker needs it from {offset}: "
                 f"those records aged out. {skipping * (topic == 'outcomes')}Otherwise {_RESTORE}."
             )
@@ -68,7 +72,7 @@ def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[in
 
 
 def lost_snapshot(experiment: Experiment, shard: int) -> RitaError:
-    return RitaError(
+    return Gone(
         f"Neither Redis nor {experiment.name}.snapshots holds shard {shard}, and its journal does not "
         f"go back "
         f"to period 1. Put back a copy of Redis, or {_RESTORE}."

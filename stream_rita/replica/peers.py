@@ -8,9 +8,9 @@ from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.backends.ports import Log
 from stream_rita.core.closing.ranking import Ballot
 from stream_rita.core.closing.summary import Tally
-from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.journal import BallotPiece, Decided, unpack_entry
 from stream_rita.core.formats.packing import unpack
+from stream_rita.replica.continuity import Gone
 from stream_rita.replica.waits import Wait, Waiting
 
 
@@ -53,7 +53,7 @@ class Peers:
                 while shard in waiting and self._kept[shard]:
                     _, entry = self._kept[shard].popleft()
                     if entry.period != period:
-                        raise RitaError(
+                        raise Gone(
                             f"The journal no longer holds shard {shard}'s part of period {period}. "
                             "Restore a backup, or start a new experiment."
                         )

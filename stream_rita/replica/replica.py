@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 from stream_rita.backends.inbox import WAIT_S, Inbox, Taken, read_batches
 from stream_rita.backends.ports import Log, TopicInfo
+from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.formats import journal
@@ -32,7 +33,7 @@ class Replica:
         self.log, self.shard, self.position = log, loaded.shard, loaded.header.position
         self.rules = loaded.header.rules  # The version under which the published decisions were made.
         self.close_in_progress: CloseInProgress | None = None
-        self.steps_repeated = 0
+        self.steps_repeated, self._loaded_at = 0, self.position.journal
         self.skipped: dict[int, int] = {}  # How many offsets of each partition `skip_lost` passed over.
         self._skip_lost, self._resources, self._opened = skip_lost, ExitStack(), False
 
@@ -44,6 +45,21 @@ class Replica:
 
         It yields what the entries published, and raises Unreproducible if their digests say otherwise.
         """
+        with self._unless_covered():
+            yield from self._recover(until)
+
+    @contextmanager
+    def _unless_covered(self) -> Iterator[None]:
+        """Records may go at any time once a snapshot covers them. The next attempt starts from that."""
+        try:
+            yield
+        except continuity.Gone:
+            trailer = latest_trailer(self.log, self.shard.number)
+            if trailer and trailer.header.position.journal > self._loaded_at:
+                raise Unavailable("Records expired while they were read. Try again.") from None
+            raise
+
+    def _recover(self, until: int | None) -> Iterator[Progress]:
         log, number, experiment = self.log, self.shard.number, self.shard.experiment
         topics = continuity.current_topics(log, experiment, self.position.topic_ids)
         continuity.check_reach(log, experiment, "journal", {number: self.position.journal})
@@ -72,7 +88,8 @@ class Replica:
             raise Unavailable(
                 f"{experiment.name}.snapshots was deleted. A worker makes it again as it starts."
             )
-        self._follow(range(self.shard.number, topics["outcomes"].partitions, experiment.shards))
+        with self._unless_covered():
+            self._follow(range(self.shard.number, topics["outcomes"].partitions, experiment.shards))
         return topics
 
     def apply(self, step: journal.Step, outcomes: Taken) -> list[Output]:

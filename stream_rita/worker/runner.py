@@ -150,6 +150,7 @@ class Runner:
         """The snapshot comes last and marks it as done. If it is interrupted, the next owner starts again."""
         yield from self._finish_close()
         upgrade.upgrade_state(self._replica)
+        upgrade.clear_history(self._replica, self._commit_opened)
 
         def on_read(done: int, total: int) -> None:
             if self._tell("Building the history from the decisions.", done=done, of=total):

@@ -119,7 +119,7 @@ class Worker(Service):
             membership.close()
 
     def _take_part(self, connection: Connection, membership: Membership) -> None:
-        scheduler, watching = Scheduler(connection), Background().submit(self._watch.run)
+        scheduler, watching = Scheduler(connection), Background().submit(self._watch.run, self.waits)
         trimmed_s, all_owned = time.monotonic(), False
         while not self.stopping.is_set():
             self._beat_s = time.monotonic()
@@ -135,9 +135,7 @@ class Worker(Service):
                     running.result()
             for runner in self.runners:
                 runner.retention_s = self.retention_s
-            trouble = self._watch.trouble
-            self.waits.note("kafka", Wait("kafka", trouble) if trouble else None)
-            if 0 in self._owned and not trouble:
+            if 0 in self._owned and not self._watch.trouble:
                 scheduler.tend(time.time())
             held_up = scheduler.waiting_for if 0 in self._owned else None
             self.waits.note("schedule", Wait("relay", held_up) if held_up else None)
@@ -160,6 +158,8 @@ class Worker(Service):
             upgrading = any(header.rules < RULES_VERSION for header in headers)
             for topic in {"decisions", "periods", *(() if upgrading else ("history",))} - found.keys():
                 logger.warning("A topic was deleted, and goes on without its past records.", topic=topic)
+        if not starting:  # Compaction fails a write at once, often before the watch has turned it off again.
+            TopicWatch(connection).look()
         timeline = connection.prepare()
         topics = continuity.current_topics(log, experiment, {})
         # Only once in a process: after that, a record that differs is newer than this worker's file.

@@ -82,7 +82,11 @@ class Snapshots:
         number, (shortest_s, longest_s) = self._replica.shard.number, _TRIM_EVERY_S
         try:
             # Readers see a commit a little after it returns, and must always find one whole snapshot.
-            if self._log.stable_ends("snapshots", [number])[number] <= self._latest.start:
+            if self._log.stable_ends("snapshots", [number]) != self._log.ends("snapshots", [number]):
+                return
+            found = latest_trailer(self._log, number)
+            if found is None or found.header.position != self._latest.header.position:
+                self._latest = None  # The topic was emptied or made again, so another is due.
                 return
             self._trim("snapshots", number, self._latest.start)
             if self._recorded_retention_s < math.inf:

@@ -42,6 +42,8 @@ _subject_of = msgspec.json.Decoder(_Subject).decode
 def recover_and_compare(replica: Replica) -> Iterator[Progress]:
     """Recovers any replica. Format 1 has no digests, so there the decisions are looked for in their topic."""
     hashes = [np.zeros(0, np.uint64)]
+    if replica.rules < RULES_VERSION:
+        _complete_timeline(replica)
     try:
         for progress in replica.recover():
             if isinstance(progress, Decisions) and replica.rules < RULES_VERSION:
@@ -75,12 +77,17 @@ def wait_for_other_shards(replica: Replica, store: Store, first_settings: Experi
         )
 
 
-def upgrade_state(replica: Replica) -> None:
-    """Fills in what format 1 did not store."""
-    shard, timeline = replica.shard, replica.shard.timeline
+def _complete_timeline(replica: Replica) -> None:
+    """Fills in what a checkpoint of format 1 lacks. The next boundary needs the settings that wait for it."""
+    timeline = replica.shard.timeline
     whole = timeline_of(list(read_commands(replica.log, 0, replica.position.control)), timeline.experiment)
     timeline.recorded, timeline.first_settings = whole.recorded, whole.first_settings
     timeline.fingerprints, timeline.began_s, timeline.source = whole.fingerprints, whole.began_s, whole.source
+
+
+def upgrade_state(replica: Replica) -> None:
+    """Gives out the serial numbers, which format 1 did not have."""
+    shard = replica.shard
     shard.state.serials = 0
     give_serials(shard.population, shard.state, shard.number, shard.population.everyone)
     # Every record is written again on top of the old checkpoint, so lookups go on meanwhile.
@@ -90,13 +97,19 @@ def upgrade_state(replica: Replica) -> None:
     )
 
 
+def clear_history(replica: Replica, commit: Callable[[], None]) -> None:
+    """Deletes what an interrupted upgrade wrote, as that gave out other serial numbers."""
+    log, number = replica.log, replica.shard.number
+    if (end := log.ends("history", [number])[number]) > log.starts("history", [number])[number]:
+        commit()  # A trim is not fenced. This fails if those records could be a later owner's.
+        log.trim("history", number, end)
+
+
 def history_from_decisions(
     replica: Replica, on_read: Callable[[int, int], object]
 ) -> Iterator[History | Wait | None]:
-    log, number, builder = replica.log, replica.shard.number, HistoryBuilder(replica.shard)
-    if (end := log.ends("history", [number])[number]) > log.starts("history", [number])[number]:
-        log.trim("history", number, end)  # An upgrade that was interrupted gave out other serial numbers.
-    for values in _published(log, on_read):
+    builder = HistoryBuilder(replica.shard)
+    for values in _published(replica.log, on_read):
         yield from builder.add(values)
         yield None if values else for_transaction("decisions")
 

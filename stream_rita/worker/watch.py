@@ -5,6 +5,8 @@ import threading
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.core.errors import Unavailable
+from stream_rita.replica.waits import Wait
+from stream_rita.worker.waits import Waits
 
 WATCH_EVERY_S = 3.0
 
@@ -18,7 +20,7 @@ class TopicWatch:
         self.trouble: str | None = None  # Why Kafka did not answer.
         self.retention_s: float | None = None  # That of `.outcomes`.
 
-    def run(self) -> None:
+    def run(self, waits: Waits) -> None:
         """Raises RitaError for a setting that the promises need, and that it may not put back."""
         while not self.stopping.wait(WATCH_EVERY_S):
             try:
@@ -27,6 +29,8 @@ class TopicWatch:
                 self.trouble = str(error)
             else:
                 self.trouble = None
+            # Noted here, because the worker's own thread may be in a request that waits for Kafka.
+            waits.note("kafka", Wait("kafka", self.trouble) if self.trouble else None)
 
     def look(self) -> None:
         topics = self._connection.topics
