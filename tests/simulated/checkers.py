@@ -3,19 +3,25 @@
 import json
 from collections import defaultdict
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, takewhile
+
+from msgspec.structs import replace
 
 from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.formats import journal
-from stream_rita.core.formats.checkpoint import take_changes
+from stream_rita.core.draws import tombstone_of
+from stream_rita.core.events.repeats import ENTRY
+from stream_rita.core.formats import journal, snapshot
+from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, split_tail, take_changes
 from stream_rita.core.formats.header import Header
-from stream_rita.core.formats.history import History
+from stream_rita.core.formats.history import History, unpack_block
 from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.population import Population, record_layout
 from tests.support.driver import without_serials
+from tests.support.history import check_history
 
 
 @lru_cache(1000)
@@ -28,8 +34,13 @@ def stored(state, experiment, shard):
     return [state.get(key.encode(), {}) for key in keys_of(experiment.name, shard)[:2]]
 
 
+def records_of(population):
+    chunks = take_changes(population, everything=True).chunks()
+    return {key: value for chunk in chunks for key, value in zip(*chunk, strict=True) if value}
+
+
 class Model:
-    """A run without faults. A plan lists a shard's steps: (next journal offset, outcomes, commands)."""
+    """A run without faults. A plan lists a shard's steps: (next journal offset, outcomes, commands, cap)."""
 
     def __init__(self, experiment, plans, offsets_wanted):
         self.published = defaultdict(list)
@@ -45,11 +56,12 @@ class Model:
             self._publish([closings[0].summarise([tally for _, tally in results])])
 
     def _run(self, shard, plan, offsets_wanted):
-        for offset, outcomes, commands in plan:
-            if outcomes:
-                self._publish(shard.take_outcomes(Records.merge(list(map(Records.of, outcomes)))))
+        for offset, outcomes, commands, latest_ms in plan:
+            if parts := list(map(Records.of, outcomes)):
+                parts = [part.capped(latest_ms) for part in parts] if latest_ms else parts
+                self._publish(shard.take_outcomes(Records.merge(parts)))
             for command in commands:
-                result = shard.take_command(command)
+                result = shard.take_command(command, latest_ms)
                 if isinstance(result, Closing):
                     yield result
                 else:
@@ -59,10 +71,8 @@ class Model:
         self._keep(shard, None)
 
     def _keep(self, shard, offset):
-        chunks = take_changes(shard.population, everything=True).chunks()
-        records = {key: value for chunk in chunks for key, value in zip(*chunk, strict=True) if value}
         state = unpack(pack(shard.state), type(shard.state), "A copy")
-        self.states[shard.number][offset] = state, records
+        self.states[shard.number][offset] = state, records_of(shard.population)
 
     def _publish(self, outputs):
         for output in (output for output in outputs if not isinstance(output, History)):
@@ -81,7 +91,9 @@ def journal_plan(broker, shard):
                 outcomes.append(broker.topics["outcomes"][number].committed(read_to[number], end))
                 read_to[number] = end
             commands, control = broker.topics["control"][0].committed(control, entry.control), entry.control
-        plan.append((record.offset + 2, list(filter(None, outcomes)), commands))
+        plan.append(
+            (record.offset + 2, list(filter(None, outcomes)), commands, getattr(entry, "latest_ms", None))
+        )
     return plan
 
 
@@ -89,21 +101,29 @@ def contract_plan(broker, shard, shards):
     """The steps that the contract asks for: each command follows the outcomes dated up to it."""
     left, plan = [partition.committed() for partition in broker.topics["outcomes"][shard::shards]], []
     for command in broker.topics["control"][0].committed():
-        due = [[record for record in part if record.timestamp_ms <= command.timestamp_ms] for part in left]
+        due = [
+            list(takewhile(lambda each, c=command: each.timestamp_ms <= c.timestamp_ms, part))
+            for part in left
+        ]
         left = [part[len(taken) :] for part, taken in zip(left, due, strict=True)]
-        plan.append((0, list(filter(None, due)), [command]))
-    return [*plan, (0, list(filter(None, left)), [])]
+        plan.append((0, list(filter(None, due)), [command], None))
+    return [*plan, (0, list(filter(None, left)), [], None)]
 
 
 def cuts(plan):
     """Each command's offset, with the outcomes applied since the command before."""
     found, since = [], []
-    for _, outcomes, commands in plan:
+    for _, outcomes, commands, _ in plan:
         since += [record[:2] for part in outcomes for record in part]
         for command in commands:
             found.append((command.offset, sorted(since)))
             since = []
     return [*found, sorted(since)]
+
+
+def inputs_of(plan):
+    outcomes = sorted(record[:2] for _, parts, _, _ in plan for part in parts for record in part)
+    return outcomes, [command.offset for _, _, commands, _ in plan for command in commands]
 
 
 def streams(topic, values):
@@ -143,19 +163,127 @@ def check_store_history(history, experiment, shard, states):
                 assert records.get(key) in allowed, "A ready shard has a missing or wrong record."
 
 
-def check(broker, history, experiment, ordered):
+def snapshots_in(partition, start=0, end=None):
+    """Each committed snapshot's trailer, with the offset of its first record and its pieces."""
+    offsets, pieces = [], []
+    for record in partition.committed(start, end):
+        offsets.append(record.offset)
+        if isinstance(item := snapshot.unpack_record(record.value), snapshot.Trailer):
+            yield item, offsets[0], pieces
+            offsets, pieces = [], []
+        else:
+            pieces.append(item)
+    assert not pieces, "A snapshot was committed without its trailer."
+
+
+def every_snapshot(broker, shard):
+    topics = [*broker.deleted["snapshots"], broker.topics["snapshots"]]
+    return [each for partitions in topics for each in snapshots_in(partitions[shard])]
+
+
+def check_snapshots(broker, shard, states):
+    for trailer, first, pieces in every_snapshot(broker, shard):
+        header = trailer.header
+        population, chunk = Population(header.state.timeline.experiment), []
+        for piece in pieces:
+            chunk.append(piece)
+            if piece.last:
+                snapshot.add_chunk(population, snapshot.join_pieces(chunk))
+                chunk = []
+        found = header.state, records_of(population)
+        assert found == states.get(header.position.journal), "A snapshot is no committed state."
+        assert trailer.start <= first, "A snapshot lies before the offset that its trailer gives."
+
+
+def check_trims(broker):
+    for topic, partition, offset, stable_end in broker.trims:
+        if topic == "snapshots":
+            firsts = [first for _, first, _ in snapshots_in(partition, 0, stable_end)]
+            assert firsts and firsts[-1] >= offset, "A trim left readers no whole snapshot."
+
+
+def final_records(history, experiment):
+    shards = (stored(history[-1], experiment, shard)[1] for shard in range(experiment.shards))
+    return {key: value for records in shards for key, value in records.items()}
+
+
+def check_history_topic(broker, history, experiment, model):
+    """What a deleted `.history` held is lost to users, but must not be missing or repeated in the next."""
+    blocks = [
+        unpack_block(record.value)
+        for partitions in (*broker.deleted["history"], broker.topics["history"])
+        for partition in partitions
+        for record in partition.committed(partition.start)
+    ]
+    published = defaultdict(list)
+    for decision in map(json.loads, model.published["decisions"]):  # Already found equal to the topic.
+        published[decision["individual"]].append(decision)
+    check_history(blocks, published, final_records(history, experiment), experiment)
+
+
+def check_erasure(broker, keys, experiment, names):
+    """Promise 10. Returns how many of these individuals are forgotten."""
+    records = final_records([keys], experiment)
+    forgotten = [name for name in names if TOMBSTONE_MARK + tombstone_of(experiment.salt, name) in records]
+    for name in forgotten:
+        assert name not in repr(keys), "Redis still holds a forgotten id."
+        for topic, partitions in broker.topics.items():
+            values = (entry.value or b"" for each in partitions for entry in each.entries[each.start :])
+            assert not any(name.encode() in value for value in values), (
+                f".{topic} still holds a forgotten id."
+            )
+    return len(forgotten)
+
+
+def check_upgrade(broker, history, experiment, archive):
+    """The outputs must be those of the release that froze it, and the state that of today's rules."""
+    plans = [journal_plan(broker, shard) for shard in range(experiment.shards)]
+    model, layout = Model(experiment, plans, [()] * len(plans)), record_layout(experiment)
+    for topic, values in archive.published.items():
+        published = [record.value for partition in broker.topics[topic] for record in partition.committed()]
+        assert streams(topic, published) == streams(topic, values), f".{topic} has changed."
+    assert streams("decisions", model.published["decisions"]) == streams(
+        "decisions", archive.published["decisions"]
+    )
+
+    def comparable(records):
+        """Format 1 had no serial numbers, and no days for its ids."""
+        found = {}
+        for key, value in without_serials(records, experiment).items():
+            ids, attributes = split_tail(records[key], layout)
+            hashes = [ids[at : at + 8] for at in range(0, len(ids), ENTRY.itemsize)]
+            found[key] = value[: layout.itemsize - 8], hashes, attributes
+        return found
+
+    for shard, states in enumerate(model.states):
+        head, records = stored(history[-1], experiment, shard)
+        state, expected = states[None]
+        assert comparable(records) == comparable(expected), "The upgrade changed a record."
+        found = replace(header_of(head[b"header"]).state, serials=state.serials, decisions=state.decisions)
+        assert found == state, "The upgrade changed a shard's state."
+    check_history_topic(broker, history, experiment, model)
+    check_trims(broker)
+
+
+def check(broker, history, experiment, upstream):
     shards = range(experiment.shards)
     plans = [journal_plan(broker, shard) for shard in shards]
     asked = [contract_plan(broker, shard, len(shards)) for shard in shards]
-    assert list(map(cuts, plans)) == list(map(cuts, asked)), "An outcome is on the wrong side of a command."
+    if upstream.punctual:
+        assert list(map(cuts, plans)) == list(map(cuts, asked)), (
+            "An outcome is on the wrong side of a command."
+        )
+    assert list(map(inputs_of, plans)) == list(map(inputs_of, asked)), "An input was lost or repeated."
 
     heads = [[stored(state, experiment, shard)[0] for state in history] for shard in shards]
     wanted = [
         {header_of(head[name]).position.journal for head in each for name in head if name.endswith(b"header")}
         for each in heads
     ]
+    for shard in shards:
+        wanted[shard] |= {trailer.header.position.journal for trailer, _, _ in every_snapshot(broker, shard)}
     models = {"its journal": Model(experiment, plans, wanted)}
-    if ordered:
+    if upstream.ordered and upstream.punctual:
         models["a run without faults"] = Model(experiment, asked, [()] * len(shards))
     for against, model in models.items():
         check_published(broker, model, against)
@@ -170,3 +298,6 @@ def check(broker, history, experiment, ordered):
             assert final == expected, f"The final store differs from {against}."
     for shard in shards:
         check_store_history(history, experiment, shard, models["its journal"].states[shard])
+        check_snapshots(broker, shard, models["its journal"].states[shard])
+    check_history_topic(broker, history, experiment, models["its journal"])
+    check_trims(broker)

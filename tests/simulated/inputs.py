@@ -9,9 +9,15 @@ from tests.support.streams import BAD_RECORDS, random_record
 
 
 class Upstream:
-    def __init__(self, rng, broker, experiment):
+    def __init__(self, rng, broker, experiment, retention_days):
         self._rng, self._broker, self._experiment = rng, broker, experiment
-        self._names = [f"u{number}" for number in range(rng.choice([3, 8, 16]))]
+        self._retention_days = retention_days
+        # No name is part of another, or likely to be among other bytes.
+        self.names = [f"person-{number:02}" for number in range(rng.choice([3, 8, 16]))]
+        # How wrong the producers' clocks can be, while the topics keep their timestamps. None is never.
+        self._clock_errors_ms = rng.choice([None, None, None, [0], [0, -3_000, 20_000]])
+        self._dated = False
+        self.punctual = len(self._clock_errors_ms or ()) < 2  # If so, timestamps say what preceded what.
         self._keyed = experiment.shards > 1 or rng.random() < 0.5
         self._homes, self._open = {}, []
         # Whether each individual kept to one partition. If not, the order of their records is the journal's.
@@ -20,10 +26,11 @@ class Upstream:
     def send(self):
         """Yields between records."""
         rng, broker = self._rng, self._broker
-        self._command(Settings(self._experiment).encode())
+        self._command(Settings(self._experiment, retention_days=self._retention_days).encode())
         command_share = rng.choice([0.1, 0.2, 0.5])
         for _ in range(int(rng.randint(3, 9) / command_share)):
             draw = rng.random()
+            self._dated ^= bool(self._clock_errors_ms) and rng.random() < 0.2
             if draw < command_share:
                 self._command(self._random_command(), self._transaction())
             elif draw > 0.98:
@@ -47,7 +54,7 @@ class Upstream:
 
     def _outcome(self):
         rng, broker = self._rng, self._broker
-        name, count = rng.choice(self._names), len(broker.topics["outcomes"])
+        name, count = rng.choice(self.names), len(broker.topics["outcomes"])
         partition = shard_of(name, count) if self._keyed else rng.randrange(count)
         value = random_record(rng, name, broker.now_ms, self._experiment.arms, forget=True)
         if rng.random() < 0.05:
@@ -58,15 +65,18 @@ class Upstream:
             partition = (partition + 1) % count
         else:
             self.ordered &= self._homes.setdefault(name, partition) == partition
-        broker.append("outcomes", partition, value, self._transaction())
+        broker.append("outcomes", partition, value, self._transaction(), self._date())
+
+    def _date(self):
+        return self._broker.now_ms + self._rng.choice(self._clock_errors_ms) if self._dated else None
 
     def _command(self, value, transaction=None):
-        self._broker.append("control", 0, value, transaction)
+        self._broker.append("control", 0, value, transaction, self._date())
         self._broker.now_ms += 1  # As senders do, so that no outcome can fall on either side.
 
     def _random_command(self):
         rng = self._rng
-        name, arms = rng.choice(self._names), list(self._experiment.arms)
+        name, arms = rng.choice(self.names), list(self._experiment.arms)
         changed = self._experiment.model_dump(mode="json") | rng.choice(
             [{"min_ranked": 1}, {"caliper": 0.1}, {"range": [0, 1]}, {"salt": "is fixed"}]
         )
@@ -78,7 +88,23 @@ class Upstream:
             {"type": "override", "individual": name, "arm": rng.choice(arms)},
             {"type": "override", "individual": name, "arm": rng.choice([*arms, None, None])},
             {"type": "forget", "individual": name},
-            {"type": "settings", "experiment": changed},
+            {"type": "settings", "experiment": changed, "retention_days": self._retention_days},
             rng.choice([{"type": "end", "arm": rng.choice([*arms, "best"])}, {"type": "nonsense"}]),
         ]
         return json.dumps(rng.choice(commands)).encode()
+
+
+class Sequel:
+    """Sends what follows a frozen experiment, with the timestamps that it was frozen with."""
+
+    def __init__(self, rng, broker, archive):
+        self._rng, self._broker, self._records = rng, broker, archive.sequel
+
+    def send(self):
+        broker = self._broker
+        for topic, partition, timestamp_ms, value in self._records:
+            now_ms, broker.now_ms = broker.now_ms, timestamp_ms
+            broker.append(topic, partition, value)
+            broker.now_ms = max(now_ms, timestamp_ms)
+            if self._rng.random() < 0.1:
+                yield

@@ -1,4 +1,4 @@
-"""Kafka in memory: transactions, markers, fencing, and reads of any size."""
+"""Kafka in memory: transactions, markers, fencing, expiry, and reads of any size."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,6 +7,8 @@ from typing import NamedTuple
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.ports import TopicInfo
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.formats.journal import Snapshotted
+from stream_rita.core.formats.packing import pack
 from stream_rita.core.records import Record, Records
 
 
@@ -20,9 +22,12 @@ class Entry(NamedTuple):
     timestamp_ms: int
     value: bytes | None  # None for a marker.
     transaction: Transaction | None
+    stamped: bool = True
 
 
 class Partition:
+    """It keeps the entries before `start` for the checkers. No reader gets them."""
+
     def __init__(self, number):
         self.number, self.entries, self.start = number, [], 0
         self.unmarked = {}  # The first offset of each transaction that has no marker here yet.
@@ -33,10 +38,14 @@ class Partition:
 
     def committed(self, start=0, end=None):
         return [
-            Record(self.number, offset, entry.timestamp_ms, entry.value)
+            Record(self.number, offset, entry.timestamp_ms, entry.value, entry.stamped)
             for offset, entry in enumerate(self.entries[start:end], start)
             if entry.value is not None and (entry.transaction is None or entry.transaction.committed)
         ]
+
+    def first_since(self, time_ms):
+        offsets = range(self.start, self.stable_end)
+        return next((at for at in offsets if self.entries[at].timestamp_ms >= time_ms), self.stable_end)
 
 
 class Broker:
@@ -53,17 +62,33 @@ class Broker:
         self.topics = {topic: list(map(Partition, range(count))) for topic, count in counts.items()}
         self.writers = {}  # The one that may write, by shard.
         self.ending = []  # Transactions whose outcome is decided, with markers still to write.
+        self.deleted = defaultdict(list)  # The partitions of each earlier topic of a name.
+        self.trims = []  # Each one's topic and partition, new start, and last stable offset at the time.
+
+    def recreate(self, topic):
+        """A transaction that was writing to it fails."""
+        partitions = self.topics[topic]
+        self.deleted[topic].append(partitions)
+        self.topics[topic] = list(map(Partition, range(len(partitions))))
+        for writer in self.writers.values():
+            if writer.is_writing_to(topic, partitions):
+                self.complete(writer.transaction)
+                writer.transaction = Transaction(committed=False)
+
+    def id_of(self, topic):
+        return topic + "'" * len(self.deleted[topic])
 
     def add_partitions(self, topic, count):
         partitions = self.topics[topic]
         partitions += map(Partition, range(len(partitions), len(partitions) + count))
 
-    def append(self, topic, number, value, transaction=None):
+    def append(self, topic, number, value, transaction=None, dated_ms=None):
+        """`dated_ms` is the producer's timestamp, for a topic that keeps it."""
         partition = self.topics[topic][number]
         if transaction and transaction not in partition.unmarked:
             partition.unmarked[transaction] = len(partition.entries)
             transaction.partitions.append(partition)
-        partition.entries.append(Entry(self.now_ms, value, transaction))
+        partition.entries.append(Entry(dated_ms or self.now_ms, value, transaction, dated_ms is None))
         self.appended += 1
         return len(partition.entries) - 1
 
@@ -95,9 +120,11 @@ class MemoryLog:
 
     def describe(self):
         self.effect("log")
-        return {topic: TopicInfo(topic, len(partitions)) for topic, partitions in self.broker.topics.items()}
+        broker = self.broker
+        return {topic: TopicInfo(broker.id_of(topic), len(each)) for topic, each in broker.topics.items()}
 
     def starts(self, topic, partitions):
+        self.effect("log")
         return {number: self.broker.topics[topic][number].start for number in partitions}
 
     def stable_ends(self, topic, partitions):
@@ -105,18 +132,14 @@ class MemoryLog:
         return {number: self.broker.topics[topic][number].stable_end for number in partitions}
 
     def offsets_at(self, topic, partitions, time_ms):
-        def first(partition):
-            offsets = range(partition.start, partition.stable_end)
-            return next(
-                (at for at in offsets if partition.entries[at].timestamp_ms >= time_ms), partition.stable_end
-            )
-
-        return {number: first(self.broker.topics[topic][number]) for number in partitions}
+        return {number: self.broker.topics[topic][number].first_since(time_ms) for number in partitions}
 
     def trim(self, topic, partition, offset):
-        self.effect("log")
         trimmed = self.broker.topics[topic][partition]
-        assert offset <= len(trimmed.entries)
+        self.effect("trim")
+        if offset > len(trimmed.entries):
+            raise Unavailable("The offset is out of range.")
+        self.broker.trims.append((topic, trimmed, offset, trimmed.stable_end))
         trimmed.start = max(trimmed.start, offset)
 
     def ends(self, topic, partitions):
@@ -137,7 +160,7 @@ class MemoryLog:
 class MemoryReader:
     def __init__(self, log, topic):
         self._log, self._partitions, self._rng = log, log.broker.topics[topic], log.broker.rng
-        self._positions, self._paused = {}, set()
+        self._topic, self._positions, self._paused = topic, {}, set()
         self._speeds = {}  # How often a read brings anything from each partition.
 
     def follow(self, partition, offset):
@@ -145,6 +168,8 @@ class MemoryReader:
 
     def read(self, timeout_s):
         self._log.effect("log")
+        if self._partitions is not self._log.broker.topics[self._topic]:
+            raise Unavailable("The topic was deleted.")
         arrived = {}
         for number, start in self._positions.items():
             partition = self._partitions[number]
@@ -183,13 +208,19 @@ class MemoryWriter:
         self._queued[topic, self._shard] += values
         self._send([place for place in self._queued if self._broker.rng.random() < 0.5])
 
+    def is_writing_to(self, topic, partitions):
+        is_open = self.transaction.committed is None
+        sent = is_open and any(partition in partitions for partition in self.transaction.partitions)
+        return sent or any(queued == topic for queued, _ in self._queued)
+
     def commit(self, journal):
+        of = "snapshot " if journal == [pack(Snapshotted())] else ""
         self._queued["journal", self._shard] += journal
         self._send(list(self._queued))
         end = len(self._broker.topics["journal"][self._shard].entries) + 1
-        self._request("commit")
+        self._request(f"{of}commit")
         self._broker.end(self.transaction, True)
-        self.log.effect("committed")
+        self.log.effect(f"{of}committed")
         return end
 
     def note_progress(self, offsets):
@@ -202,7 +233,7 @@ class MemoryWriter:
     def _send(self, places):
         self._broker.rng.shuffle(places)
         for place in places:
-            self._request("log")
+            self._request("snapshot" if place[0] == "snapshots" else "log")
             if self.transaction.committed:  # A transaction begins only when the last has all its markers.
                 self._broker.complete(self.transaction)
                 self.transaction = Transaction()

@@ -1,15 +1,13 @@
 from collections import Counter
 
-import pytest
-
 from tests.simulated.simulation import FAULTS, RISK, simulate
 
 
-@pytest.mark.parametrize("first", [0, 150])
-def test_every_promise_holds_under_every_fault_at_every_effect(first):
-    injected = sum(map(simulate, range(first, first + 150)), Counter())
+def test_every_promise_holds_under_every_fault_at_every_effect():
+    injected = sum(map(simulate, range(300)), Counter())
     assert {(fault, effect) for fault in FAULTS for effect in RISK} <= injected.keys()
-    assert injected["verify", "beside"]
+    assert injected["verify", "beside"] and injected["erasure", "checked"] and injected["upgrade", "checked"]
+    assert all(injected["expiry", topic] for topic in ("outcomes", "decisions", "rejected"))
 
 
 def test_a_seed_repeats_its_run():

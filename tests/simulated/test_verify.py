@@ -23,7 +23,7 @@ PERIODS, INDIVIDUALS = 8, 6
 class Steady:
     """Everyone responds in every period."""
 
-    ordered = True
+    ordered = punctual = True
 
     def __init__(self, simulation):
         self._broker = simulation.broker
@@ -45,7 +45,8 @@ class Steady:
 def original():
     simulation = next(each for each in map(Simulation, count()) if each.experiment.shards == 2)
     simulation.experiment = Experiment(name="steady", arms=("A", "B"), measure="mean", shards=2)
-    simulation.upstream = Steady(simulation)
+    simulation.upstream, simulation._retention_s = Steady(simulation), None
+    simulation._faults = ["crash", "zombie"]
     simulation.run()
     return simulation
 

@@ -16,6 +16,7 @@ from confluent_kafka.admin import OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_rita.backends.connection import Connection
+from stream_rita.backends.redis.client import connect_redis
 from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.local import free_port
@@ -24,6 +25,11 @@ from tests.support.servers import wait_until
 COMMAND = [sys.executable, "-m", "stream_rita"]
 PATIENCE_S = 90
 QUICK_SESSIONS = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 200}
+
+
+def changed_program(*preludes):
+    """The command, after some Python that changes it."""
+    return [sys.executable, "-c", "\n".join([*preludes, "from stream_rita.cli import main; main()"])]
 
 
 def toml(value):
@@ -35,11 +41,11 @@ def toml(value):
 class Process:
     """A long-running command that listens on a port of its own."""
 
-    def __init__(self, arguments, log_path, env=None):
+    def __init__(self, arguments, log_path, env=None, program=COMMAND):
         self.port, self.log_path = free_port(), log_path
         with open(log_path, "wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, *arguments, "--port", str(self.port)],
+                [*program, *arguments, "--port", str(self.port)],
                 stdout=log,
                 stderr=log,
                 env=os.environ | (env or {}),
@@ -107,25 +113,25 @@ class Live:
         self.connection = Connection(load_config(self.path))
         self._producer = None
 
-    def config_file(self, **changes):
-        """A config of this experiment, with some `[experiment]` settings changed."""
+    def config_file(self, tables=None, **changes):
+        """A config of this experiment, with some `[experiment]` settings changed or some tables replaced."""
         path = self.directory / f"{self.name}-{uuid.uuid4().hex[:4]}.toml"
-        tables = {"experiment": self.settings | changes} | self.tables
+        tables = {"experiment": self.settings | changes} | self.tables | (tables or {})
         path.write_text("".join(f"{name} = {toml(table)}\n" for name, table in tables.items()))
         return path
 
-    def start(self, command, *arguments, config=None, env=None):
+    def start(self, command, *arguments, config=None, env=None, program=COMMAND):
         log_path = self.directory / f"{self.name}-{command}-{len(self.processes)}.log"
         self.processes.append(
-            Process([command, *arguments, "--config", str(config or self.path)], log_path, env)
+            Process([command, *arguments, "--config", str(config or self.path)], log_path, env, program)
         )
         return self.processes[-1]
 
     def worker(self, **options):
         return self.start("worker", **options)
 
-    def run(self, *arguments, config=None, check=True, **options):
-        command = [*COMMAND, *map(str, arguments), "--config", str(config or self.path)]
+    def run(self, *arguments, config=None, check=True, program=COMMAND, **options):
+        command = [*program, *map(str, arguments), "--config", str(config or self.path)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE_S, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert not check or done.returncode == 0, done.stderr
@@ -168,7 +174,7 @@ class Live:
     def boundary(self, **fields):
         self.command("boundary", **fields)
 
-    def messages(self, topic):
+    def messages(self, topic, isolation="read_committed"):
         """Every committed record, each partition's in order. Waits for open transactions to end."""
         name, log = f"{self.name}.{topic}", self.connection.log
         asked = {
@@ -184,15 +190,21 @@ class Live:
         ours = {
             "group.id": f"{self.name}.test",
             "enable.auto.commit": False,
+            "isolation.level": isolation,
+            "auto.offset.reset": "earliest",
             "fetch.wait.max.ms": 20,
             "log_level": 0,
         }
         found, deadline = [], time.monotonic() + PATIENCE_S
         with Consumer(self.client_settings() | ours | {"fetch.queue.backoff.ms": 5}) as consumer:
             consumer.assign(unread)
-            while any(at.offset < ends[at.partition] for at in consumer.position(unread)):
+            while behind := [at for at in consumer.position(unread) if at.offset < ends[at.partition]]:
+                if not (batch := consumer.consume(10_000, 0.02)):
+                    starts = log.starts(topic, ends)  # What is left may have expired meanwhile.
+                    if all(starts[at.partition] >= ends[at.partition] for at in behind):
+                        break
                 assert time.monotonic() < deadline, f"{name} cannot be read to its end"
-                found += consumer.consume(10_000, 0.02)
+                found += batch
         return [message for message in found if not message.error()]
 
     def read(self, topic):
@@ -229,6 +241,13 @@ class Live:
         except Exception as error:
             error.add_note("\n".join(process.log[-3000:] for process in self.processes))
             raise
+
+    def redis_bytes(self):
+        """Every key of the experiment in Redis, with its fields and values."""
+        client, found = connect_redis(self.connection.config), {}
+        for key in client.scan_iter(f"*{self.name}*", 10_000):
+            found[key] = client.hgetall(key) if client.type(key) == b"hash" else client.lrange(key, 0, -1)
+        return found
 
     def empty_redis(self):
         for store in self.connection.stores:

@@ -1,0 +1,49 @@
+"""Compares `.history` with the decisions that were published."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from stream_rita.core.draws import CERTAIN
+from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, unpack_records
+from stream_rita.core.formats.history import DecisionBlock
+from stream_rita.core.state.population import Reason, record_layout
+
+
+def lives_in(blocks, arms):
+    """By serial number: the decisions in order, and each period's count of outcomes and rank."""
+    decisions, totals = defaultdict(list), defaultdict(dict)
+    for block in blocks:
+        columns = {name: column.tolist() for name, column in block.columns.items()}
+        for at, serial in enumerate(columns["serial"]):
+            row = {name: column[at] for name, column in columns.items()}
+            if isinstance(block, DecisionBlock):
+                probabilities = {arm: ppm / CERTAIN for arm, ppm in zip(arms, row["ppm"], strict=True)}
+                reason = Reason(row["reason"]).name
+                decisions[serial].append((block.period, arms[row["arm"]], reason, probabilities))
+            elif block.status != "ending":
+                assert block.period not in totals[serial], "The history has a period's totals twice."
+                totals[serial][block.period] = row["count"], None if np.isnan(row["rank"]) else row["rank"]
+    return decisions, totals
+
+
+def check_history(blocks, published, records, experiment):
+    """Everyone in Redis's `records` must have their published decisions in the history, once and in order.
+
+    `published` holds each individual's. Those of a life that was forgotten come first, and are left out.
+    """
+    decisions, totals = lives_in(blocks, experiment.arms)
+    names = [key for key in records if not key.startswith(TOMBSTONE_MARK)]
+    stored = unpack_records([records[name] for name in names], record_layout(experiment))
+    assert len(set(stored["serial"].tolist())) == len(names), "Two individuals share a serial number."
+    for name, serial, first in zip(names, stored["serial"], stored["first_period"], strict=True):
+        theirs = published[name.decode()]
+        life = theirs[len(theirs) - len(decisions[serial]) :]
+        fields = [(each["period"], each["arm"], each["reason"], each["probabilities"]) for each in life]
+        assert decisions[serial] == fields, f"The history of {name} is not what was published."
+        assert life and life[0]["period"] == first, f"The history of {name} lacks its start."
+        assert all(each["period"] <= first for each in theirs[: -len(life)])
+        for past in (each["previous"] for each in life[1:] if each["previous"]):
+            count, rank = totals[serial][past["period"]]
+            assert count == past["outcomes"] and (rank is None) == (past["rank"] is None)
+            assert rank is None or abs(rank - past["rank"]) < 1e-6, f"The history of {name} has another rank."
