@@ -8,6 +8,7 @@ import typer
 
 from stream_rita.cli import (
     apply,
+    backup,
     close,
     controls,
     demo,
@@ -17,6 +18,7 @@ from stream_rita.cli import (
     relay,
     replay,
     report,
+    restore,
     serve,
     show,
     simulate,
@@ -49,6 +51,8 @@ for command in (
     controls.override,
     controls.forget,
     controls.end,
+    backup.backup,
+    restore.restore,
     destroy.destroy,
     replay.replay,
     simulate.simulate,
