@@ -6,7 +6,7 @@ the restored experiment would decide differently.
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from stream_rita.backends.control import read_commands
 from stream_rita.backends.inbox import WAIT_S, Inbox
@@ -30,14 +30,14 @@ def relay_and_ends(
     partitions = range(log.describe()["outcomes"].partitions)
     if source is None:
         return {}, log.ends("outcomes", partitions)
-    deadline, position = time.monotonic() + _RELAY_PATIENCE_S, read_position(log, source, stable=True)
+    deadline = time.monotonic() + _RELAY_PATIENCE_S
     while time.monotonic() < deadline:
         on_progress("Waiting for a moment between the relay's transactions", 0, 0)
-        ends = log.ends("outcomes", partitions)
-        settled = all(end >= ends[p] for p, end in log.stable_ends("outcomes", partitions).items())
-        before, position = position, read_position(log, source, stable=True)
-        if settled and position == before:
-            return position, ends
+        position, ends = read_position(log, source), log.ends("outcomes", partitions)
+        if all(end >= ends[p] for p, end in log.stable_ends("outcomes", partitions).items()):
+            with suppress(Unavailable):  # Kafka gives no stable offsets while a transaction is changing them.
+                if read_position(log, source, stable=True) == position:
+                    return position, ends
     raise Unavailable(
         f"The outcomes topic had a transaction open at every look for {_RELAY_PATIENCE_S:.0f} s, so the "
         "relay's position could not be matched with it. Stop the relays during the backup; they lose nothing."

@@ -148,7 +148,7 @@ def test_resharding_under_load_changes_no_decision(live, tmp_path):
         assert [without(each) for each in experiment.read("periods")] == [
             without(each) for each in twin.summaries
         ]
-        assert experiment.json("verify")["redis"] == ["equal", "equal"]
+        assert experiment.json("verify")["equal"]["redis"] == ["equal", "equal"]
         assert "settings that were replaced" not in worker.log and "Recording the settings" not in worker.log
 
 
