@@ -18,6 +18,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from stream_rita.backends.kafka import publishing, relaying
 from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.kafka.producing import TransactionalProducer
 from stream_rita.backends.kafka.relay_position import Bookmark, read_position, write_bookmarks
 from stream_rita.backends.kafka.relaying import RelayPublisher
 from stream_rita.backends.kafka.writer import ShardPublisher
@@ -251,12 +252,25 @@ def an_earlier_releases_hang_is_named_and_not_guessed_at(scene):
     earlier.produce(f"{scene.live.name}.decisions", b"aborted", KEYS[0], partition=0)
     assert earlier.flush(PATIENCE_S) == 0
     scene.outage.during(partial(earlier.abort_transaction, PATIENCE_S))
-    with pytest.raises(Unavailable, match=r"decisions partition 0 for over .* an earlier release's") as error:
+    with pytest.raises(Unavailable, match=r"decisions partition 0 for over .* an earlier release") as error:
         scene.log.writer(0)
     scene.assert_hanging()
     abort_by_hand(str(error.value))
     resume_shard(scene)
     assert scene.values("decisions") == [b"last"] * len(KEYS)
+
+
+def a_hang_under_an_expired_id_needs_a_hand_and_loses_nothing(scene):
+    """Once an id has expired it gets a new producer id, whose markers do not touch the old one's records."""
+    with start_shard(scene) as writer, pytest.raises(Crash):
+        writer._publisher._producer = TransactionalProducer(scene.log.clients, "expired", SHARD_WRITES, {})
+        scene.end_in_outage(writer._publisher, "commit")
+        commit(writer, b"hung")
+    with pytest.raises(Unavailable, match="aborting it has no effect") as error:
+        scene.log.writer(0)
+    abort_by_hand(str(error.value))
+    resume_shard(scene)
+    scene.assert_published(b"first", b"hung", b"last")
 
 
 # A relay
@@ -334,6 +348,7 @@ SCENARIOS = {
     "a repair hangs": (a_repair_whose_own_commit_hangs_is_repaired, ["decisions"]),
     "a shared partition": (another_shards_records_are_left_alone, ["rejected"]),
     "an earlier release": (an_earlier_releases_hang_is_named_and_not_guessed_at, ["decisions"]),
+    "an expired id": (a_hang_under_an_expired_id_needs_a_hand_and_loses_nothing, ["journal"]),
     "relay commit": (partial(a_relay_crashes_after_the_manifest, how="commit"), ["outcomes"]),
     "relay abort after the manifest": (
         partial(a_relay_crashes_after_the_manifest, how="abort"),
@@ -349,6 +364,7 @@ SCENARIOS = {
 @pytest.mark.timeout(600)
 def test_a_hanging_transaction_loses_and_repeats_nothing(servers, tmp_path, monkeypatch):
     monkeypatch.setattr(publishing, "BLOCKED_AFTER_S", 5)
+    monkeypatch.setattr(publishing, "ABORT_ATTEMPTS", 2)
     monkeypatch.setattr(relaying, "ABANDONED_AFTER_S", 1)
     steady = KafkaServer({"node.id": STEADY})
     stopped = KafkaServer({"node.id": STOPPED, "process.roles": "broker"})

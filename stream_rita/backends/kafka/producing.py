@@ -126,8 +126,11 @@ class TransactionalProducer:
 
     def flush(self) -> None:
         """Returns once the brokers hold everything written."""
+        deadline = time.monotonic() + PATIENCE_S
         with kafka_errors("writing"):
-            waiting = self._producer.flush(PATIENCE_S)
+            # With no report of good deliveries to wake it, one long flush would look only every 10 ms.
+            while (waiting := self._producer.flush(0.001)) and time.monotonic() < deadline:
+                pass
             if self._errors and self._errors[0].code() == KafkaError._PURGE_QUEUE:
                 # The transaction has failed and dropped its records. Only a refused commit tells why.
                 self._producer.commit_transaction(PATIENCE_S)

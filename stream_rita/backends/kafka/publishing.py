@@ -18,7 +18,7 @@ import msgspec
 import structlog
 from confluent_kafka import Message
 
-from stream_rita.backends.kafka.inspecting import Spans, headers_of, place_of, scan
+from stream_rita.backends.kafka.inspecting import Spans, headers_of, scan
 from stream_rita.backends.kafka.producing import TransactionalProducer
 from stream_rita.core.errors import Unavailable
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 WRITER_HEADER, MANIFEST_HEADER = "rita-writer", "rita-manifest"
 HANGS_AFTER_S = 3.0  # A marker takes milliseconds. One that is merely late costs a needless repair.
+ABORT_ATTEMPTS = 3
 BLOCKED_AFTER_S = 60.0  # How long to wait for another writer before saying what to do about it.
 # Nobody aborts a writer's records until twice this long after fencing it. So if they stop being open within
 # this long of a commit, it was the commit that ended them, and there is no need to read them back.
@@ -131,7 +132,14 @@ class Publisher:
 
     def settle(self) -> None:
         """Aborts whatever hangs under this name. The marker of that abort can be skipped too."""
+        attempts = 0
         while hanging := self._wait_until_settled(self._ends(self._topics)):
+            if (attempts := attempts + 1) > ABORT_ATTEMPTS:
+                raise Unavailable(
+                    f"A transaction of {self.name} hangs on {_places(hanging)}, and aborting it has no "
+                    "effect, as when Kafka has expired its transactional id. Abort it by hand, which loses "
+                    f"nothing: {self._abort_command(hanging[0][1])}"
+                )
             self.abort_hanging(hanging)
 
     def abort_hanging(self, hanging: Holders) -> None:
@@ -204,19 +212,21 @@ class Publisher:
         if not holders:
             names = ", ".join(map(self.log.clients.topic, held))
             return Unavailable(f"Records that were just written to {names} are no longer there.")
-        topic, record = holders[0]
-        name, (partition, offset) = self.log.clients.topic(topic), place_of(record)
-        cause = (
-            f"A transaction has been open on {name} partition {partition} for over {BLOCKED_AFTER_S:.0f} s"
-        )
+        record = holders[0][1]
         if writer := self.writer_of(record):
             program = "relay" if writer.startswith("relay-") else "worker"
-            cause += f". It is {writer}'s, and a running `stream-rita {program}` repairs it. If that fails"
+            whose = f"It belongs to {writer}, and a running `stream-rita {program}` ends it."
         else:
-            cause += ". It is another program's or an earlier release's. If it hangs, see docs/kafka.md, then"
+            whose = "It belongs to another program or an earlier release; see docs/kafka.md."
         return Unavailable(
-            f"{cause} run: kafka-transactions.sh --bootstrap-server {self.log.clients.servers} abort "
-            f"--topic {name} --partition {partition} --start-offset {offset}"
+            f"A transaction has been open on {_places(holders[:1])} for over {BLOCKED_AFTER_S:.0f} s. "
+            f"{whose} If it outlasts the process that began it, run: {self._abort_command(record)}"
+        )
+
+    def _abort_command(self, first: Message) -> str:
+        return (
+            f"kafka-transactions.sh --bootstrap-server {self.log.clients.servers} abort "
+            f"--topic {first.topic()} --partition {first.partition()} --start-offset {first.offset()}"
         )
 
     def _note_start(self, topic: str) -> None:
