@@ -14,6 +14,8 @@ from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic
 
 from stream_rita.backends.redis.store import keys_of
+from stream_rita.backends.snapshots import latest_trailer
+from tests.faults.checking import stored_records
 from tests.faults.trial import ATTEMPTS, LIVE, PATIENCE_S, RECOVERING, freeze, state_of, thaw
 from tests.support.servers import back_up, restore, send
 
@@ -71,6 +73,14 @@ def kill_while_staging_a_checkpoint(trial):
 @fault(10)
 def kill_while_folding_a_checkpoint(trial):
     trial.kill(trial.catch_checkpointing(trial.any_shard(), sealed=True))
+
+
+@fault(6)
+def kill_while_writing_a_snapshot(trial):
+    shard = trial.any_shard()
+    with trial.sending:
+        trial.kill(trial.catch_snapshotting(shard))
+    trial.live.connection.stores[shard].delete()  # The successor must then start from a snapshot.
 
 
 @fault(12)
@@ -200,6 +210,38 @@ def lose_one_broker_of_three(trial):
     trial.wait_until(trial.live.connection.log.workers, "the group's new coordinator answers")
     broker.start()
     trial.wait_until(all_in_sync, "the broker has caught up")
+
+
+# Snapshots
+
+
+def wait_for_snapshots(trial):
+    """Until each shard's latest holds all that was sent. Call it with no input on its way."""
+
+    def written():
+        trailers = [latest_trailer(trial.live.connection.log, shard) for shard in range(trial.setup.shards)]
+        return all(trailers) and sum(sum(t.header.state.events.values()) for t in trailers) == trial.sent
+
+    trial.wait_until(written, "the snapshots hold everything")
+
+
+def lose_workers_and_redis(trial):
+    for worker in list(trial.workers):
+        trial.kill(worker)
+    trial.live.empty_redis()
+
+
+@fault(4)
+def delete_snapshots_and_history(trial):
+    log = trial.live.connection.log
+    for answer in log.admin.delete_topics(
+        [f"{trial.live.name}.{t}" for t in ("snapshots", "history")]
+    ).values():
+        answer.result()
+    trial.wait_until(lambda: len(log.describe(["snapshots", "history"])) == 2, "both are made again")
+    with trial.sending:
+        wait_for_snapshots(trial)
+    lose_workers_and_redis(trial)
 
 
 # Redis
@@ -391,20 +433,20 @@ def assert_stops(worker, cause, remedy):
     assert cause in message and remedy in message, worker.log
 
 
+def published(trial):
+    return [len(trial.live.messages(topic)) for topic in ("decisions", "periods")]
+
+
 @contextmanager
 def stopping_everyone(trial, cause, remedy):
     """The workers stop, so does one started afterwards, and nothing more is published."""
-
-    def published():
-        return [len(trial.live.messages(topic)) for topic in ("decisions", "periods")]
-
     trial.wait_until_ready()
-    before = published()
+    before = published(trial)
     yield
     for worker in trial.workers:
         assert_stops(worker, cause, remedy)
     assert_stops(trial.live.worker(), cause, remedy)
-    assert published() == before
+    assert published(trial) == before
     trial.assert_clean_logs()
 
 
@@ -443,7 +485,7 @@ def age_out(trial):
 
 @fault(2, final=True)
 def unread_input_ages_out(trial):
-    with stopping_everyone(trial, "aged out", "new name"):
+    with stopping_everyone(trial, "aged out", "--skip-lost"):
         for worker in trial.workers:
             freeze(worker)
         time.sleep(1)  # The broker answers the fetches that were waiting.
@@ -452,15 +494,23 @@ def unread_input_ages_out(trial):
         age_out(trial)
         for worker in trial.workers:
             thaw(worker)
+    trial.workers[:] = [skipping := trial.live.start("worker", "--skip-lost")]  # The remedy works.
+    trial.wait_for_summaries()
+    assert "Going on without outcomes that aged out unread." in skipping.log
 
 
 @fault(2, final=True)
 def old_input_ages_out_and_redis_is_lost(trial):
-    with stopping_everyone(trial, "aged out", "Restore a newer Redis backup"):
-        age_out(trial)
-        for worker in list(trial.workers):
-            trial.kill(worker)
-        trial.live.empty_redis()
+    """The workers recover from their snapshots. It is final because the comparison needs the input."""
+    wait_for_snapshots(trial)
+    before = stored_records(trial.live), published(trial)
+    age_out(trial)
+    lose_workers_and_redis(trial)
+    trial.staff()
+    trial.wait_for_checkpoints(trial.sent)
+    assert (stored_records(trial.live), published(trial)) == before
+    trial.recover()
+    trial.assert_clean_logs()
 
 
 @fault(2, lambda setup: setup.shards > 1, final=True)

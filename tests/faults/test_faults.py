@@ -27,6 +27,10 @@ QUICK = {
         Setup(redis_nodes=3, shards=4, workers=1),
         "empty_one_cluster_node upstream_aborts upstream_stays_open_across_a_boundary add_partitions",
     ),
+    "snapshots": (
+        Setup(shards=2, workers=1),
+        "kill_while_writing_a_snapshot old_input_ages_out_and_redis_is_lost",
+    ),
     "broker": (Setup(brokers=1, shards=2, workers=1, relays=1), "restart_the_broker kill_the_broker"),
 }
 

@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, IsolationLevel, TopicPartition
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import Consumer, TopicPartition
 
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.errors import Unavailable
@@ -259,7 +258,7 @@ class Trial:
         """With no boundary pending, an open transaction holds enrolments."""
 
         def in_phase():
-            committed, end = self.decision_offsets(shard)
+            committed, end = self.open_span("decisions", shard)
             return committed < end
 
         return self.catch(shard, lambda _: in_phase)
@@ -268,7 +267,7 @@ class Trial:
         """With all else applied, the first transaction after a boundary holds that close's decisions."""
 
         def settled():
-            committed, end = self.decision_offsets(shard)
+            committed, end = self.open_span("decisions", shard)
             return committed == end
 
         def provoke(owner):
@@ -276,12 +275,12 @@ class Trial:
                 self.send_crowd()
                 self.wait_for_checkpoints(self.sent)
                 self.wait_until(settled, "no transaction is open")
-                before, _ = self.decision_offsets(shard)
+                before, _ = self.open_span("decisions", shard)
                 freeze(owner)
                 self.boundary()
 
             def in_phase():
-                committed, end = self.decision_offsets(shard)
+                committed, end = self.open_span("decisions", shard)
                 return end > before if committed == before else None
 
             return in_phase
@@ -308,16 +307,26 @@ class Trial:
 
         return self.catch(shard, provoke)
 
-    def decision_offsets(self, shard):
-        """The last stable offset and the end of a `.decisions` partition that only this shard writes."""
-        log, at = self.live.connection.log, TopicPartition(f"{self.live.name}.decisions", shard)
-        end = log.ends("decisions", [shard])[shard]
+    def catch_snapshotting(self, shard):
+        """A shard writes a snapshot once it has been idle for a while, so hold `sending` around this."""
 
-        def stable():
-            asked = {at: OffsetSpec.latest()}
-            return log.admin.list_offsets(asked, isolation_level=IsolationLevel.READ_COMMITTED)[at].result()
+        def provoke(_):
+            self.send_crowd()
+            _, before = self.open_span("snapshots", shard)
 
-        return log.request(stable, "asking for the stable offset").offset, end
+            def in_phase():
+                committed, end = self.open_span("snapshots", shard)
+                return committed < end or (False if end == before else None)
+
+            return in_phase
+
+        return self.catch(shard, provoke)
+
+    def open_span(self, topic, shard):
+        """The last stable offset and the end of a partition that only this shard writes."""
+        log = self.live.connection.log
+        end = log.ends(topic, [shard])[shard]
+        return log.stable_ends(topic, [shard])[shard], end
 
 
 RECOVERING, LIVE, LEFT = "Taking a shard.", "Live.", "Leaving a shard."
