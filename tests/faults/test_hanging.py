@@ -4,6 +4,7 @@ A broker is slow to restart, so every scenario runs on its own thread and they s
 """
 
 import json
+import random
 import shlex
 import subprocess
 import threading
@@ -19,8 +20,9 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from stream_rita.backends.kafka import publishing, relaying
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.kafka.producing import TransactionalProducer
+from stream_rita.backends.kafka.publishing import Manifest
 from stream_rita.backends.kafka.relay_position import Bookmark, read_position, write_bookmarks
-from stream_rita.backends.kafka.relaying import RelayPublisher
+from stream_rita.backends.kafka.relaying import Pending, RelayPublisher
 from stream_rita.backends.kafka.writer import ShardPublisher
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.errors import Unavailable
@@ -406,3 +408,20 @@ def test_a_slow_commit_is_read_back(live):
         producer.commit = partial(slowly, producer.abort)
         with pytest.raises(Unavailable, match="A committed transaction was aborted on"):
             commit(writer, b"aborted")
+
+
+def test_a_manifest_that_the_brokers_will_not_store_names_their_limit(live):
+    connection = live().connection
+    connection.prepare()
+    log, rng = connection.log, random.Random(0)
+    bookmark = Bookmark(log.clients.topic("decisions"), "", 0, 0)
+    with closing(log.clients.consumer("relay")) as member, closing(RelayPublisher(log, member)) as publisher:
+
+        def commit_spanning(partitions):
+            starts = {partition: rng.randrange(10**11) for partition in range(partitions)}
+            manifest = Manifest(publisher.name, {"outcomes": {p: (at, at + 99) for p, at in starts.items()}})
+            publisher._save([bookmark.as_group_offset(Pending(manifest, bookmark).pack())])
+
+        commit_spanning(150)
+        with pytest.raises(Unavailable, match=r"Raise the brokers' offset\.metadata\.max\.bytes"):
+            commit_spanning(1000)

@@ -59,6 +59,11 @@ def failure(error: KafkaError, doing: str) -> Unavailable:
             f"Kafka refused while {doing}: {error.str().rstrip('.')}. "
             "`stream-rita init --print-acls` lists the rights to grant."
         )
+    if error.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
+        return Unavailable(
+            f"Kafka refused while {doing}: a batch covers too many partitions to describe in an offset's "
+            "metadata. Raise the brokers' offset.metadata.max.bytes."
+        )
     return Unavailable(f"Kafka failed while {doing}: {error.str().rstrip('.')}.")
 
 
