@@ -111,7 +111,7 @@ class Run:
         self.activity.joined[period.joining.start : period.joining.stop] = period.number
         if not decisions:
             return
-        who = np.concatenate([part.rows for part in decisions])
+        who = np.concatenate([part.slots for part in decisions])
         arms, ppm, responses, outcomes = (
             np.concatenate([getattr(part.previous, name) for part in decisions])
             for name in ("arms", "ppm", "responses", "outcomes")

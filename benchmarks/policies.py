@@ -230,7 +230,7 @@ def close_times(policy: str, individuals: int, arms: int) -> tuple[float, float]
         individuals=individuals, periods=12, arms=dict.fromkeys("ABCDEFGH"[:arms], TWO.arms["A"])
     )
     realisation, simulator = Realisation(world, FIRST_SEED), Simulator(experiment_for(world, policy=policy))
-    rows, times_s = simulator.shard.enroll(realisation.names).rows, []
+    rows, times_s = simulator.enroll(realisation.names).slots, []
     for period in realisation.periods():
         simulator.send(rows, period.under(simulator.arms(rows)))
         started_s = time.process_time()

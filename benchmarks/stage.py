@@ -73,7 +73,7 @@ def timed_close(experiment):
     """Seconds from sending a boundary to reading its summary."""
     connection = experiment.connection
     with closing(Summaries(connection)) as summaries:
-        period = connection.timeline().period
+        period = connection.timeline().of(None).period
         time.sleep(0.5)  # Lets the reader connect.
         began = time.perf_counter()
         connection.command(Boundary(period))

@@ -12,10 +12,10 @@ import numpy as np
 
 from stream_rita.backends.kafka import Clients
 from stream_rita.backends.kafka.outbox import Outbox
-from stream_rita.backends.redis.lookups import Lookups
+from stream_rita.backends.redis.lookups import Lookups, Question, arms_in
 from stream_rita.config import Config, load_config
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.decoding import decode_events
+from stream_rita.core.events.decoding import decode_events, problems_of
 from stream_rita.core.events.fields import individual_of
 from stream_rita.core.state.lookup import Arm
 
@@ -48,15 +48,19 @@ class Client:
     def arm(self, individual: str | int) -> Arm:
         """The individual's current arm. For a newcomer, it is the arm that they will be enrolled on."""
         name = individual_of(individual)
-        return self._lookups.arms([name])[name]
+        return self.arms([name])[name]
 
     def arms(self, individuals: Iterable[Individual]) -> dict[Individual, Arm]:
         """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
         if isinstance(individuals, str | bytes):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
         names = {individual: individual_of(individual) for individual in individuals}
-        found = self._lookups.arms(list(names.values()))
-        return {individual: found[name] for individual, name in names.items()}
+        answers = self._lookups.answer(list(map(Question, names.values())))
+        return {
+            individual: arm
+            for individual, answer in zip(names, answers, strict=True)
+            for arm in arms_in(answer).values()
+        }
 
     def record(
         self,
@@ -112,7 +116,7 @@ class Client:
             payload = _encode(event)
         except (TypeError, ValueError) as error:
             raise RitaError(f"Nothing was sent: {error}.") from None
-        if problems := decode_events([payload], np.zeros(1, np.int64), self._config.experiment).problems:
+        if problems := problems_of(decode_events([payload], np.zeros(1, np.int64), self._config.vocabulary)):
             raise RitaError(f"Nothing was sent: {problems[0].detail}.")
         self._outbox().send(name, payload, wait)
 

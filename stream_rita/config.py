@@ -1,8 +1,9 @@
-"""Reads an experiment's TOML file, with the environment on top."""
+"""Reads a project's TOML file, with the environment on top."""
 
 import difflib
 import os
 import tomllib
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin
 from urllib.parse import urlsplit
@@ -21,8 +22,13 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
+from stream_rita.core.events.decoding import Vocabulary, vocabulary_of
+from stream_rita.core.events.fields import Refused
+from stream_rita.core.events.layers import reserve
+from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.mapping.source import Source
-from stream_rita.core.settings import Experiment, Retention, Schedule, Table
+from stream_rita.core.project import Project, ProjectTable
+from stream_rita.core.settings import Design, Experiment, Identifier, Metric, Retention, Schedule, Table
 
 ENV_PREFIX = "STREAM_RITA_"
 CONFIG_LIMIT_BYTES = 1024 * 1024
@@ -96,7 +102,10 @@ class Config(BaseSettings):
         hide_input_in_errors=True,
     )
 
-    experiment: Experiment
+    experiment: Experiment | None = None  # The short form, which stands for the next three.
+    project: ProjectTable | None = None
+    metrics: dict[Identifier, Metric] = {}
+    experiments: dict[Identifier, Design] = {}
     kafka: dict[str, SecretStr] = Field(default={}, validate_default=True)
     redis: RedisConfig = RedisConfig()
     topics: TopicsConfig = TopicsConfig()
@@ -116,21 +125,52 @@ class Config(BaseSettings):
         return {"bootstrap.servers": "localhost:9092", **dotted(given)} if isinstance(given, dict) else given
 
     @model_validator(mode="after")
-    def _partitions_fit_shards(self) -> Self:
-        if self.partitions % self.experiment.shards:
-            raise ValueError("topics.partitions must be a multiple of experiment.shards")
+    def _fits_together(self) -> Self:
+        if self.partitions % self.shards:
+            raise ValueError("topics.partitions must be a multiple of shards")
         return self
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The part of this config that is recorded in `.control`, in the long form."""
+        if self.experiment and not (self.project or self.metrics or self.experiments):
+            project = Project.of(self.experiment)
+        elif self.project and not self.experiment:
+            project = Project.resolved(self.project, self.metrics, self.experiments)
+        elif self.experiment:
+            raise ValueError(
+                "[experiment] is the short form of a whole project; move it to [experiments.NAME]"
+            )
+        else:
+            raise ValueError(
+                "experiment is missing; add [experiment], or [project] with [metrics.NAME] and "
+                "[experiments.NAME]"
+            )
+        source = self.source.recorded if self.source else None
+        settings = Settings(project, source, self.schedule, self.topics.retention_days)
+        try:
+            reserve(settings, {})
+        except Refused as refused:
+            raise ValueError(refused.problem.detail) from None
+        return settings
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The metrics and arms as this file has them, which the record may have left behind."""
+        return vocabulary_of(Timeline.at_start(self.settings))
+
+    @property
+    def name(self) -> str:
+        return self.settings.project.name
+
+    @property
+    def shards(self) -> int:
+        return self.settings.project.shards
 
     @property
     def partitions(self) -> int:
         """For `.outcomes` and `.decisions`: by default the first multiple of `shards` from 12."""
-        return self.topics.partitions or USUAL_PARTITIONS + -USUAL_PARTITIONS % self.experiment.shards
-
-    @property
-    def settings(self) -> Settings:
-        """The part of this config that is recorded in `.control`."""
-        source = self.source.recorded if self.source else None
-        return Settings(self.experiment, source, self.schedule, self.topics.retention_days)
+        return self.topics.partitions or USUAL_PARTITIONS + -USUAL_PARTITIONS % self.shards
 
     @property
     def kafka_settings(self) -> dict[str, str]:
@@ -229,14 +269,14 @@ def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
     if detail["type"] == "extra_forbidden":
 
         def likeness(key: tuple[str, ...]) -> float:
-            same_table = key[:-1] == place[:-1]
+            same_table = key[:-1] in (place[:-1], (place[0], "NAME", *place[2:-1]))
             return difflib.SequenceMatcher(None, key[-1], place[-1].lower()).ratio() + 0.2 * same_table
 
         return f"{name} is not a setting; the nearest is {'.'.join(max(_known_keys(model), key=likeness))}"
-    if place == ("experiment", "measure"):
+    if place[-1:] == ("measure",):
         return f'{name} must be "level" (a running score), "mean" (a score an exercise) or "sum" (an amount)'
     if detail["type"] == "missing":
         return f"{name} is missing; add it"
-    if place == ("experiment", "name"):
-        return f"{name} must be text of up to 100 letters, digits, - and _, as it names the topics"
+    if place in (("experiment", "name"), ("project", "name")) or place[-1:] == ("[key]",):
+        return f"{name.removesuffix('.[key]')} must be text of up to 100 letters, digits, - and _"
     return f"{name or 'config'}: {detail['msg'].removeprefix('Value error, ')}"

@@ -55,6 +55,14 @@ def test_defaults(load):
         "caliper": None,
         "min_ranked": 2,
         "range": None,
+        "default": None,
+        "metric": "value",
+        "guardrails": (),
+        "enroll": "outcome",
+        "eligible": {},
+        "traffic": 1,
+        "layer": None,
+        "schedule": None,
     }
     assert config.kafka_settings == {"bootstrap.servers": "localhost:9092"}
     assert config.redis.url.get_secret_value() == "redis://localhost:6379/0"
@@ -170,7 +178,7 @@ def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
         (MINIMAL + "range = [1, 0]", "give the lowest value"),
         (MINIMAL + "range = [0, nan]", "give the lowest value"),
         (MINIMAL + "range = [1e200, 1e300]", "give the lowest value"),
-        (MINIMAL + "shards = 5\n[topics]\npartitions = 12", "a multiple of experiment.shards"),
+        (MINIMAL + "shards = 5\n[topics]\npartitions = 12", "a multiple of shards"),
         (MINIMAL + '[schedule]\ncron = "daily"', "is every midnight"),
         (MINIMAL + '[schedule]\ncron = "0 0 * * *"\ntimezone = "America"', "invalid timezone"),
         (MINIMAL + '[redis]\nurl = "redis://cache/0?decode_responses=true"', "take decode_responses out"),

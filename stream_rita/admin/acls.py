@@ -15,7 +15,7 @@ class Acl(NamedTuple):
 
 def least_acls(config: Config) -> dict[str, list[Acl]]:
     """By role. Read and Write each imply Describe."""
-    name = config.experiment.name
+    name = config.name
 
     def topics(suffixes: str, *operations: str) -> list[Acl]:
         return [Acl("topic", f"{name}.{suffix}", operations) for suffix in suffixes.split()]

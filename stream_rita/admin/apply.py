@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -9,8 +10,10 @@ from msgspec.structs import replace
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.topics import DAY_MS, Days, retention_ms
 from stream_rita.backends.snapshots import latest_trailer
-from stream_rita.core.errors import RitaError
-from stream_rita.core.events.commands import Change, Settings
+from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.commands import Change
+from stream_rita.core.events.fields import Problem, Refused
+from stream_rita.core.records import Record
 
 SNAPSHOT_PATIENCE_S = 60.0
 
@@ -18,29 +21,37 @@ SNAPSHOT_PATIENCE_S = 60.0
 class Applied(msgspec.Struct):
     changes: list[Change]
     from_next_boundary: list[str]  # The settings among them that wait for it.
-    period: int  # The open one.
     recorded: bool
 
 
 def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object]) -> Applied:
     """Running it again finishes a run that was interrupted."""
     timeline, ours = connection.timeline() if dry_run else connection.prepare(), connection.config.settings
-    before = timeline.recorded or Settings(timeline.experiment)
+    before = timeline.recorded or replace(
+        timeline.first_settings, source=None, schedule=None, retention_days=None
+    )
     kept = (
         before.retention_days
         if timeline.recorded
         else connection.topics.first_days(connection.topics.settings())
     )
-    wanted = replace(ours, retention_days=ours.retention_days or kept)
+    try:
+        wanted = timeline.planned(replace(ours, retention_days=ours.retention_days or kept))
+    except Refused as refused:
+        raise RitaError(f"Nothing was changed: {refused}") from None
+    if isinstance(problem := timeline.accept(Record(0, 0, 0, wanted.encode())), Problem):
+        raise RitaError(f"Nothing was changed: {problem.detail}.")
     changes = wanted.changes_from(before)
-    waiting = ("experiment.", "source.") if timeline.source and wanted.source else ("experiment.",)
-    later = [change.setting for change in changes if change.setting.startswith(waiting)]
+    waiting = {change.setting for change in wanted.changes_from(timeline.in_force)}
+    later = [change.setting for change in changes if change.setting in waiting]
     recording = not dry_run and (bool(changes) or timeline.recorded is None)
     if recording:
         connection.command(wanted)
+        with suppress(Unavailable):  # A worker does it too.
+            connection.direct_lookups()
     if not dry_run and ours.retention_days:
         _set_retention(connection, ours.retention_days, on_wait)
-    return Applied(changes, later, timeline.period, recording)
+    return Applied(changes, later, recording)
 
 
 def _set_retention(connection: Connection, days: Days, on_wait: Callable[[str], object]) -> None:
@@ -63,7 +74,7 @@ def _snapshots_cover(connection: Connection, time_ms: int) -> bool:
     """Whether every outcome from before this time is in its shard's snapshot."""
     log, partitions = connection.log, range(connection.log.describe()["outcomes"].partitions)
     covered = log.starts("outcomes", partitions)
-    for shard in range(connection.config.experiment.shards):
+    for shard in range(connection.config.shards):
         if trailer := latest_trailer(log, shard):
             covered |= trailer.header.position.outcomes
     return all(offset <= covered[p] for p, offset in log.offsets_at("outcomes", partitions, time_ms).items())

@@ -26,16 +26,14 @@ class Known(NamedTuple):
 
 def look_for(connection: Connection, individual: str) -> Known:
     """As of the last checkpoint."""
-    experiment = connection.config.experiment
-    tombstone_key = TOMBSTONE_MARK + tombstone_of(experiment.salt, individual)
-    header, values = connection.stores[shard_of(individual, experiment.shards)].inspect(
+    project = connection.config.settings.project
+    tombstone_key = TOMBSTONE_MARK + tombstone_of(project.salt, individual)
+    header, values = connection.stores[shard_of(individual, project.shards)].inspect(
         [individual, tombstone_key]
     )
     if header is None:
-        raise Unavailable(
-            f"Redis has no checkpoint of {experiment.name}. Start a worker, or let it catch up."
-        )
-    refuse_fixed_changes(experiment, header.state.timeline.experiment)
+        raise Unavailable(f"Redis has no checkpoint of {project.name}. Start a worker, or let it catch up.")
+    refuse_fixed_changes(connection.config, header.state.timeline.project)
     record, tombstone = values
     return Known("enrolled" if record else "forgotten" if tombstone else "unknown", header, record)
 

@@ -8,8 +8,8 @@ import msgspec
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka import KafkaLog, relay_position
 from stream_rita.backends.kafka.clients import Denied
-from stream_rita.core.closing.summary import FATES, Summary
-from stream_rita.core.events.commands import Change, Settings
+from stream_rita.core.closing.summary import Summary, listed_fates
+from stream_rita.core.events.commands import Change
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.settings import Experiment
 
@@ -55,9 +55,10 @@ class Status(msgspec.Struct):
     retention_days: float | str | None  # None if the topics keep the retention that they had.
 
 
-def read_status(connection: Connection) -> Status:
+def read_status(connection: Connection, name: str | None = None) -> Status:
     log, timeline, headers = connection.log, connection.timeline(), connection.headers()
-    experiment, workers = timeline.experiment, log.workers()
+    lifecycle, workers = timeline.of(name), log.workers()
+    experiment = lifecycle.experiment
     partitions = range(log.describe(["outcomes"])["outcomes"].partitions)
     starts, ends = log.starts("outcomes", partitions), log.ends("outcomes", partitions)
     owners = {shard: host for host, owned in workers for shard in owned}
@@ -66,38 +67,43 @@ def read_status(connection: Connection) -> Status:
     for number, header in enumerate(headers):
         read_to = starts | (header.position.outcomes if header else {})
         lag = sum(max(0, ends[p] - read_to[p]) for p in partitions[number :: experiment.shards])
-        period = header.state.timeline.period if header else None
+        period = (
+            stored.period
+            if header and (stored := header.state.timeline.lifecycles.get(lifecycle.name))
+            else None
+        )
         age_s = round(max(0.0, time.time() - header.time_s), 1) if header else None
         shards.append(ShardStatus(number, owners.get(number), period, age_s, lag))
         if header:
-            events.update(header.state.events)
             rejections.update(header.state.rejections)
-            arms.update(dict(zip(experiment.arms, header.state.on_arm, strict=True)))
+        if header and (own := header.state.experiments.get(lifecycle.name)):
+            events.update(header.state.fates(lifecycle.name))
+            arms.update(dict(zip(lifecycle.arm_names, own.on_arm, strict=False)))
     # The timeline counts an override of someone forgotten as applied, because only their shard knows.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
-    recorded = timeline.recorded or Settings(experiment)
-    in_force = msgspec.structs.replace(recorded, experiment=experiment, source=timeline.source)
+    recorded = timeline.recorded or timeline.first_settings
+    first = headers[0].state.experiments.get(lifecycle.name) if headers[0] else None
     return Status(
         experiment=experiment.name,
-        period=timeline.period,
-        paused=timeline.paused,
-        ended=timeline.ended,
+        period=lifecycle.period,
+        paused=lifecycle.paused,
+        ended=lifecycle.ended,
         workers=len(workers),
         enrolled=arms.total(),
         arms={arm: arms[arm] for arm in experiment.arms},
         records=events.total(),
-        events={fate: events[fate] for fate in FATES},
+        events=listed_fates(events),
         rejections=dict(rejections),
         commands=dict(+commands),
         lag=sum(shard.lag for shard in shards),
         shards=shards,
-        last_period=headers[0].state.summary if headers[0] else None,
+        last_period=first.summary if first else None,
         settings=experiment,
-        coming_settings=timeline.coming,
+        coming_settings=timeline.coming(lifecycle),
         relay=_relay_status(log, timeline.source.topic) if timeline.source else None,
         mapping=timeline.source,
-        coming_changes=recorded.changes_from(in_force),
+        coming_changes=recorded.changes_from(timeline.in_force),
         retention_days=recorded.retention_days,
     )
 

@@ -13,11 +13,12 @@ from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log, Moved, Store
 from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.formats.packing import RULES_VERSION
 from stream_rita.core.records import Topic
-from stream_rita.core.settings import Experiment
+from stream_rita.core.shard import Shard
 from stream_rita.replica import continuity
 from stream_rita.replica.loading import Loaded, checkpoint_in, load_from_kafka, load_from_start
 from stream_rita.replica.replica import Replica, Unreproducible
@@ -40,7 +41,7 @@ class Report(msgspec.Struct):
     redis_records: int
     redis: list[Compared]  # By shard.
     histories: int = 0  # Individuals whose current decision is the last one in `.history`.
-    from_period: int = 1  # The span that was recomputed.
+    from_period: int = 1  # The span that was recomputed, in the periods of the oldest experiment.
     to_period: int = 1
     from_snapshot_s: float | None = None  # When the oldest snapshot that it started from was written.
 
@@ -52,10 +53,10 @@ class Verifier:
         self,
         log: Log,
         stores: Sequence[Store],
-        first_settings: Experiment,
+        first_settings: Settings,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._log, self._stores, self._experiment, self._sleep = log, stores, first_settings, sleep
+        self._log, self._stores, self._first, self._sleep = log, stores, first_settings, sleep
         self._replicas: list[Replica] = []
         self._unreproducible: list[Unreproducible] = []
         self.report = Report(0, 0, 0, 0, ["absent"] * len(stores))
@@ -70,12 +71,12 @@ class Verifier:
         Raises Difference at the first one.
         """
         starts = yield from self._load()
-        records_before = sum(sum(start.shard.state.events.values()) for start in starts)
+        records_before = sum(start.shard.state.records for start in starts)
         with ExitStack() as resources:
             self._matchers: dict[Topic, Matcher] = {}
             for topic in _OUTPUTS:
                 begins = [start.trailer.published[topic] if start.trailer else {} for start in starts]
-                matcher = Matcher(self._log, topic, f"{self._experiment.name}.{topic}", begins)
+                matcher = Matcher(self._log, topic, f"{self._first.project.name}.{topic}", begins)
                 self._matchers[topic] = resources.enter_context(closing(matcher))
                 yield from ("Waiting for a worker's open transaction" for _ in matcher.begin())
             recoveries = {}
@@ -87,8 +88,8 @@ class Verifier:
         report, shards = self.report, [replica.shard for replica in self._replicas]
         report.histories = yield from compare_history(self._log, shards)
         report.decisions, report.summaries = (self._matchers[topic].matched for topic in _OUTPUTS)
-        report.records = sum(sum(shard.state.events.values()) for shard in shards) - records_before
-        report.to_period = min(shard.timeline.period for shard in shards)
+        report.records = sum(shard.state.records for shard in shards) - records_before
+        report.to_period = min(_period_of(shard) for shard in shards)
 
     def _load(self) -> Generator[str | None, None, list[Loaded]]:
         """Every shard as it was at the start, if the topics still reach back there, or else at its
@@ -96,18 +97,18 @@ class Verifier:
         """
         numbers = range(len(self._stores))
         if self._reaches_the_start():
-            return [load_from_start(self._experiment, number) for number in numbers]
+            return [load_from_start(self._first, number) for number in numbers]
         starts = []
         yield "Reading the snapshots"
         for number in numbers:
-            starts.append((yield from load_from_kafka(self._log, self._experiment, number)))
+            starts.append((yield from load_from_kafka(self._log, self._first, number)))
         if any(start.trailer is None for start in starts):
             raise Unavailable(
-                f"The topics of {self._experiment.name} cannot be recomputed from period 1, and a "
+                f"The topics of {self._first.project.name} cannot be recomputed from period 1, and a "
                 f"shard has no "
                 "snapshot to start from. Start a worker, which writes one."
             )
-        self.report.from_period = min(start.shard.timeline.period for start in starts)
+        self.report.from_period = min(_period_of(start.shard) for start in starts)
         self.report.from_snapshot_s = min(start.header.time_s for start in starts)
         return starts
 
@@ -142,7 +143,7 @@ class Verifier:
                         matcher.finished.add(shard)
             for matcher in () if free else matchers:
                 if matcher.is_waiting and (matcher.owed_by.total() or not recoveries) and matcher.is_stuck():
-                    raise matcher.difference([replica.shard.timeline.period for replica in self._replicas])
+                    raise matcher.difference([_period_of(replica.shard) for replica in self._replicas])
         if self._unreproducible:
             raise Difference("The journal does not agree with the decisions that its inputs give.")
 
@@ -193,3 +194,7 @@ class Verifier:
             return stored
         self.report.redis[number] = "moving"
         return None
+
+
+def _period_of(shard: Shard) -> int:
+    return next((lifecycle.period for lifecycle in shard.timeline.live), 1)

@@ -7,11 +7,11 @@ import numpy as np
 from stream_rita.core.arrays import Columns, Floats, Ints
 from stream_rita.core.closing.ranking import responses_of
 from stream_rita.core.draws import CERTAIN
+from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import UNKNOWN_REASON, Block, DecisionBlock, TotalsBlock
 from stream_rita.core.formats.outputs import ppm_of
-from stream_rita.core.settings import Experiment
 from stream_rita.core.state.index import NO_ROW
-from stream_rita.core.state.population import Reason
+from stream_rita.core.state.members import Reason
 from stream_rita.core.state.serials import SerialIndex
 
 _CHUNK = 50_000
@@ -24,9 +24,9 @@ _DECISION = np.dtype([("period", "u4"), ("ppm", "u4"), ("arm", "u1"), ("reason",
 class RowBuilder:
     """Holds each individual's latest decision, until a response or a later decision completes its row."""
 
-    def __init__(self, experiment: Experiment, open_period: int, roster: Columns) -> None:
-        self._measure, self._arms = experiment.measure, np.array(experiment.arms, object)
-        self._open_period, self._roster, self._index = open_period, roster, SerialIndex(roster["serial"])
+    def __init__(self, lifecycle: Lifecycle, roster: Columns) -> None:
+        self._experiment, self._arms = lifecycle.experiment, np.array(lifecycle.arm_names, object)
+        self._open_period, self._roster, self._index = lifecycle.period, roster, SerialIndex(roster["serial"])
         self._held = np.zeros(len(roster["serial"]), _DECISION)
         self._enrolled = np.zeros(len(self._held), bool)
 
@@ -37,11 +37,16 @@ class RowBuilder:
 
     def rows(self, history: Iterable[Block]) -> Iterator[Columns]:
         """The history may go on past the open period, and past the individuals of the roster."""
-        for block in history:
+        for block in (block for block in history if block.experiment == self._experiment.name):
             if isinstance(block, DecisionBlock):
                 if block.period <= self._open_period:
                     yield from self._decided(block)
-            elif block.period < self._open_period and block.status != "ending":
+            elif (
+                isinstance(block, TotalsBlock)
+                and block.metric == self._experiment.metric
+                and block.period < self._open_period
+                and block.status != "ending"
+            ):
                 yield from self._closed(block)
         for start in range(0, len(self._held), _CHUNK):
             who = np.arange(start, min(start + _CHUNK, len(self._held)))
@@ -61,7 +66,7 @@ class RowBuilder:
         who, columns = self._known(block.columns)
         answered = (columns["count"] > 0) & (self._held["period"][who] != _NO_DECISION)
         who, totals, counts = who[answered], columns["total"][answered], columns["count"][answered]
-        responses = responses_of(totals, counts, self._measure)
+        responses = responses_of(totals, counts, self._experiment.measure)
         if block.status == "discarded":
             responses[:] = np.nan
         yield from self._unanswered(who, block.period)

@@ -6,18 +6,21 @@ from stream_rita.backends.control import ControlFollower
 from stream_rita.backends.kafka import KafkaLog, Sender
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.kafka.topics import Topics
+from stream_rita.backends.ports import Listing
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Command, Settings
 from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.formats.directory import Directory
 from stream_rita.core.formats.header import Header
-from stream_rita.core.settings import Experiment
+from stream_rita.core.formats.packing import pack
+from stream_rita.core.project import Project
 
 
-def refuse_fixed_changes(configured: Experiment, recorded: Experiment) -> None:
-    if changes := configured.fixed_changes(recorded):
+def refuse_fixed_changes(config: Config, recorded: Project) -> None:
+    if changes := config.settings.project.fixed_changes(recorded):
         raise RitaError(
             f"A fixed setting has changed: {changes}. Put it back, or give this experiment a new name."
         )
@@ -39,8 +42,8 @@ class Connection:
 
     @cached_property
     def stores(self) -> list[RedisStore]:
-        client, experiment = connect_redis(self.config), self.config.experiment
-        return [RedisStore(client, experiment.name, shard) for shard in range(experiment.shards)]
+        client = connect_redis(self.config)
+        return [RedisStore(client, self.config.name, shard) for shard in range(self.config.shards)]
 
     @cached_property
     def topics(self) -> Topics:
@@ -48,7 +51,7 @@ class Connection:
 
     @cached_property
     def _control(self) -> ControlFollower:
-        return ControlFollower(self.log, self.config.experiment, lambda: self.stores[0].inspect([])[0])
+        return ControlFollower(self.log, self.config.settings, lambda: self.stores[0].inspect([])[0])
 
     def prepare(self) -> Timeline:
         """Creates missing topics, mends their settings, and returns where the experiment stands."""
@@ -67,7 +70,7 @@ class Connection:
                 "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
             )
         timeline = self._control.catch_up()
-        refuse_fixed_changes(self.config.experiment, timeline.experiment)
+        refuse_fixed_changes(self.config, timeline.project)
         return timeline
 
     def recorded(self) -> Settings | None:
@@ -77,9 +80,18 @@ class Connection:
     def command(self, command: Command) -> None:
         self.sender.command(command.encode())
 
+    def direct_lookups(self) -> None:
+        """Gives every shard's lookups the project as it stands at the end of `.control`."""
+        timeline = self._control.catch_up()
+        place = self._control.topic_id, self._control.offset
+        if timeline.recorded and (behind := [store for store in self.stores if store.directed_to() != place]):
+            listing = Listing(*place, pack(Directory.of(timeline)))
+            for store in behind:
+                store.direct(listing)
+
     def headers(self) -> list[Header | None]:
         """Each shard's last checkpoint."""
         headers = [store.inspect([])[0] for store in self.stores]
         for header in filter(None, headers):
-            refuse_fixed_changes(self.config.experiment, header.state.timeline.experiment)
+            refuse_fixed_changes(self.config, header.state.timeline.project)
         return headers

@@ -7,10 +7,10 @@ from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.timeline import Timeline, timeline_of
 from stream_rita.core.formats.header import Header
 from stream_rita.core.records import Record
-from stream_rita.core.settings import Experiment
 
 
 def read_commands(log: Log, start: int, end: int) -> Iterator[Record]:
@@ -20,31 +20,32 @@ def read_commands(log: Log, start: int, end: int) -> Iterator[Record]:
 class ControlFollower:
     """Holds a timeline, and how far into `.control` it reaches. It starts from shard 0's latest snapshot."""
 
-    def __init__(self, log: Log, configured: Experiment, checkpoint: Callable[[], Header | None]) -> None:
+    def __init__(self, log: Log, configured: Settings, checkpoint: Callable[[], Header | None]) -> None:
         """`checkpoint` gives shard 0's header from Redis, which is needed only if its snapshot is lost."""
         self._log, self._configured, self._checkpoint = log, configured, checkpoint
-        self._timeline, self._offset = Timeline(configured), 0
+        self._timeline, self.offset = Timeline.at_start(configured), 0
+        self.topic_id = ""
 
     def catch_up(self) -> Timeline:
         end = self._log.ends("control", [0])[0]
-        if end != self._offset:
+        if end != self.offset:
             start = self._log.starts("control", [0])[0]
-            if self._timeline.recorded is None or not start <= self._offset <= end:
+            if self._timeline.recorded is None or not start <= self.offset <= end:
                 self._start_over(start, end)
-            for record in read_commands(self._log, self._offset, end):
+            for record in read_commands(self._log, self.offset, end):
                 self._timeline.accept(record)
-                self._offset = record.offset + 1
-            self._offset = max(self._offset, end)
+                self.offset = record.offset + 1
+            self.offset = max(self.offset, end)
         return copy(self._timeline)
 
     def _start_over(self, start: int, end: int) -> None:
         trailer = latest_trailer(self._log, 0)
         header = trailer.header if trailer else self._checkpoint() if start else None
-        control_id = self._log.describe()["control"].id
+        self.topic_id = control_id = self._log.describe()["control"].id
         if header and header.position.topic_ids["control"] == control_id and header.position.control >= start:
-            self._timeline, self._offset = header.state.timeline, header.position.control
+            self._timeline, self.offset = header.state.timeline, header.position.control
         elif start == 0:
-            self._timeline, self._offset = (
+            self._timeline, self.offset = (
                 timeline_of(list(read_commands(self._log, 0, end)), self._configured),
                 end,
             )

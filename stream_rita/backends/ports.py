@@ -85,6 +85,14 @@ class Stored(NamedTuple):
     header: bytes
 
 
+class Listing(NamedTuple):
+    """A packed `Directory`, with the place in `.control` that it is of."""
+
+    control_id: str
+    offset: int
+    directory: bytes
+
+
 class Superseded(Unavailable):
     """A later owner of the shard has written to the store."""
 
@@ -116,6 +124,9 @@ class Store(Protocol):
         self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes
     ) -> None:
         """Applies changes to checkpoint `base`, or replaces everything if it is None. All or nothing."""
+
+    def direct(self, listing: Listing) -> None:
+        """Gives lookups this directory, unless they have a later one. Anyone may."""
 
     def is_ready(self, stamp: Stamp, keys: int) -> bool:
         """Whether lookups are being served from this checkpoint, and all its keys are there."""

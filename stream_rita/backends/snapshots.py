@@ -11,7 +11,7 @@ from stream_rita.core.formats.journal import Snapshotted
 from stream_rita.core.formats.packing import pack
 from stream_rita.core.formats.snapshot import Piece, Trailer
 from stream_rita.core.records import Topic
-from stream_rita.core.state.population import Population
+from stream_rita.core.shard import Shard
 
 _COMPARED: tuple[Topic, ...] = ("decisions", "periods")
 
@@ -25,22 +25,24 @@ def latest_trailer(log: Log, shard: int) -> Trailer | None:
     return trailer
 
 
-def read_snapshot(log: Log, shard: int, trailer: Trailer) -> Generator[None, None, Population]:
-    """Yields as it goes. Raises Unavailable if a newer snapshot replaces this one meanwhile."""
-    population, pieces = Population(trailer.header.state.timeline.experiment), list[Piece]()
-    population.reserve(trailer.header.keys)
-    for record in _records(log, shard, trailer.start):
+def read_snapshot(log: Log, shard: Shard, trailer: Trailer) -> Iterator[None]:
+    """Fills a shard that has the trailer's state.
+
+    Raises Unavailable if a newer snapshot replaces this one.
+    """
+    pieces = list[Piece]()
+    shard.reserve(trailer.header.keys)
+    for record in _records(log, shard.number, trailer.start):
         if isinstance(record, Trailer):
             break
         if record:
             pieces.append(record)
             if record.last:
-                snapshot.add_chunk(population, snapshot.join_pieces(pieces))
+                snapshot.add_chunk(shard, snapshot.join_pieces(pieces))
                 pieces = []
         yield
-    if len(population) + len(population.tombstones) != trailer.header.keys:
-        raise _incomplete(shard)
-    return population
+    if shard.keys != trailer.header.keys:
+        raise _incomplete(shard.number)
 
 
 def _records(log: Log, shard: int, start: int) -> Iterator[Piece | Trailer | None]:
@@ -57,7 +59,7 @@ def _incomplete(shard: int) -> RitaError:
 
 
 def write_snapshot(
-    log: Log, writer: Writer, shard: int, header: Header, population: Population, read_to_s: float
+    log: Log, writer: Writer, shard: Shard, header: Header, read_to_s: float
 ) -> Generator[None, None, tuple[Trailer, int]]:
     """Writes one transaction, and returns its trailer and the journal's next offset.
 
@@ -65,13 +67,13 @@ def write_snapshot(
     """
     topics = log.describe()
     published = {str(topic): log.ends(topic, range(topics[topic].partitions)) for topic in _COMPARED}
-    trailer = Trailer(header, log.ends("snapshots", [shard])[shard], 0, read_to_s, published)
-    for chunk in snapshot.chunks_of(population):
+    trailer = Trailer(header, log.ends("snapshots", [shard.number])[shard.number], 0, read_to_s, published)
+    for chunk in snapshot.chunks_of(shard):
         pieces = snapshot.packed_pieces(chunk)
         writer.append("snapshots", pieces)
         trailer.size_bytes += sum(map(len, pieces))
         yield
-    writer.append("snapshots", [pack(trailer)])
+    writer.append("snapshots", [snapshot.pack_trailer(trailer)])
     if log.describe().get("snapshots") != topics["snapshots"]:  # Its offsets are those of the old topic.
         raise Unavailable("The snapshots topic was deleted while a snapshot was written.")
     return trailer, writer.commit([pack(Snapshotted())])

@@ -1,13 +1,14 @@
 """Lets a command wait for what the workers publish."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.core.closing.summary import Summary, decode_summary
 from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.records import Topic
 
 NO_WORKER_S = 15.0  # Longer than a worker takes to start, or to rejoin after a failure.
@@ -16,7 +17,7 @@ CHECKPOINT_PATIENCE_S = 10.0
 
 class NoWorker(RitaError):
     def __init__(self) -> None:
-        super().__init__("No worker is running this experiment. Start `stream-rita worker`.")
+        super().__init__("No worker is running this project. Start `stream-rita worker`.")
 
 
 def wait_for_worker(connection: Connection) -> None:
@@ -53,25 +54,34 @@ class Tail:
 
 
 class Summaries(Tail):
-    """Holds the summaries that are published after it was made, by period."""
+    """Holds the summaries that are published after it was made, by experiment and period."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, "periods")
-        self.seen: dict[int, Summary] = {}
+        self.seen: dict[tuple[str, int], Summary] = {}
 
-    def wait_for(self, period: int, on_summary: Callable[[Summary], object] = lambda _: None) -> Summary:
-        for values in self.until(lambda: period in self.seen):
+    def wait_for(
+        self, experiment: str, period: int, on_summary: Callable[[Summary], object] = lambda _: None
+    ) -> Summary:
+        for values in self.until(lambda: (experiment, period) in self.seen):
             for summary in map(decode_summary, values):
-                self.seen[summary.period] = summary
+                self.seen[summary.settings.name, summary.period] = summary
                 on_summary(summary)
-        return self.seen[period]
+        return self.seen[experiment, period]
 
 
-def wait_for_checkpoints(connection: Connection, period: int) -> None:
-    """Waits briefly for checkpoints of this period's close, so that the next `show` or `status` sees it."""
+def wait_for_checkpoints(connection: Connection, periods: Mapping[str, int]) -> None:
+    """Waits briefly for checkpoints of these experiments' closes, so that the next `show` or `status` sees
+    it.
+    """
     deadline = time.monotonic() + CHECKPOINT_PATIENCE_S
     with suppress(Unavailable):
         while time.monotonic() < deadline:
-            if all(header and header.state.timeline.period > period for header in connection.headers()):
+            if all(header and _has_closed(header.state.timeline, periods) for header in connection.headers()):
                 return
             time.sleep(WAIT_S)
+
+
+def _has_closed(timeline: Timeline, periods: Mapping[str, int]) -> bool:
+    known = timeline.lifecycles
+    return all(name in known and known[name].period > period for name, period in periods.items())

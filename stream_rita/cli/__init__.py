@@ -48,6 +48,8 @@ for command in (
     verify.verify,
     controls.pause,
     controls.resume,
+    controls.off,
+    controls.on,
     controls.override,
     controls.forget,
     controls.end,

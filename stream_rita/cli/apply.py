@@ -45,7 +45,7 @@ def _describe(applied: "Applied") -> str:
 
     rows = {
         printable(change.setting): f"{shown(change.old)} -> {shown(change.new)}"
-        + f"  (once period {applied.period} closes)" * (change.setting in applied.from_next_boundary)
+        + "  (from the next boundary)" * (change.setting in applied.from_next_boundary)
         for change in applied.changes
     }
     return f"{aligned(rows)}\n{'Recorded.' if applied.recorded else 'Nothing was changed.'}"

@@ -5,6 +5,7 @@ import typer
 from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
+    ExperimentOption,
     JsonOption,
     connect,
     describe_period,
@@ -15,6 +16,8 @@ from stream_rita.cli.common import (
 
 def close(
     config: ConfigOption = DEFAULT_CONFIG,
+    experiment: ExperimentOption = None,
+    every: Annotated[bool, typer.Option("--all", help="Close the period of every experiment.")] = False,
     discard: Annotated[bool, typer.Option("--discard", help="Learn nothing from this period.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait for the summary, if a worker is running.")] = True,
     without_relay: Annotated[
@@ -23,7 +26,11 @@ def close(
     as_json: JsonOption = False,
 ) -> None:
     """Close the open period, once the relay has passed what the app's topic holds now."""
-    from stream_rita.admin.close import close_period
+    from stream_rita.admin.close import close_periods
+    from stream_rita.core.events.commands import ALL
+
+    if every and experiment:
+        raise typer.BadParameter("give either --experiment or --all")
 
     with progress_bars() as bars:
         bars.add_task("Closing", total=None)
@@ -32,10 +39,15 @@ def close(
             remedy = "If none runs, start `stream-rita relay`, or press Ctrl-C and pass --without-relay."
             bars.console.print(waiting_for, remedy, markup=False, highlight=False, soft_wrap=True)
 
-        period, summary = close_period(connect(config), discard, wait, without_relay, say)
+        closed = close_periods(
+            connect(config), ALL if every else experiment, discard, wait, without_relay, say
+        )
     if as_json:
-        print_json({"period": period, "summary": summary})
-    elif summary:
-        typer.echo(f"Closed period {period}: {describe_period(summary)}")
-    else:
-        typer.echo(f"Sent the boundary of period {period}." + " It closes once a worker reads it." * wait)
+        print_json(closed if every else closed[0])
+        return
+    for each in closed:
+        which = f"period {each.period}" + f" of {each.experiment}" * bool(every or experiment)
+        if each.summary:
+            typer.echo(f"Closed {which}: {describe_period(each.summary)}")
+        else:
+            typer.echo(f"Sent the boundary of {which}." + " It closes once a worker reads it." * wait)

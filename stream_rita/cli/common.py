@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from stream_rita.core.closing.summary import Summary
 
 DEFAULT_CONFIG = Path("rita.toml")
-ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The experiment's TOML file.")]
+ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The project's TOML file.")]
+ExperimentOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The experiment; by default the one with the project's name."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 HostOption = Annotated[str, typer.Option(help="The address to listen on.")]
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")]

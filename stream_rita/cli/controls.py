@@ -7,6 +7,7 @@ import typer
 from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
+    ExperimentOption,
     JsonOption,
     checked_individual,
     connect,
@@ -24,18 +25,53 @@ _CANNOT_TELL = " Redis cannot say just now whether they are enrolled or were for
 Individual = Annotated[str, typer.Argument(callback=checked_individual)]
 
 
-def pause(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
+def pause(
+    config: ConfigOption = DEFAULT_CONFIG, experiment: ExperimentOption = None, as_json: JsonOption = False
+) -> None:
     """Stop learning. Everyone keeps their arm, and responses are still published."""
     from stream_rita.core.events.commands import Pause
 
-    _send(connect(config), Pause(), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
+    _send(
+        connect(config),
+        Pause(experiment),
+        as_json,
+        "Paused: closes learn nothing until `stream-rita resume`.",
+    )
 
 
-def resume(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
+def resume(
+    config: ConfigOption = DEFAULT_CONFIG, experiment: ExperimentOption = None, as_json: JsonOption = False
+) -> None:
     """Learn again from the next close."""
     from stream_rita.core.events.commands import Resume
 
-    _send(connect(config), Resume(), as_json, "Resumed.")
+    _send(connect(config), Resume(experiment), as_json, "Resumed.")
+
+
+def off(
+    config: ConfigOption = DEFAULT_CONFIG,
+    experiment: ExperimentOption = None,
+    why: Annotated[str | None, typer.Option(help="Kept with the experiment's history.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give everyone the default arm at once, whether or not a worker is running."""
+    from stream_rita.core.events.commands import Off
+
+    _send(
+        connect(config),
+        Off(experiment, why),
+        as_json,
+        "Off: everyone gets the default arm until `stream-rita on`.",
+    )
+
+
+def on(
+    config: ConfigOption = DEFAULT_CONFIG, experiment: ExperimentOption = None, as_json: JsonOption = False
+) -> None:
+    """Give everyone their own arm back, after `off`."""
+    from stream_rita.core.events.commands import On
+
+    _send(connect(config), On(experiment), as_json, "On: everyone has their own arm back.")
 
 
 def override(
@@ -43,6 +79,7 @@ def override(
     arm: Annotated[str | None, typer.Argument()] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Hand them back to the experiment.")] = False,
     config: ConfigOption = DEFAULT_CONFIG,
+    experiment: ExperimentOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Keep one individual on an arm, whatever else holds."""
@@ -63,7 +100,7 @@ def override(
     else:
         notes = {"enrolled": "", "unknown": " They were not enrolled, and now are.", None: _CANNOT_TELL}
         done = f"{who} stays on {printable(arm)}.{notes[status]}"
-    _send(connection, Override(individual, arm), as_json, done, individual_was=status)
+    _send(connection, Override(individual, arm, experiment), as_json, done, individual_was=status)
 
 
 def forget(
@@ -97,6 +134,7 @@ def forget(
 def end(
     arm: Annotated[str, typer.Option(help='An arm for everyone, or "best" for each their own best so far.')],
     config: ConfigOption = DEFAULT_CONFIG,
+    experiment: ExperimentOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """End the experiment for good, and give everyone their final arm."""
@@ -104,7 +142,7 @@ def end(
 
     _send(
         connect(config),
-        End(arm),
+        End(arm, experiment),
         as_json,
         "Ended. Keep a worker running, so that newcomers get the final arm.",
     )
@@ -123,18 +161,29 @@ def _status_of(connection: "Connection", individual: str) -> "Status | None":
 def _send(connection: "Connection", command: "Command", as_json: bool, done: str, **facts: object) -> None:
     import msgspec
 
-    from stream_rita.core.events.commands import Pause, Resume
+    from stream_rita.core.events.commands import Off, On, Pause, Resume
     from stream_rita.core.events.fields import Problem
     from stream_rita.core.records import Record
 
     timeline = connection.timeline()
-    if timeline.ended is not None and isinstance(command, Pause | Resume):
+    name = getattr(command, "experiment", None)
+    lifecycle = timeline.lifecycles.get(name or timeline.project.name)
+    if lifecycle and lifecycle.ended is not None and isinstance(command, Pause | Resume):
         raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
     # Whatever the worker would reject is refused here, where somebody is looking.
     if isinstance(problem := timeline.accept(Record(0, 0, 0, command.encode())), Problem):
         raise RitaError(f"Nothing was sent: {problem.detail}.")
     connection.command(command)
+    if isinstance(command, Off | On):
+        try:
+            connection.direct_lookups()
+        except Unavailable as error:
+            raise RitaError(
+                f"The command is recorded, but lookups have not heard of it. {error} A running worker "
+                f"tells them "
+                "once Redis is back; without one, run this again."
+            ) from None
     if as_json:
-        print_json({"sent": msgspec.Raw(command.encode()), "period": timeline.period, **facts})
+        print_json({"sent": msgspec.Raw(command.encode()), "period": lifecycle and lifecycle.period, **facts})
     else:
         typer.echo(done)

@@ -78,7 +78,7 @@ def _worker_running(config: "Config") -> Iterator[int]:
     from stream_rita.worker.metrics import WorkerCollector
     from stream_rita.worker.service import Worker
 
-    set_up_logs(config.experiment.name)
+    set_up_logs(config.name)
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
     service = Worker(config)
     with ThreadPoolExecutor(1) as pool:

@@ -21,7 +21,7 @@ def destroy(
     from stream_rita.core.settings import MOST_SHARDS
 
     connection = connect(config)
-    name = connection.config.experiment.name
+    name = connection.config.name
     if confirm is None:
         confirm = typer.prompt(f"This deletes all of {name}. Type its name to go on", err=True)
     if confirm != name:

@@ -50,7 +50,7 @@ def relay(
             typer.echo(_describe(rows, source_of(loaded)))
         return
     service = Relay(loaded, skip_lost)
-    run_process(service, RelayMetrics(service), loaded.experiment.name, host, port)
+    run_process(service, RelayMetrics(service), loaded.name, host, port)
 
 
 def _describe(rows: list[dict[str, Any]], source: "Source") -> str:

@@ -14,7 +14,7 @@ def serve(
     from stream_rita.serve.service import serve_lookups
 
     loaded, stopping = load_config(config), threading.Event()
-    set_up_logs(loaded.experiment.name)
+    set_up_logs(loaded.name)
     stop_on_signals(stopping)
     gc.freeze()  # Scanning every imported object for garbage would stall requests for tens of milliseconds.
     serve_lookups(loaded, host, port, stopping)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 _NOT_ENROLLED = {
     "forgotten": "they were forgotten. Their outcomes are dropped until an `enroll` event brings them back.",
+    "enrolled": (
+        "they are known, but have not been exposed to it, or are not eligible or outside its traffic."
+    ),
     "unknown": "they have sent nothing, or came in the last few seconds. Check the id's spelling.",
 }
 _WHY = {
@@ -32,6 +35,7 @@ _WHY = {
     "discarded": "Their last period was discarded, so their arm stands.",
     "override": "An operator put them on it. `stream-rita override INDIVIDUAL --clear` hands them back.",
     "released": "Their override was cleared. Its arm stands until they are next ranked.",
+    "redrawn": "Their arm was removed, so another was drawn, with equal probabilities.",
     "ended": "The experiment has ended, and this is their final arm.",
 }
 
@@ -39,22 +43,30 @@ _WHY = {
 def show(
     individual: Annotated[str, typer.Argument(callback=checked_individual)],
     config: ConfigOption = DEFAULT_CONFIG,
+    experiment: Annotated[str | None, typer.Option(metavar="NAME", help="Only this experiment.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show an individual's state, and why they are on their arm."""
+    """Show an individual's state in each experiment, and why they are on their arm."""
     import msgspec
 
     from stream_rita.admin.individuals import look_for
-    from stream_rita.core.state.profile import profile_of
+    from stream_rita.core.state.profile import profiles_of
 
     known = look_for(connect(config), individual)
-    if known.record is None:
-        raise RitaError(f"{printable(individual)} is not enrolled: {_NOT_ENROLLED[known.status]}")
-    profile = profile_of(known.header.state, individual, known.record)
+    timeline = known.header.state.timeline
+    named = timeline.of(experiment).name if experiment else None
+    profiles = profiles_of(known.header.state, individual, known.record) if known.record else {}
+    if not profiles or (named and named not in profiles):
+        where = f" in {named}" if named else ""
+        raise RitaError(f"{printable(individual)} is not enrolled{where}: {_NOT_ENROLLED[known.status]}")
+    shown = [profiles[named]] if named else list(profiles.values())
     if as_json:
-        print_json(msgspec.structs.asdict(profile) | {"why": _why(profile)})
+        plain = {each.experiment: msgspec.structs.asdict(each) | {"why": _why(each)} for each in shown}
+        # Without --experiment, the top level is that of the experiment with the project's name.
+        top = plain.get(named or timeline.project.name, {"individual": individual})
+        print_json(top if named else top | {"experiments": plain})
     else:
-        typer.echo(_describe(profile))
+        typer.echo("\n\n".join(_describe(each, several=len(timeline.live) > 1) for each in shown))
 
 
 def _why(profile: "Profile") -> str:
@@ -62,16 +74,19 @@ def _why(profile: "Profile") -> str:
     if profile.rank is not None:
         arm = printable(profile.previous_arm)
         result = f"a response of {profile.response:g} on {arm} ranked {profile.rank:.3g} (1 is best)"
-    return _WHY[profile.reason].format(probability=profile.probability, result=result)
+    why = _WHY[profile.reason].format(probability=profile.probability, result=result)
+    why += " They have not entered the experiment, and are in none of its figures." * (not profile.entered)
+    return why + " The experiment is switched off, so for now they get its default arm." * profile.off
 
 
-def _describe(profile: "Profile") -> str:
+def _describe(profile: "Profile", several: bool) -> str:
     def by_arm(figures: dict[str, float]) -> str:
         return ", ".join(f"{printable(arm)} {figure:g}" for arm, figure in figures.items())
 
     now, life = profile.open_period, profile.lifetime
     rows = {
         "Individual": printable(profile.individual),
+        **({"Experiment": profile.experiment} if several else {}),
         "Arm": f"{printable(profile.arm)}, from period {profile.period}" + ", a switch" * profile.switched,
         "Why": _why(profile),
         "Probabilities": by_arm(profile.probabilities),
@@ -80,6 +95,8 @@ def _describe(profile: "Profile") -> str:
         "Closed periods": f"{life.outcomes:,} outcomes, total {life.total:g}; {life.uncredited:,} uncredited",
         "Enrolled": f"in period {profile.first_period}",
     }
+    for metric, totals in profile.guardrails.items():
+        rows[f"Guardrail {metric}"] = f"{totals.outcomes:,} in closed periods, total {totals.total:g}"
     if profile.level is not None:
         rows["Level"] = f"{profile.level:g}"
     if profile.attributes:

@@ -121,7 +121,7 @@ def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, 
     if config is not None:
         from stream_rita.config import load_config
 
-        settings = dict(load_config(config).experiment)
+        settings = dict(load_config(config).settings.project.only_experiment()) | {"guardrails": ()}
     try:
         return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
     except ValidationError as error:

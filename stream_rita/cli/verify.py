@@ -32,9 +32,8 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
 
     connection = connect(config)
     log, timeline = connection.log, connection.timeline()
-    experiment = timeline.first_settings or timeline.experiment
-    set_up_logs(experiment.name)
-    verifier = Verifier(log, connection.stores, experiment)
+    set_up_logs(connection.config.name)
+    verifier = Verifier(log, connection.stores, timeline.first_settings)
     total = sum(log.ends("outcomes", range(log.describe()["outcomes"].partitions)).values())
     try:
         with progress_bars() as bars:

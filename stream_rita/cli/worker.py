@@ -20,4 +20,4 @@ def worker(
     from stream_rita.worker.service import Worker
 
     service = Worker(load_config(config), skip_lost)
-    run_process(service, WorkerCollector(service), service.config.experiment.name, host, port)
+    run_process(service, WorkerCollector(service), service.config.name, host, port)

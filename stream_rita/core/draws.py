@@ -1,19 +1,34 @@
 """Randomness as a pure function of salt, individual and period. All of it is stored format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from stream_rita.core.arrays import Array, Floats, Ints, Mask
 
-CERTAIN = 1_000_000  # Chances are whole millionths, so a published probability is exact.
-_HOLDOUT_DRAW = 1 << 40  # No period gets this far, so the holdout's draw is independent of all others.
+CERTAIN = 1_000_000  # Probabilities are whole parts per million (ppm), so a published one is exact.
+# The numbers of the draws that are not a period's. No period gets this far, so all are independent.
+FIRST_DRAW = 0
+_HOLDOUT_DRAW = 1 << 40
+SAMPLE_DRAW = 1 << 41  # Plus the period.
+BUCKET_DRAW = 1 << 42
+REMOVAL_DRAW = 1 << 43  # Plus the number of arms removed so far.
+
+
+def key_of(salt: str) -> int:
+    return xxh3_64_intdigest(salt.encode())
 
 
 def seeds_of(salt: str, individuals: Sequence[str]) -> Array:
-    key = xxh3_64_intdigest(salt.encode())
-    return np.array([xxh3_64_intdigest(name.encode(), key) for name in individuals], np.uint64)
+    return keyed_seeds(repeat(key_of(salt)), individuals)
+
+
+def keyed_seeds(keys: Iterable[int], individuals: Sequence[str]) -> Array:
+    return np.fromiter(
+        map(xxh3_64_intdigest, map(str.encode, individuals), keys), np.uint64, len(individuals)
+    )
 
 
 def tombstone_of(salt: str, individual: str) -> bytes:
@@ -49,10 +64,14 @@ def certain_ppm(chosen: Ints, arms: int) -> Ints:
     return (np.eye(arms, dtype=np.uint32) * CERTAIN).take(chosen, axis=0)
 
 
-def draw_arms(seeds: Array, period: int, ppm: Ints) -> Ints:
-    """The arm drawn for `period`. Period 0 draws the first arm."""
-    ticket = (mix(seeds, period) % CERTAIN).astype(np.int64)
-    arms = np.zeros(len(seeds), np.uint8)
+def tickets(seeds: Array, draw: int, count: int = CERTAIN) -> Ints:
+    """A whole number below `count` for each seed."""
+    return (mix(seeds, draw) % np.uint64(count)).astype(np.int64)
+
+
+def draw_arms(seeds: Array, draw: int, ppm: Ints) -> Ints:
+    """A position in each row of `ppm`. The number of a period's draw is that period."""
+    ticket, arms = tickets(seeds, draw), np.zeros(len(seeds), np.uint8)
     for arm in range(ppm.shape[1] - 1):
         ticket -= ppm[:, arm]
         arms += ticket >= 0
@@ -60,10 +79,9 @@ def draw_arms(seeds: Array, period: int, ppm: Ints) -> Ints:
 
 
 def first_arms(seeds: Array, arms: int) -> Ints:
-    return draw_arms(seeds, 0, even_ppm(len(seeds), arms))
+    return draw_arms(seeds, FIRST_DRAW, even_ppm(len(seeds), arms))
 
 
-def held_out(seeds: Array, holdout: float) -> Mask:
-    if not holdout:
-        return np.zeros(len(seeds), bool)
-    return mix(seeds, _HOLDOUT_DRAW) % CERTAIN < round(holdout * CERTAIN)
+def held_out(seeds: Array, holdout: float | Floats) -> Mask:
+    held: Mask = tickets(seeds, _HOLDOUT_DRAW) < np.rint(holdout * CERTAIN)
+    return held

@@ -1,4 +1,4 @@
-"""The settings of one experiment."""
+"""The settings of a metric, of an experiment and of a schedule."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -12,13 +12,22 @@ from stream_rita.core.policies import load_policy
 # Far above any real score, and low enough that no sum or square of values overflows.
 VALUE_LIMIT = 1e100
 MOST_SHARDS = 64
+MOST_GUARDRAILS = 20
+BUCKETS = 10_000  # `traffic` is a whole number of these.
 BEST = "best"
-FIXED = ("name", "arms", "measure", "salt", "policy", "goal", "holdout", "shards")
+VALUE = "value"  # The one metric of the short form.
 
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
+Identifier = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Arm = Annotated[str, StringConstraints(min_length=1, max_length=100)]
-
-
 Retention = Annotated[float, Field(gt=0, le=100_000)] | Literal["unlimited"]  # In days.
+
+
+def as_text(value: object) -> str:
+    """An attribute's value as `eligible` compares it, so that 4, 4.0 and "4" are the same."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 class Table(BaseModel):
@@ -43,34 +52,58 @@ class Schedule(Table):
         return cron
 
 
-class Experiment(BaseModel):
-    """The `[experiment]` table. The settings in `FIXED` hold for the experiment's life."""
+class Metric(Table):
+    """What a value means. `measure` and `goal` are fixed for the metric's life."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")
-    arms: tuple[Arm, ...]
     measure: Literal["level", "mean", "sum"]
-    salt: str = Field(default="", max_length=1000)
-    policy: str = "rita"
     goal: Literal["maximize", "minimize"] = "maximize"
+    range: tuple[float, float] | None = None
+
+    @field_validator("range")
+    @classmethod
+    def _range_is_ordered(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends is None:
+            return None
+        low, high = max(ends[0], -VALUE_LIMIT), min(ends[1], VALUE_LIMIT)
+        if not low < high:
+            raise ValueError("give the lowest value, then the highest, such as [0, 1]")
+        return low, high
+
+    @property
+    def sign(self) -> int:
+        """Multiplies a response into a score, where more is always better."""
+        return 1 if self.goal == "maximize" else -1
+
+
+class Design(Table):
+    """An `[experiments.NAME]` table: the settings that are an experiment's own."""
+
+    arms: tuple[Arm, ...]
+    default: Arm | None = None
+    metric: str | None = None
+    guardrails: tuple[str, ...] = Field(default=(), max_length=MOST_GUARDRAILS)
+    salt: str | None = Field(default=None, max_length=1000)
+    policy: str = "rita"
     holdout: float = Field(default=0.0, ge=0, lt=1)
-    shards: int = Field(default=1, ge=1, le=MOST_SHARDS)
     bounds: tuple[float, float] = (0.05, 0.95)
     caliper: float | None = Field(default=None, ge=0, le=1)
     min_ranked: int = Field(default=2, ge=1, le=10**9)
-    range: tuple[float, float] | None = None
+    enroll: Literal["exposure", "outcome"] = "exposure"
+    eligible: dict[str, tuple[str, ...]] = Field(default={})  # The values that each attribute may have.
+    traffic: float = Field(default=1.0, ge=0, le=1)
+    layer: Identifier | None = None
+    schedule: Schedule | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _salt_defaults_to_name(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for key in ("holdout", "shards", "caliper", "min_ranked"):
+    def _numbers_are_not_truth_values(cls, given: Any) -> Any:
+        for key in (
+            ("holdout", "shards", "caliper", "min_ranked", "traffic") if isinstance(given, dict) else ()
+        ):
             # pydantic would read `caliper = false` as 0, which is a caliper that is on.
             if isinstance(given.get(key), bool):
                 raise ValueError(f"{key} is a number, not true or false; leave it out for the default")
-        return {"salt": str(given.get("name")), **given}
+        return given
 
     @field_validator("arms")
     @classmethod
@@ -88,34 +121,54 @@ class Experiment(BaseModel):
             raise ValueError("give two probabilities, the lower first, such as [0.05, 0.95]")
         return bounds
 
-    @field_validator("range")
+    @field_validator("eligible", mode="before")
     @classmethod
-    def _range_is_ordered(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
-        if ends is None:
-            return None
-        low, high = max(ends[0], -VALUE_LIMIT), min(ends[1], VALUE_LIMIT)
-        if not low < high:
-            raise ValueError("give the lowest value, then the highest, such as [0, 1]")
-        return low, high
+    def _values_as_text(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        listed = {key: each if isinstance(each, list | tuple) else [each] for key, each in given.items()}
+        for key, values in listed.items():
+            if not values or not all(isinstance(value, str | int | float) for value in values):
+                raise ValueError(f"give {key} text, a number, true or false, or a list of those")
+        return {key: list(map(as_text, values)) for key, values in listed.items()}
+
+    @field_validator("traffic")
+    @classmethod
+    def _traffic_is_whole_buckets(cls, traffic: float) -> float:
+        if abs(traffic * BUCKETS - round(traffic * BUCKETS)) > 1e-6:
+            raise ValueError(f"give a multiple of {1 / BUCKETS}, such as 0.1 or 0.3333")
+        return traffic
 
     @model_validator(mode="after")
-    def _policy_accepts(self) -> Self:
+    def _fits_together(self) -> Self:
+        if self.default_arm not in self.arms:
+            raise ValueError(f"default is {self.default!r}; choose one of {list(self.arms)}")
+        if len({self.metric, *self.guardrails}) <= len(self.guardrails):
+            raise ValueError("name each guardrail once, and not the metric that the policy learns from")
         load_policy(self)
         return self
 
     @property
-    def sign(self) -> int:
-        """Multiplies a response into a score, where more is always better."""
-        return 1 if self.goal == "maximize" else -1
+    def default_arm(self) -> str:
+        return self.default or self.arms[0]
 
-    def fixed_changes(self, recorded: "Experiment") -> str:
-        """Describes the fixed settings that differ from those recorded; empty if none does."""
-        ours, theirs = self.model_dump(mode="json"), recorded.model_dump(mode="json")
-        return "; ".join(
-            f"{key} is {ours[key]!r} but the experiment began with {theirs[key]!r}"
-            for key in FIXED
-            if ours[key] != theirs[key]
-        )
+
+class Experiment(Design, Metric):
+    """An experiment's design together with its name, its metric's settings and its project's shards.
+
+    It is also the `[experiment]` table of the short form, and its defaults are that form's.
+    """
+
+    name: Identifier
+    shards: int = Field(default=1, ge=1, le=MOST_SHARDS)
+    metric: str = VALUE
+    salt: str = Field(default="", max_length=1000)
+    enroll: Literal["exposure", "outcome"] = "outcome"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _salt_defaults_to_name(cls, given: Any) -> Any:
+        return {"salt": str(given.get("name")), **given} if isinstance(given, dict) else given
 
 
 def to_plain(settings: BaseModel) -> dict[str, Any]:

@@ -1,189 +1,219 @@
 """One shard's state, as a pure function of the records that it is given."""
 
 from collections import Counter
-from typing import Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from stream_rita.core import draws
-from stream_rita.core.arrays import Ints
+from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.events.admission import Owns, admit
-from stream_rita.core.events.commands import End, Forget, Override
-from stream_rita.core.events.crediting import (
-    add_to_lifetime,
-    credit,
-    drop_responses,
-    empty_open_period,
-    open_totals,
+from stream_rita.core.events.admission import Admission, Owns, admit
+from stream_rita.core.events.commands import End, Forget, Override, Settings
+from stream_rita.core.events.decoding import (
+    ABSENT,
+    NO_ARM,
+    REPEAT,
+    VALID,
+    Events,
+    decode_events,
+    vocabulary_of,
 )
-from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.fields import Problem
 from stream_rita.core.events.repeats import find_repeats
-from stream_rita.core.events.timeline import Close
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.experiment import controls
+from stream_rita.core.experiment.intake import take_events
+from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Rejections
-from stream_rita.core.policies import load_policy
+from stream_rita.core.project import Project
 from stream_rita.core.records import Record, Records, Topic
-from stream_rita.core.settings import BEST, Experiment
-from stream_rita.core.state.assignment import ShardState, assign, count_on_arms, give_serials, opening
+from stream_rita.core.state.counts import RECORDS, ExperimentState, ShardState, plus
 from stream_rita.core.state.index import NO_ROW
-from stream_rita.core.state.population import Population, Reason
+from stream_rita.core.state.members import NO_SLOT
+from stream_rita.core.state.population import Population
+from stream_rita.core.state.serials import serials_from
 
 _CHUNK = 8_192  # Records decoded at a time, so that their objects stay in cache.
+_FORGOTTEN = Problem("forgotten", "this individual was forgotten; enrol them again first")
 
 Output = Decisions | Rejections | History
 
 
-class Shard:
-    """Holds one shard's `population` (a row for each individual) and `state` (everything else).
+class Commanded(NamedTuple):
+    outputs: list[Output]
+    closings: list[Closing]  # They must all be decided before anything else is applied.
 
-    Its methods apply input records to them, and return what there is to publish.
+
+class Shard:
+    """Holds one shard's `population`, a part for each of its `experiments`, and its `state`.
+
+    Its methods apply input records to them, and return what there is to publish. It starts without
+    individuals, which a checkpoint or a snapshot can then fill in.
     """
 
-    def __init__(self, number: int, state: ShardState, population: Population, owns: Owns) -> None:
-        self.number, self.state, self.population, self._owns = number, state, population, owns
-        self.timeline = state.timeline
+    def __init__(self, number: int, state: ShardState, owns: Owns) -> None:
+        self.number, self.state, self.timeline, self._owns = number, state, state.timeline, owns
+        self.population = Population(self.project.salt)
+        self.experiments: dict[str, ExperimentPart] = {}
+        self._follow_timeline(time_s=0)
 
     @classmethod
-    def at_start(cls, experiment: Experiment, number: int = 0, owns: Owns = lambda _: True) -> Self:
-        return cls(number, ShardState.at_start(experiment), Population(experiment), owns)
+    def at_start(cls, first_settings: Settings, number: int = 0, owns: Owns = lambda _: True) -> Self:
+        return cls(number, ShardState(Timeline.at_start(first_settings)), owns)
 
     @property
-    def experiment(self) -> Experiment:
-        return self.timeline.experiment
+    def project(self) -> Project:
+        return self.timeline.project
+
+    @property
+    def keys(self) -> int:
+        """How many individuals and tombstones it has."""
+        return len(self.population) + len(self.population.tombstones)
 
     def take_outcomes(self, records: Records) -> list[Output]:
         """Applies `.outcomes` records in order. How they are split into calls changes nothing."""
-        parts = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
-        return [output for part in parts for output in self._take_outcomes(part)]
+        chunks = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
+        return [output for chunk in chunks for output in self._take_outcomes(chunk)]
 
-    def take_command(self, record: Record, latest_ms: int | None = None) -> list[Output] | Closing:
-        """Applies a `.control` record. A closing must be decided before anything else is applied.
-
-        If its producer dated the record, and not the broker, it takes effect no later than `latest_ms`.
-        """
+    def take_command(self, record: Record, latest_ms: int | None = None) -> Commanded:
+        """If its producer dated the record, and not the broker, it takes effect no later than `latest_ms`."""
+        lifecycles, metrics = self.timeline.lifecycles, self.timeline.metrics
         effect = self.timeline.accept(record)
         if not record.stamped and latest_ms is not None and record.timestamp_ms > latest_ms:
             record = record._replace(timestamp_ms=latest_ms)
-            if isinstance(effect, Close):
-                effect = effect._replace(time_s=min(effect.time_s, latest_ms / 1000))
+            if isinstance(effect, list):
+                effect = [close._replace(time_s=min(close.time_s, latest_ms / 1000)) for close in effect]
+        time_s, outputs = record.timestamp_ms / 1000, list[Output]()
+        if self.timeline.lifecycles is not lifecycles or self.timeline.metrics is not metrics:
+            outputs += self._follow_timeline(time_s)
         match effect:
-            case Close():
-                return Closing(self.population, self.state, effect)
+            case list():
+                return Commanded(
+                    outputs, [Closing(self.experiments[close.experiment], close) for close in effect]
+                )
             case Problem() if self.number == 0:
-                return [self._reject("control", Records.of([record]), {0: effect})]
-            case Override(str(individual), arm) if self._owns(individual):
-                return self._override(record, individual, None if arm is None else str(arm))
+                outputs.append(self._reject("control", Records.of([record]), [(0, effect)]))
+            case Override(str(individual), arm, str(experiment)) if self._owns(individual):
+                outputs += self._override(record, individual, None if arm is None else str(arm), experiment)
             case Forget(str(individual)) if self._owns(individual):
                 self.population.bury(individual, record.timestamp_ms)
-                self._remove([row for row in self.population.find([individual]).tolist() if row != NO_ROW])
-            case End():
-                return self._end(record.timestamp_ms / 1000)
-        return []
+                self.remove([row for row in self.population.find([individual]).tolist() if row != NO_ROW])
+            case End(experiment=str(experiment)):
+                outputs += controls.end(self.experiments[experiment], time_s)
+        return Commanded(outputs, [])
 
-    def enroll(self, individuals: list[str]) -> Decisions:
-        """Enrols individuals who are all new, in the next rows."""
-        population, rows = self.population, self.population.extend(individuals)
-        arms, ppm, reasons = opening(self.experiment, self.state.final_arm, population["seed"][rows])
-        population["arm"][rows], population["first_period"][rows] = arms, self.timeline.period
-        count_on_arms(self.state, arms, +1)
-        give_serials(population, self.state, self.number, rows)
-        return assign(population, self.state, rows, arms, ppm, reasons, time_s=0)
+    def reserve(self, keys: int) -> None:
+        """Makes room for a checkpoint or a snapshot, so that no column is copied while it is loaded."""
+        self.population.reserve(keys)
+        for part in self.experiments.values():
+            part.members.reserve(sum(part.state.on_arm) + part.state.outsiders)
+
+    def add(self, individuals: list[str]) -> Ints:
+        """Gives the next rows and serial numbers to individuals who are all new."""
+        rows = self.population.extend(individuals)
+        self.number_serially(rows)
+        return rows
+
+    def number_serially(self, rows: Ints) -> None:
+        self.population["serial"][rows] = serials_from(self.state.serials, len(rows), self.number)
+        self.population["changed"][rows] = True
+        self.state.serials += len(rows)
+
+    def remove(self, rows: list[int]) -> None:
+        """Takes these individuals out of every experiment, and frees their rows."""
+        if not rows:
+            return
+        for part in self.experiments.values():
+            slots = part.members.slots_of(np.array(rows))
+            if (slots != NO_SLOT).any():
+                part.remove(slots[slots != NO_SLOT])
+        moves = self.population.remove(rows)
+        for part in self.experiments.values():
+            part.members.follow(*moves)
+
+    def _follow_timeline(self, time_s: float) -> list[Output]:
+        """Adds, changes and removes the experiments' parts, as the timeline now has them."""
+        state, timeline, outputs = self.state, self.timeline, list[Output]()
+        for name, lifecycle in timeline.lifecycles.items():
+            part = self.experiments.get(name)
+            if part and lifecycle.removed:
+                outputs.append(controls.retire(self.experiments.pop(name)))
+                state.experiments = {
+                    other: each for other, each in state.experiments.items() if other != name
+                }
+            elif part and part.lifecycle is not lifecycle:
+                outputs += controls.follow(part, lifecycle, timeline.metrics, time_s)
+            elif not part and not lifecycle.removed:
+                if name not in state.experiments:
+                    added = ExperimentState(
+                        [0] * len(lifecycle.offers), state.shared, favourite=lifecycle.default_arm
+                    )
+                    state.experiments = state.experiments | {name: added}
+                self.experiments[name] = ExperimentPart(lifecycle, state, self.population)
+        self.vocabulary = vocabulary_of(timeline)
+        return outputs
 
     def _take_outcomes(self, records: Records) -> list[Output]:
         population, outputs = self.population, list[Output]()
-        events = decode_events(records.values.tolist(), records.timestamps_ms, self.experiment)
+        events = decode_events(records.values.tolist(), records.timestamps_ms, self.vocabulary)
         admission = admit(
-            population, events, records.timestamps_ms, self._owns if self.experiment.shards > 1 else None
+            population, events, records.timestamps_ms, self._owns if self.project.shards > 1 else None
         )
         if admission.newcomers:
-            outputs.append(self.enroll(admission.newcomers))
-        population["changed"][admission.described] = True
+            self.add(admission.newcomers)
+        enrolls = self._prepare(events, admission, records.timestamps_ms)
+        for part in self.experiments.values():
+            outputs += take_events(part, events, admission, enrolls)
+        self.remove(admission.leavers)
 
-        repeats = (
-            []
-            if events.ids is None
-            else find_repeats(population["ids"], admission.rows, events.ids, records.timestamps_ms)
-        )
-        admission.rows[repeats] = NO_ROW
-        valid = admission.rows != NO_ROW
-        keep = slice(None) if valid.all() else np.flatnonzero(valid)
-        arms = None if events.arms is None else events.arms[keep]
-        wrong_arm, late = credit(
-            population, self.timeline, admission.rows[keep], events.values[keep], events.times_s[keep], arms
-        )
-        self._remove(admission.leavers)
-
-        fates = Counter(wrong_arm=wrong_arm, late=late, repeat=len(repeats), forgotten=admission.dropped)
-        fates["rejected"] = len(events.problems)
-        fates["applied"] = len(records) - fates.total()
-        self.state.events = dict(Counter(self.state.events) + fates)
-        if events.problems:
-            outputs.append(self._reject("outcomes", records, events.problems))
+        forgets = len(events.forgets - events.problems.keys())
+        shared = {
+            RECORDS: len(records),
+            "rejected": len(events.problems),
+            "forgotten": admission.dropped,
+            "applied": forgets,
+        }
+        self.state.shared = plus(self.state.shared, shared)
+        bad_entries = (entry for entry in events.bad_entries if admission.rows[entry[0]] != NO_ROW)
+        if problems := [*events.problems.items(), *bad_entries]:
+            outputs.append(self._reject("outcomes", records, problems))
         return outputs
 
-    def _remove(self, rows: list[int]) -> None:
-        if rows:
-            count_on_arms(self.state, self.population["arm"][rows], -1)
-            self.population.remove(rows)
+    def _prepare(self, events: Events, admission: Admission, timestamps_ms: Ints) -> Mask | None:
+        """Does what is the same for every experiment. Returns which records are enrolments, if any is."""
+        population, rows, enrolls = self.population, admission.rows, None
+        rowless = np.flatnonzero(rows == NO_ROW)
+        population["changed"][np.delete(rows, rowless) if len(rowless) else rows] = True
+        for arms in events.arms.values():
+            arms[rowless] = NO_ARM
+        if events.enrolls:
+            enrolls = np.zeros(len(rows), bool)
+            enrolls[list(events.enrolls)], enrolls[rowless] = True, False
+        for values in events.values.values():
+            values.statuses[rowless] = ABSENT
+        if events.ids is not None:
+            valid = {name: values.statuses == VALID for name, values in events.values.items()}
+            repeats = find_repeats(
+                population["ids"], rows, events.ids, timestamps_ms, valid, len(self.timeline.metrics)
+            )
+            for name, positions in repeats.items():
+                events.values[name].statuses[positions] = REPEAT
+        return enrolls
 
-    def _reject(self, topic: Topic, records: Records, problems: dict[int, Problem]) -> Rejections:
-        positions = sorted(problems)
-        ordered = [problems[position] for position in positions]
-        reasons = Counter(problem.reason for problem in ordered)
-        self.state.rejections = dict(Counter(self.state.rejections) + reasons)
-        return Rejections(f"{self.experiment.name}.{topic}", records[np.array(positions)], ordered)
+    def _reject(self, topic: Topic, records: Records, problems: Iterable[tuple[int, Problem]]) -> Rejections:
+        positions, ordered = zip(*sorted(problems), strict=True)
+        self.state.rejections = plus(self.state.rejections, Counter(problem.reason for problem in ordered))
+        return Rejections(f"{self.project.name}.{topic}", records[np.array(positions)], list(ordered))
 
-    def _override(self, record: Record, individual: str, arm: str | None) -> list[Output]:
-        population, outputs = self.population, list[Output]()
-        (row,) = population.find([individual])
-        if arm is None and (row == NO_ROW or population["reason"][row] != Reason.override):
-            return []
+    def _override(self, record: Record, individual: str, arm: str | None, experiment: str) -> list[Output]:
+        part, time_s = self.experiments[experiment], record.timestamp_ms / 1000
+        (row,) = self.population.find([individual]).tolist()
+        if arm is None:
+            return [*controls.clear_override(part, row, time_s)]
         if row == NO_ROW:
-            if not population.may_enter(individual, None):
-                problem = Problem("forgotten", "this individual was forgotten; enrol them again first")
-                return [self._reject("control", Records.of([record._replace(value=b"")]), {0: problem})]
-            outputs.append(self.enroll([individual]))
-        rows, time_s = population.find([individual]), record.timestamp_ms / 1000
-        drop_responses(population, rows)
-        if arm is not None:
-            arms = np.array([self.experiment.arms.index(arm)])
-            return [*outputs, self._put(rows, arms, Reason.override, time_s)]
-        return [self._release(rows, time_s)]
-
-    def _release(self, rows: Ints, time_s: float) -> Decisions:
-        """Hands someone back to whatever would have held without their override."""
-        if self.timeline.ended is not None:
-            return self._put(rows, self._final_arms(rows), Reason.ended, time_s)
-        arms, ppm, reasons = opening(self.experiment, None, self.population["seed"][rows])
-        if reasons[0] == Reason.holdout:
-            return assign(self.population, self.state, rows, arms, ppm, reasons, time_s)
-        return self._put(rows, self.population["arm"][rows], Reason.released, time_s)
-
-    def _end(self, time_s: float) -> list[Output]:
-        population, outputs = self.population, list[Output]()
-        rows = np.flatnonzero(population["reason"][: population.size] != Reason.override)
-        if self.state.ended_in is None:
-            # Lifetime totals stop here, for the overridden too. Their open response is still published later.
-            self.state.ended_in = period = self.timeline.period
-            took_part = population.where("last_period", period)
-            totals = open_totals(population, took_part) | {"rank": np.full(len(took_part), np.nan)}
-            add_to_lifetime(population, took_part, totals)
-            empty_open_period(population, rows)
-            outputs.append(History.of_totals(self.experiment.name, period, "ending", totals))
-        drop_responses(population, rows)
-        return [*outputs, self._put(rows, self._final_arms(rows), Reason.ended, time_s)]
-
-    def _final_arms(self, rows: Ints) -> Ints:
-        usual = self.state.final_arm
-        if self.timeline.ended != BEST:
-            return np.full(len(rows), usual, np.uint8)
-        memory = self.population.gather(self.population.memory_fields, rows)
-        merits = load_policy(self.experiment).merits(self.state.common, memory)
-        return np.where(merits[:, usual] >= merits.max(axis=1), np.array(usual), merits.argmax(axis=1))
-
-    def _put(self, rows: Ints, arms: Ints, reason: Reason, time_s: float) -> Decisions:
-        ppm = draws.certain_ppm(arms, len(self.experiment.arms))
-        reasons = np.full(len(rows), reason, np.uint8)
-        return assign(self.population, self.state, rows, arms, ppm, reasons, time_s)
+            if not self.population.may_enter(individual, None):
+                return [self._reject("control", Records.of([record._replace(value=b"")]), [(0, _FORGOTTEN)])]
+            (row,) = self.add([individual]).tolist()
+        return [*controls.override(part, row, arm, time_s)]

@@ -23,7 +23,7 @@ class RelayMetrics(Collector):
         self._relay = relay
 
     def collect(self) -> Iterator[Metric]:
-        relay, experiment = self._relay, self._relay.config.experiment.name
+        relay, experiment = self._relay, self._relay.config.name
         for name, label, counts in (
             ("relay_records", "fate", dict.fromkeys(FATES, 0) | relay.counts.fates),
             ("relay_rejections", "reason", relay.counts.rejections),

@@ -19,7 +19,7 @@ def preview(config: Config, count: int) -> list[dict[str, Any]]:
     """A row for each event in the newest `count` records, oldest first."""
     source = source_of(config)
     format, messages = Format(source), newest(KafkaLog(config), source.topic, count)
-    mapped = format.map(Mapper(config.experiment, source), messages, as_worker=True)
+    mapped = format.map(Mapper(config.vocabulary, source), messages, as_worker=True)
     rows: list[dict[str, Any]] = [
         {"partition": messages[record].partition(), "offset": messages[record].offset(), "fate": "skipped"}
         for record in mapped.records
@@ -32,7 +32,7 @@ def preview(config: Config, count: int) -> list[dict[str, Any]]:
         mapped.no_arm
     ):  # Their other fields are shown, so the mapping can be checked before the app sends arms.
         armless = source.model_copy(update={"fields": source.fields.model_copy(update={"arm": None})})
-        outcomes = _outcomes(format.map(Mapper(config.experiment, armless), messages))
+        outcomes = _outcomes(format.map(Mapper(config.vocabulary, armless), messages))
         for number in mapped.no_arm:
             rows[number] |= {"fate": "no_arm"} | ({"outcome": outcomes[number]} if number in outcomes else {})
     return rows

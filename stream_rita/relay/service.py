@@ -88,7 +88,7 @@ class Relay(Service):
             closing(Membership(log.clients, GROUP, source.topic, eager=True)) as group,
             closing(RelayPublisher(log, group.consumer)) as publisher,
         ):
-            session = _Session(connection, source, Mapper(self.config.experiment, source), group, publisher)
+            session = _Session(connection, source, Mapper(self.config.vocabulary, source), group, publisher)
             try:
                 while not self.stopping.is_set():
                     self._beat_s = time.monotonic()
@@ -131,7 +131,10 @@ class Relay(Service):
                 raise Unavailable("Stopped while looking for the relay's last position.")
 
         log, timeline = session.connection.log, session.connection.timeline()
-        period_began_s = max(timeline.boundary_s or 0, timeline.began_s or 0)
+        period_began_s = min(
+            (max(each.boundary_s or 0, each.began_s or timeline.began_s or 0) for each in timeline.live),
+            default=0,
+        )
         bookmarks = first_bookmarks(log, session.source.topic, found, period_began_s, keep_alive)
         if session.group.generation is generation:  # Otherwise another relay may have decided meanwhile.
             self._commit_position(session, found, bookmarks)

@@ -1,10 +1,10 @@
-"""The phases of a close on one shard. Each phase is one transaction, which ends with a journal entry."""
+"""The phases of a close on one shard. Each ends with a journal entry for each experiment, and a commit."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.closing.summary import Summary
+from stream_rita.core.closing.summary import Summary, Tally
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.shard import Output, Shard
@@ -26,28 +26,37 @@ def digest_of(outputs: Iterable[Output]) -> int:
 
 
 class CloseInProgress:
-    """Holds one close and its next phase. A live worker and a recovering one both call `advance`."""
+    """Holds the closes of one boundary, and how far they have come. Live or in a recovery, call `advance`.
 
-    def __init__(self, closing: Closing, shard: Shard, peers: Peers) -> None:
-        self._closing, self._peers, self._summarises = closing, peers, shard.number == 0
-        self.period = closing.close.period
-        self.phase = Phase.BALLOT if shard.experiment.shards > 1 else Phase.DECIDE
+    Every experiment goes through a phase before any begins the next, so that they can share transactions.
+    """
+
+    def __init__(self, closings: list[Closing], shard: Shard, peers: Peers) -> None:
+        self.closings, self._peers, self._summarises = closings, peers, shard.number == 0
+        self.phase, self._next = Phase.BALLOT if shard.project.shards > 1 else Phase.DECIDE, 0
         self.entries: Iterable[journal.Entry] = ()
+        self.tallies: list[Tally] = []  # Of the closings that are decided.
 
     def advance(self) -> Iterator[Progress]:
-        """Does the next phase. Yields what it publishes, and leaves in `entries` what commits with that."""
-        closing, period = self._closing, self.period
+        """Takes one experiment through the phase. Yields what it publishes, and leaves in `entries` what
+        must commit with that."""
+        closing = self.closings[self._next]
+        period = closing.close.period
         match self.phase:
             case Phase.BALLOT:
-                self.entries, self.phase = journal.ballot_pieces(period, closing.ballot), Phase.DECIDE
+                self.entries, following = journal.ballot_pieces(period, closing.ballot), Phase.DECIDE
             case Phase.DECIDE:
                 ballots = yield from self._peers.ballots(period)
-                outputs, self.tally = closing.decide([closing.ballot, *ballots])
-                self.entries = [journal.Decided(period, self.tally, digest_of(outputs))]
-                yield closing.history
-                yield from outputs
-                self.phase = Phase.SUMMARISE if self._summarises else Phase.DONE
-            case Phase.SUMMARISE:
+                decisions, tally = closing.decide([closing.ballot, *ballots])
+                self.tallies.append(tally)
+                self.entries = [journal.Decided(period, tally, digest_of(decisions))]
+                yield from closing.history
+                yield from decisions
+                closing.history = []
+                following = Phase.SUMMARISE if self._summarises else Phase.DONE
+            case _:
                 tallies = yield from self._peers.tallies(period)
-                yield closing.summarise([self.tally, *tallies])
-                self.entries, self.phase = [journal.Summarised(period)], Phase.DONE
+                yield closing.summarise([self.tallies[self._next], *tallies])
+                self.entries, following = [journal.Summarised(period)], Phase.DONE
+        self._next = (self._next + 1) % len(self.closings)
+        self.phase = self.phase if self._next else following

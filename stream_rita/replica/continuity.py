@@ -6,11 +6,11 @@ A failure here is one of the few things that stop a worker, because going on wou
 from stream_rita.backends.ports import Log, TopicInfo
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.header import Position
+from stream_rita.core.project import Project
 from stream_rita.core.records import Topic
-from stream_rita.core.settings import Experiment
 
 INPUTS: tuple[Topic, ...] = ("outcomes", "control", "journal")
-_START_AFRESH = "give the experiment a new name, or run `stream-rita destroy` to start again from period 1"
+_START_AFRESH = "give the project a new name, or run `stream-rita destroy` to start again from period 1"
 _RESTORE = "run `stream-rita destroy`, and then `stream-rita restore` with a backup or start from period 1"
 
 
@@ -18,9 +18,9 @@ class Gone(RitaError):
     """Records that a recovery needs are no longer there."""
 
 
-def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
-    topics, name, shards = log.describe(), experiment.name, experiment.shards
-    check_ids(experiment, topics, known_ids)
+def current_topics(log: Log, project: Project, known_ids: dict[str, str]) -> dict[Topic, TopicInfo]:
+    topics, name, shards = log.describe(), project.name, project.shards
+    check_ids(project, topics, known_ids)
     if (count := topics["outcomes"].partitions) % shards:
         raise RitaError(
             f"{name}.outcomes has {count} partitions, which {shards} shards cannot share evenly. "
@@ -37,15 +37,15 @@ def current_topics(log: Log, experiment: Experiment, known_ids: dict[str, str]) 
     return topics
 
 
-def check_ids(experiment: Experiment, topics: dict[Topic, TopicInfo], known_ids: dict[str, str]) -> None:
+def check_ids(project: Project, topics: dict[Topic, TopicInfo], known_ids: dict[str, str]) -> None:
     for topic in INPUTS:
         if topic not in topics or known_ids.get(topic, topics[topic].id) != topics[topic].id:
-            raise lost_topic(experiment, topic)
+            raise lost_topic(project, topic)
 
 
-def lost_topic(experiment: Experiment, topic: Topic) -> RitaError:
+def lost_topic(project: Project, topic: Topic) -> RitaError:
     return RitaError(
-        f"{experiment.name}.{topic} was deleted or recreated, and the experiment's history went with it. "
+        f"{project.name}.{topic} was deleted or recreated, and the project's history went with it. "
         f"Connect to the cluster that has the original, or {_RESTORE}."
     )
 
@@ -54,10 +54,10 @@ def reaches(log: Log, topic: Topic, offsets: dict[int, int]) -> bool:
     return all(start <= offsets[partition] for partition, start in log.starts(topic, offsets).items())
 
 
-def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[int, int]) -> None:
+def check_reach(log: Log, project: Project, topic: Topic, offsets: dict[int, int]) -> None:
     starts, ends = log.starts(topic, offsets), log.ends(topic, offsets)
     for partition, offset in offsets.items():
-        where = f"{experiment.name}.{topic} partition {partition}"
+        where = f"{project.name}.{topic} partition {partition}"
         if offset < starts[partition]:
             skipping = "If no worker had read them, `stream-rita worker --skip-lost` goes on without them. "
             raise Gone(
@@ -71,20 +71,20 @@ def check_reach(log: Log, experiment: Experiment, topic: Topic, offsets: dict[in
             )
 
 
-def lost_snapshot(experiment: Experiment, shard: int) -> RitaError:
+def lost_snapshot(project: Project, shard: int) -> RitaError:
     return Gone(
-        f"Neither Redis nor {experiment.name}.snapshots holds shard {shard}, and its journal does not "
+        f"Neither Redis nor {project.name}.snapshots holds shard {shard}, and its journal does not "
         f"go back "
         f"to period 1. Put back a copy of Redis, or {_RESTORE}."
     )
 
 
-def check_fresh_start(log: Log, experiment: Experiment, topics: dict[Topic, TopicInfo]) -> None:
+def check_fresh_start(log: Log, project: Project, topics: dict[Topic, TopicInfo]) -> None:
     """Every shard journals before it publishes, so output beside an empty journal means a lost journal."""
     outputs: list[Topic] = [topic for topic in ("decisions", "periods") if topic in topics]
     published = any(any(log.ends(topic, range(topics[topic].partitions)).values()) for topic in outputs)
-    if published and not any(log.ends("journal", range(experiment.shards)).values()):
-        raise lost_topic(experiment, "journal")
+    if published and not any(log.ends("journal", range(project.shards)).values()):
+        raise lost_topic(project, "journal")
 
 
 def first_position(log: Log, topics: dict[Topic, TopicInfo], partitions: range) -> Position:

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from stream_rita.backends.inbox import WAIT_S, Inbox, Taken, read_batches
 from stream_rita.backends.ports import Log, TopicInfo
 from stream_rita.backends.snapshots import latest_trailer
-from stream_rita.core.closing.close import Closing
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.header import Position
@@ -60,9 +59,9 @@ class Replica:
             raise
 
     def _recover(self, until: int | None) -> Iterator[Progress]:
-        log, number, experiment = self.log, self.shard.number, self.shard.experiment
-        topics = continuity.current_topics(log, experiment, self.position.topic_ids)
-        continuity.check_reach(log, experiment, "journal", {number: self.position.journal})
+        log, number, project = self.log, self.shard.number, self.shard.project
+        topics = continuity.current_topics(log, project, self.position.topic_ids)
+        continuity.check_reach(log, project, "journal", {number: self.position.journal})
         if self.position.topic_ids and not self._opened:
             self._open_inputs()
         ends = log.ends("journal", [number]) if until is None else {number: until}
@@ -74,22 +73,20 @@ class Replica:
                 yield from self._repeat(entry)
             yield None if len(records) else for_transaction("journal")
         if not self.position.topic_ids:
-            continuity.check_fresh_start(log, experiment, topics)
-            partitions = range(number, topics["outcomes"].partitions, experiment.shards)
+            continuity.check_fresh_start(log, project, topics)
+            partitions = range(number, topics["outcomes"].partitions, project.shards)
             self.position = continuity.first_position(log, topics, partitions)
             self._open_inputs()
         self.position.journal = max(self.position.journal, ends[number])
 
     def check_topics(self) -> dict[Topic, TopicInfo]:
         """Also starts reading any partitions that were added."""
-        experiment = self.shard.experiment
-        topics = continuity.current_topics(self.log, experiment, self.position.topic_ids)
+        project = self.shard.project
+        topics = continuity.current_topics(self.log, project, self.position.topic_ids)
         if "snapshots" not in topics:
-            raise Unavailable(
-                f"{experiment.name}.snapshots was deleted. A worker makes it again as it starts."
-            )
+            raise Unavailable(f"{project.name}.snapshots was deleted. A worker makes it again as it starts.")
         with self._unless_covered():
-            self._follow(range(self.shard.number, topics["outcomes"].partitions, experiment.shards))
+            self._follow(range(self.shard.number, topics["outcomes"].partitions, project.shards))
         return topics
 
     def apply(self, step: journal.Step, outcomes: Taken) -> list[Output]:
@@ -100,19 +97,18 @@ class Replica:
         outputs = self.shard.take_outcomes(Records.merge(parts))
         for commands in self.control.take_below({0: step.control}).values():
             for command in commands.rows():
-                result = self.shard.take_command(command, step.latest_ms)
-                if isinstance(result, Closing):
-                    self.close_in_progress = CloseInProgress(result, self.shard, self.peers)
-                else:
-                    outputs += result
+                caused, closings = self.shard.take_command(command, step.latest_ms)
+                outputs += caused
+                if closings:
+                    self.close_in_progress = CloseInProgress(closings, self.shard, self.peers)
         self.position.outcomes |= step.outcomes
         self.position.control = step.control
         return outputs
 
     def _begin_with(self, entry: journal.Entry, topics: dict[Topic, TopicInfo]) -> None:
         if not isinstance(entry, journal.Opened):  # The experiment was restored from a backup.
-            raise continuity.lost_snapshot(self.shard.experiment, self.shard.number)
-        continuity.check_ids(self.shard.experiment, topics, entry.topic_ids)
+            raise continuity.lost_snapshot(self.shard.project, self.shard.number)
+        continuity.check_ids(self.shard.project, topics, entry.topic_ids)
         self.position, self.rules = (
             Position(0, entry.control, entry.outcomes, {}, entry.topic_ids),
             entry.rules,
@@ -120,9 +116,9 @@ class Replica:
         self._open_inputs()
 
     def _open_inputs(self) -> None:
-        log, position, experiment = self.log, self.position, self.shard.experiment
-        continuity.check_reach(log, experiment, "control", {0: position.control})
-        others = [shard for shard in range(experiment.shards) if shard != self.shard.number]
+        log, position, project = self.log, self.position, self.shard.project
+        continuity.check_reach(log, project, "control", {0: position.control})
+        others = [shard for shard in range(project.shards) if shard != self.shard.number]
         # Old steps of a peer may be gone harmlessly. `Peers` notices if a ballot went with them.
         peers = {
             s: max(start, position.peers.get(s, 0)) for s, start in log.starts("journal", others).items()
@@ -146,7 +142,7 @@ class Replica:
             starts = self.log.starts("outcomes", offsets)
             self.skipped |= {p: starts[p] - offset for p, offset in offsets.items() if starts[p] > offset}
             offsets = {p: max(starts[p], offset) for p, offset in offsets.items()}
-        continuity.check_reach(self.log, self.shard.experiment, "outcomes", offsets)
+        continuity.check_reach(self.log, self.shard.project, "outcomes", offsets)
         return offsets
 
     def _repeat(self, entry: journal.Entry) -> Iterator[Progress]:
@@ -162,7 +158,7 @@ class Replica:
             case journal.Opened() if entry.rules > RULES_VERSION:
                 raise RitaError("A later release of stream-rita has run this experiment. Upgrade this one.")
             case journal.Snapshotted() if self.rules < RULES_VERSION:  # The rules changed at that snapshot.
-                raise continuity.lost_snapshot(self.shard.experiment, self.shard.number)
+                raise continuity.lost_snapshot(self.shard.project, self.shard.number)
 
     def _repeat_phase(self, entry: journal.Entry) -> Iterator[Progress]:
         if (close := self.close_in_progress) is None:
@@ -171,13 +167,14 @@ class Replica:
         if close.phase == Phase.DONE:
             self.close_in_progress = None
         if isinstance(entry, journal.Decided):
-            without_digest = journal.Decided(close.period, close.tally)  # As format 1 wrote it.
-            if entry not in (*close.entries, without_digest):
+            ours = [each for each in close.entries if isinstance(each, journal.Decided)]
+            # Format 1 wrote no digest.
+            if entry not in (*ours, *(journal.Decided(each.period, each.tally) for each in ours)):
                 raise self._unreproducible()
 
     def _unreproducible(self) -> Unreproducible:
         return Unreproducible(
-            f"Recovering shard {self.shard.number} up to period {self.shard.timeline.period} gives other "
+            f"Recovering shard {self.shard.number} gives other "
             "decisions than were published, so nothing was written. Run the release that published them, on "
             "the same kind of processor, until it has checkpointed and stopped cleanly. If that release is "
             "this one, `stream-rita verify` names the first difference."
@@ -189,7 +186,7 @@ class Replica:
         if lost := self.skipped.keys() & step.outcomes.keys():  # A worker did read them, so they are needed.
             continuity.check_reach(
                 self.log,
-                self.shard.experiment,
+                self.shard.project,
                 "outcomes",
                 {p: self.position.outcomes[p] - self.skipped[p] for p in lost},
             )

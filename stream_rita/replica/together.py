@@ -12,11 +12,11 @@ from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.ports import Log
 from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.header import Position
 from stream_rita.core.formats.history import Block
 from stream_rita.core.formats.packing import OLDEST_FORMAT
-from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.replica import continuity
 from stream_rita.replica.loading import Loaded, load_from_kafka
@@ -43,7 +43,7 @@ def recover_together(
     With `skip_lost`, it does not matter if outcomes aged out before any worker read them.
     """
     timeline, log = connection.timeline(), connection.log
-    attempt = partial(_recover, log, timeline.first_settings or timeline.experiment, on_progress, skip_lost)
+    attempt = partial(_recover, log, timeline.first_settings, on_progress, skip_lost)
     for _ in range(_ATTEMPTS - 1):
         try:
             return attempt()
@@ -65,10 +65,10 @@ def history_with_progress(log: Log, on_progress: OnProgress) -> Iterator[Block]:
 
 
 def _recover(
-    log: KafkaLog, first_settings: Experiment, on_progress: OnProgress, skip_lost: bool
+    log: KafkaLog, first_settings: Settings, on_progress: OnProgress, skip_lost: bool
 ) -> list[Recovered]:
-    count = first_settings.shards
-    continuity.current_topics(log, first_settings, {})
+    count = first_settings.project.shards
+    continuity.current_topics(log, first_settings.project, {})
     sent, starts = log.ends("control", [0])[0], list[Loaded]()
     for number in range(count):
         on_progress("Reading the snapshots", number, count)
@@ -88,12 +88,16 @@ def _recover(
             for _ in replica.recover(each.offset_after(control)):
                 on_progress("Repeating the journal", done + replica.steps_repeated, steps)
             recovered.append(Recovered(replica.shard, replica.position))
-    if len({(shard.timeline.period, shard.state.ended_in) for shard, _ in recovered}) > 1:
+    if any(_moment(shard) != _moment(recovered[0].shard) for shard, _ in recovered):
         raise Unavailable(
             "The shards are not in the same period. Start `stream-rita worker` if none is running, and try "
             "again when `stream-rita status` shows no lag."
         )
     return recovered
+
+
+def _moment(shard: Shard) -> list[object]:
+    return [(each.name, each.period, each.ended, each.offers) for each in shard.timeline.live]
 
 
 def _refuse_format_1(log: Log, start: Loaded) -> None:
@@ -115,7 +119,7 @@ class _Journal:
 
     def __init__(self, log: Log, start: Loaded) -> None:
         self._log, self._number, position = log, start.shard.number, start.header.position
-        continuity.check_reach(log, start.shard.experiment, "journal", {self._number: position.journal})
+        continuity.check_reach(log, start.shard.project, "journal", {self._number: position.journal})
         self._offset, self._applied, self._begun = position.journal, position.control, position.control
         self._commands: dict[int, int] = {}  # From the control offset after a command to its journal offset.
         self.steps = 0

@@ -10,9 +10,10 @@ import msgspec
 from aiohttp import web
 from xxhash import xxh3_64_hexdigest
 
+from stream_rita.backends.redis.lookups import Question
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.events.fields import individual_of
+from stream_rita.core.events.fields import Refused, individual_of
 from stream_rita.core.state.lookup import Arm
 from stream_rita.serve.reader import Reader
 
@@ -20,18 +21,22 @@ BODY_LIMIT_BYTES = 64 * 1024
 BODY_TIMEOUT_S = 10.0
 _WANTED = 'Send {"context": {"targetingKey": INDIVIDUAL}}.'
 # OpenFeature's nearest word for each of our reasons. For the others no arm was drawn, which it calls STATIC.
-_REASONS = dict.fromkeys(("enrolled", "policy", "caliper", "holdout"), "SPLIT")
-_REASONS["override"] = "TARGETING_MATCH"
+_REASONS = dict.fromkeys(("enrolled", "policy", "caliper", "holdout", "redrawn"), "SPLIT")
+_REASONS |= {"override": "TARGETING_MATCH", "off": "DISABLED"}
+_REASONS |= dict.fromkeys(("ineligible", "traffic", "removed"), "DEFAULT")
 
 
 def flag_of(key: str, arm: Arm) -> dict[str, Any]:
     """The answer to a lookup."""
+    metadata = {"period": arm.period, "probability": arm.probability, "reason": arm.reason}
+    if arm.probability is None:  # OFREP's metadata has no null.
+        del metadata["probability"]
     return {
         "key": key,
         "value": str(arm),
         "variant": str(arm),
         "reason": _REASONS.get(arm.reason, "STATIC"),
-        "metadata": {"period": arm.period, "probability": arm.probability, "reason": arm.reason},
+        "metadata": metadata,
     }
 
 
@@ -51,10 +56,10 @@ class _Refusal(Exception):
 
 
 class Flags:
-    """OFREP's two endpoints. The experiment is the only flag, and its name is the flag's key."""
+    """OFREP's two endpoints. Each experiment is a flag, and its name is the flag's key."""
 
     def __init__(self, config: Config, reader: Reader) -> None:
-        self._key, self._reader = config.experiment.name, reader
+        self._reader = reader
         self._token = config.serve.token.get_secret_value().encode() if config.serve.token else None
         self.routes = [
             web.post("/ofrep/v1/evaluate/flags/{key:.*}", self._evaluate_one),
@@ -65,16 +70,14 @@ class Flags:
         key = request.match_info["key"]
         try:
             self._authorise(request)
-            if key != self._key:
-                raise _Refusal(HTTPStatus.NOT_FOUND, "FLAG_NOT_FOUND", f"The only flag is {self._key}.")
-            return _json(await self._flag(request))
+            return _json((await self._flags(request, [key]))[0])
         except _Refusal as refusal:
             return refusal.response(key=key)
 
     async def _evaluate_all(self, request: web.Request) -> web.Response:
         try:
             self._authorise(request)
-            body = msgspec.json.encode({"flags": [await self._flag(request)]})
+            body = msgspec.json.encode({"flags": await self._flags(request, None)})
         except _Refusal as refusal:
             return refusal.response()
         etag = f'"{xxh3_64_hexdigest(body)}"'
@@ -89,10 +92,13 @@ class Flags:
             if not (hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"):
                 raise _Refusal(HTTPStatus.UNAUTHORIZED, "GENERAL", "Send `Authorization: Bearer TOKEN`.")
 
-    async def _flag(self, request: web.Request) -> dict[str, Any]:
-        individual = _individual_in(_context_in(await _body_of(request)))
+    async def _flags(self, request: web.Request, keys: list[str] | None) -> list[dict[str, Any]]:
+        context = _context_in(await _body_of(request))
         try:
-            return flag_of(self._key, await self._reader.arm(individual))
+            arms = await self._reader.arms(Question(_individual_in(context), keys, context))
+            return [flag_of(key, arm) for key, arm in arms.items()]
+        except Refused as refused:
+            raise _Refusal(HTTPStatus.NOT_FOUND, "FLAG_NOT_FOUND", str(refused)) from None
         except Unavailable as error:
             raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "GENERAL", str(error)) from None
         except RitaError as error:

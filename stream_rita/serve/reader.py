@@ -7,7 +7,7 @@ from contextlib import suppress
 import structlog
 
 from stream_rita.backends.partitioning import shard_of
-from stream_rita.backends.redis.lookups import Lookups
+from stream_rita.backends.redis.lookups import Answer, Lookups, Question, arms_in
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.state.lookup import Arm
@@ -25,9 +25,9 @@ class Reader:
         lookups = Lookups(config, REDIS_TIMEOUT_S)
         self._queues = [_ShardQueue(lookups, shard) for shard in range(lookups.shards)]
 
-    async def arm(self, individual: str) -> Arm:
-        queue = self._queues[shard_of(individual, len(self._queues))]
-        return (await queue.arms([individual]))[individual]
+    async def arms(self, question: Question) -> dict[str, Arm]:
+        """By experiment. Raises Refused for one that the project does not have."""
+        return arms_in(await self._queues[shard_of(question.individual, len(self._queues))].answer(question))
 
     async def is_ready(self) -> bool:
         """Whether any shard can be looked up.
@@ -47,23 +47,23 @@ class _ShardQueue:
     def __init__(self, lookups: Lookups, shard: int) -> None:
         self._lookups, self._shard = lookups, shard
         self._thread = ThreadPoolExecutor(1)
-        self._waiting: dict[asyncio.Future[dict[str, Arm]], list[str]] = {}
+        self._waiting: dict[asyncio.Future[Answer], Question] = {}
         self._reading: asyncio.Task[None] | None = None
         self._failing = False
 
     async def is_ready(self) -> bool:
         with suppress(RitaError):
-            await self.arms([])
+            await self.answer(Question("", experiments=()))
             return True
         return False
 
-    async def arms(self, individuals: list[str]) -> dict[str, Arm]:
+    async def answer(self, question: Question) -> Answer:
         answer = asyncio.get_running_loop().create_future()
-        self._waiting[answer] = individuals
+        self._waiting[answer] = question
         self._reading = self._reading or asyncio.create_task(self._read())
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                found: dict[str, Arm] = await answer
+                found: Answer = await answer
                 return found
         except TimeoutError:
             raise Unavailable("Redis does not answer. Check redis.url, and that the server is up.") from None
@@ -73,12 +73,14 @@ class _ShardQueue:
     async def _read(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting, {}
-            names = [name for individuals in batch.values() for name in individuals]
-            read = asyncio.wrap_future(self._thread.submit(self._lookups.arms_on, self._shard, names))
+            read = asyncio.wrap_future(
+                self._thread.submit(self._lookups.answer_on, self._shard, list(batch.values()))
+            )
             await asyncio.wait([read])
             self._log_change(error := read.exception())
-            for answer in (answer for answer in batch if not answer.done()):
-                answer.set_exception(error) if error else answer.set_result(read.result())
+            for position, answer in enumerate(batch):
+                if not answer.done():
+                    answer.set_exception(error) if error else answer.set_result(read.result()[position])
         self._reading = None
 
     def _log_change(self, error: BaseException | None) -> None:

@@ -20,7 +20,7 @@ from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.decoding import Event
 from stream_rita.core.events.fields import NAME_LIMIT, iso_time
 from stream_rita.core.events.timeline import Timeline
-from stream_rita.core.settings import VALUE_LIMIT, Experiment
+from stream_rita.core.settings import VALUE, VALUE_LIMIT, Experiment
 from stream_rita.core.words import counted_noun
 from stream_rita.study.baselines import Rct, System
 from stream_rita.study.logfile import OutcomeLog
@@ -52,15 +52,16 @@ class Feed:
     def __init__(self, connection: Connection, rate: float | None, append: bool) -> None:
         self.connection, self._rate = connection, rate
         self.timeline: Timeline = connection.prepare()
+        self.lifecycle = self.timeline.of(None)
         log = connection.log
         used = any(log.ends("outcomes", range(log.describe(["outcomes"])["outcomes"].partitions)).values())
         if used and not append:
             raise RitaError(
-                f"{self.timeline.experiment.name} already has outcomes, and a replay would mix with them and "
+                f"{self.lifecycle.name} already has outcomes, and a replay would mix with them and "
                 "close their periods. Use a config with another name, or pass --append."
             )
         self.summaries = Summaries(connection)
-        self.period = self.timeline.period  # The open period.
+        self.period = self.lifecycle.period  # The open period.
         self._outcomes, self._sending_s, self._began_s = 0, 0.0, time.monotonic()
         self.on_sent: Callable[[int], object] = lambda _: None
 
@@ -90,7 +91,7 @@ class Feed:
         seconds, seen = time.monotonic() - self._began_s, list(self.summaries.seen.values())
         fates = sum((Counter(summary.events) for summary in seen), Counter[str]())
         return Progress(
-            periods=self.period - self.timeline.period,
+            periods=self.period - self.lifecycle.period,
             outcomes=self._outcomes,
             seconds=seconds,
             outcomes_per_second=self._outcomes / seconds,
@@ -159,7 +160,7 @@ class _Live(System):
             self._feed.send(names, map(Event, names, values.tolist(), repeat(None), arm_names))
         self._levels[period.present] += responses
         closed = self._feed.close_period()
-        responded = self._feed.summaries.wait_for(closed).responded
+        responded = self._feed.summaries.wait_for(self._feed.lifecycle.name, closed).responded
         self._read_until(lambda: self._decided[closed] >= responded)
 
     def _read_until(self, done: Callable[[], bool]) -> None:
@@ -173,7 +174,7 @@ class _Live(System):
 
 def replay_world(feed: Feed, realisation: Realisation, outcomes_each: int) -> Iterator[Progress]:
     """Plays the world beside a plain trial on the same individuals, and yields after each period."""
-    experiment = feed.timeline.experiment
+    experiment = feed.lifecycle.experiment
     if len(experiment.arms) != len(realisation.world.arms):
         raise RitaError(
             f"This world has {len(realisation.world.arms)} arms, the experiment {len(experiment.arms)}. "
@@ -186,7 +187,7 @@ def replay_world(feed: Feed, realisation: Realisation, outcomes_each: int) -> It
             live.play(period)
             baseline.play(period)
             yield feed.progress(gain=float(live.gains(baseline).mean()))
-    wait_for_checkpoints(feed.connection, feed.period - 1)
+    wait_for_checkpoints(feed.connection, {feed.lifecycle.name: feed.period - 1})
 
 
 def _check_rows(log: OutcomeLog, timeline: Timeline) -> None:
@@ -206,17 +207,18 @@ def _check_rows(log: OutcomeLog, timeline: Timeline) -> None:
         f"is longer than {NAME_LIMIT} characters. Use shorter ids.",
     )
     if (arms := log.arms) is not None:
-        known = {None, *timeline.experiment.arms}
+        known = {None, *timeline.of(None).experiment.arms}
         refuse(
             np.array([arm not in known for arm in arms]),
             lambda row: f"the arm {arms[row][:60]!r}",
-            f"is not one of {list(timeline.experiment.arms)}. Spell the arms the same way in the file and in "
+            f"is not one of {list(timeline.of(None).experiment.arms)}. Spell the arms the same way in "
+            f"the file and in "
             "the experiment, or leave out --arm.",
         )
     # A range that was changed takes effect at the next boundary, which ends the log's first period.
     first, later = (
-        experiment.range or (-VALUE_LIMIT, VALUE_LIMIT)
-        for experiment in (timeline.experiment, timeline.coming or timeline.experiment)
+        metrics[VALUE].range or (-VALUE_LIMIT, VALUE_LIMIT)
+        for metrics in (timeline.metrics, timeline.project.metrics)
     )
     for low, high in dict.fromkeys([first, later]):
         applies = np.where(log.periods == 1, first == (low, high), later == (low, high))
@@ -247,7 +249,7 @@ def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], obje
     """Checks the whole log, sends it, and then waits for the worker if there is one."""
     now_ms = time.time() * 1000
     _check_rows(log, feed.timeline)
-    _check_times(log, feed.timeline.boundary_s, now_ms)
+    _check_times(log, feed.lifecycle.boundary_s, now_ms)
     ends = np.searchsorted(log.times_ms, log.boundary_times_ms).tolist()
     for start, end, boundary_ms in zip([0, *ends], ends, log.boundary_times_ms.tolist(), strict=False):
         for rows in (slice(at, min(at + _CHUNK, end)) for at in range(start, end, _CHUNK)):
@@ -259,7 +261,7 @@ def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], obje
         if boundary_ms <= now_ms:  # A period that is still running stays open.
             feed.close_period(boundary_ms / 1000)
     feed.connection.sender.flush()
-    if feed.period > feed.timeline.period and feed.connection.log.workers():
-        feed.summaries.wait_for(feed.period - 1, on_summary)
-        wait_for_checkpoints(feed.connection, feed.period - 1)
+    if feed.period > feed.lifecycle.period and feed.connection.log.workers():
+        feed.summaries.wait_for(feed.lifecycle.name, feed.period - 1, on_summary)
+        wait_for_checkpoints(feed.connection, {feed.lifecycle.name: feed.period - 1})
     return feed.progress()

@@ -11,12 +11,14 @@ from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.summary import Summary, Tally
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.events.commands import Boundary
+from stream_rita.core.events.commands import Boundary, Settings
 from stream_rita.core.events.crediting import credit
 from stream_rita.core.formats.outputs import Decisions
+from stream_rita.core.project import Project
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.members import Members
 from stream_rita.study.baselines import System
 from stream_rita.study.worlds import Lives, Period, Realisation, World
 from stream_rita.study.worlds.lives import NO_ARM_YET
@@ -50,10 +52,17 @@ class Simulator:
     """One shard, fed arrays in place of records. Any number of shards would decide the same."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.shard = Shard.at_start(experiment.model_copy(update={"shards": 1}))
+        # The world decides who takes part, and has one metric.
+        alone = {"shards": 1, "guardrails": (), "eligible": {}, "traffic": 1.0, "layer": None}
+        self.shard = Shard.at_start(Settings(Project.of(experiment.model_copy(update=alone))))
+        self.part = self.shard.experiments[experiment.name]
+
+    def enroll(self, individuals: list[str]) -> Decisions:
+        """They get the next rows, which are also their slots."""
+        return self.part.enter(self.shard.add(individuals))
 
     def arms(self, rows: Ints) -> Ints:
-        arms: Ints = self.shard.population["arm"].take(rows)
+        arms: Ints = self.part.members["arm"].take(rows)
         return arms
 
     def send(self, rows: Ints, values: Floats, repeats: Ints | None = None) -> None:
@@ -61,21 +70,20 @@ class Simulator:
 
         With `repeats`, each value counts as that many equal outcomes. That does not suit the measure `level`.
         """
-        shard = self.shard
-        if shard.experiment.range is not None:
-            valid = (values >= shard.experiment.range[0]) & (values <= shard.experiment.range[1])
+        part = self.part
+        if part.experiment.range is not None:
+            valid = (values >= part.experiment.range[0]) & (values <= part.experiment.range[1])
             rows, values, repeats = rows[valid], values[valid], None if repeats is None else repeats[valid]
         if repeats is not None:  # The core keeps only a total and a count, so nothing need be repeated.
             values = values * repeats
-            np.add.at(shard.population["count"], rows, (repeats - 1).astype(np.uint32))
+            np.add.at(part.members["count"], rows, (repeats - 1).astype(np.uint32))
         if len(rows):
-            times_s = np.full(len(rows), (shard.timeline.period - 0.5) * PERIOD_S)
-            credit(shard.population, shard.timeline, rows, values, times_s, None)
+            times_s = np.full(len(rows), (part.lifecycle.period - 0.5) * PERIOD_S)
+            credit(part.members, part.lifecycle, rows, values, times_s, None)
 
     def close(self) -> Closed:
-        period = self.shard.timeline.period
-        closing = self.shard.take_command(Record(0, period, period * PERIOD_S * 1000, _BOUNDARY))
-        assert isinstance(closing, Closing)
+        period = self.part.lifecycle.period
+        (closing,) = self.shard.take_command(Record(0, period, period * PERIOD_S * 1000, _BOUNDARY)).closings
         decisions, tally = closing.decide([closing.ballot])
         return Closed(decisions, closing, tally)
 
@@ -102,6 +110,11 @@ class PolicyTurn(Turn):
     closed: Closed
     shard: Shard  # The live one, which the next turn changes.
 
+    @property
+    def members(self) -> Members:
+        (part,) = self.shard.experiments.values()
+        return part.members
+
 
 class CorePolicy(System):
     """The experiment's policy, with its bounds, caliper and holdout, exactly as the worker runs it."""
@@ -116,14 +129,14 @@ class CorePolicy(System):
     def choose(self, period: Period) -> Ints:
         self.enrolled = self.closed = None
         if joining := period.joining:
-            self.enrolled = self.simulator.shard.enroll(self.realisation.names[joining.start : joining.stop])
+            self.enrolled = self.simulator.enroll(self.realisation.names[joining.start : joining.stop])
             if self._levels is not None:
-                self.simulator.send(self.enrolled.rows, self._levels[self.enrolled.rows])
+                self.simulator.send(self.enrolled.slots, self._levels[self.enrolled.slots])
         return self.simulator.arms(period.present)
 
     def probabilities(self, period: Period) -> Floats:
         """The probability with which each of those present got their arm. Call it before `learn`."""
-        ppm = self.simulator.shard.population["ppm"][period.present, self.simulator.arms(period.present)]
+        ppm = self.simulator.part.members["ppm"][period.present, self.simulator.arms(period.present)]
         probabilities: Floats = ppm / CERTAIN
         return probabilities
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import structlog
 
-from stream_rita.backends.ports import RolledBack, Stamp, Store, Superseded
+from stream_rita.backends.ports import Listing, RolledBack, Stamp, Store, Superseded
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.formats.checkpoint import Changes, Notice, take_changes
-from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.checkpoint import Changes, take_changes
+from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.header import Header, Position
 from stream_rita.core.formats.packing import pack
 from stream_rita.core.shard import Shard
 
@@ -25,6 +26,7 @@ class _Write(NamedTuple):
     changes: Changes
     header: bytes
     notice: bytes
+    listing: Listing
     keys: int
     oldest_change_s: float
 
@@ -45,6 +47,7 @@ class Checkpoints:
         self._running: Future[None] | None = None
         self._changed_s: float | None = clock()  # When memory first differed from the last write.
         self._urgent = True
+        self._listed: Listing | None = None
         self.trouble: str | None = None  # Why the last write or check failed.
         self._taken_s = self._rested_s = self._tried_s = -float("inf")
 
@@ -79,9 +82,10 @@ class Checkpoints:
         self._write = _Write(
             self._stamp,
             self._base,
-            take_changes(shard.population, everything=self._base is None),
+            take_changes(shard, everything=self._base is None),
             pack(header),
-            pack(Notice(shard.experiment, shard.timeline.period, shard.state.final_arm)),
+            pack(Notice.of(shard.state)),
+            self._listing(shard, header.position),
             header.keys,
             self._changed_s or header.time_s,
         )
@@ -91,11 +95,20 @@ class Checkpoints:
     def _start(self) -> None:
         self._tried_s = self._clock()
         if write := self._write:
-            chunks = write.changes.chunks()
-            arguments = (write.stamp, write.base, chunks, write.header, write.notice)
-            self._running = self._executor.submit(self._store.write, *arguments)
+            self._running = self._executor.submit(self._send, write)
         elif self._base:
             self._running = self._executor.submit(self._probe, self._base, self._base_keys)
+
+    def _listing(self, shard: Shard, position: Position) -> Listing:
+        if self._listed is None or self._listed.offset != position.control:
+            self._listed = Listing(
+                position.topic_ids["control"], position.control, pack(Directory.of(shard.timeline))
+            )
+        return self._listed
+
+    def _send(self, write: _Write) -> None:
+        self._store.direct(write.listing)  # First, so that lookups know every arm that a record names.
+        self._store.write(write.stamp, write.base, write.changes.chunks(), write.header, write.notice)
 
     def _probe(self, stamp: Stamp, keys: int) -> None:
         if not self._store.is_ready(stamp, keys):

@@ -1,16 +1,18 @@
 """Every metric that a worker exports. None is labelled by individual."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stream_rita.core.closing.summary import FATES, PROBABILITY_BINS, Summary
-from stream_rita.core.state.assignment import ShardState
+from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, listed_fates
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.state.counts import ShardState
 from stream_rita.worker.runner import Gauges
-from stream_rita.worker.schedule import ticks_after
+from stream_rita.worker.schedule import next_tick_s
 from stream_rita.worker.service import Worker
 from stream_rita.worker.waits import Waits
 
@@ -32,6 +34,9 @@ HELP = {
     "enrolled": "Individuals now on each arm.",
     "enrolled_share": "Share of the shard's individuals now on each arm.",
     "events_total": "Records of the outcomes topic since the experiment began, by fate.",
+    "outside_total": "Those with the fate outside, by cause.",
+    "misexposed_total": "Those among them that named an arm other than the default.",
+    "records_total": "Records of the outcomes topic since the project began.",
     "rejections_total": "Rejected records since the experiment began, by reason.",
     "lag_records": "Offsets of the outcomes topic not yet applied.",
     "lag_seconds": "Age of the newest applied outcome while more are waiting, else 0.",
@@ -43,6 +48,8 @@ HELP = {
     "snapshot_duration_seconds": "Time that this worker's last snapshot of the shard took, else 0.",
     # From the owner of shard 0, for the whole experiment.
     "paused": "1 while the experiment is paused.",
+    "off": "1 while the experiment is switched off.",
+    "traffic": "Share of eligible individuals who may enter the experiment.",
     "ended": "1 once the experiment has ended.",
     "last_boundary_timestamp_seconds": "Time of the last boundary, or of the experiment's start.",
     "next_boundary_timestamp_seconds": "The schedule's first tick after the last boundary.",
@@ -71,18 +78,19 @@ class WorkerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        experiment = {"experiment": self._worker.config.experiment.name}
+        # What belongs to no experiment has the project's name in both labels, as the short form expects.
+        project = dict.fromkeys(("project", "experiment"), self._worker.config.name)
         for name, value, labels in self._samples():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = families.setdefault(name, kind(PREFIX + name, HELP[name]))
-            family.add_sample(PREFIX + name, experiment | labels, value)
+            family.add_sample(PREFIX + name, project | labels, value)
         yield from families.values()
 
     def _samples(self) -> Iterator[Sample]:
         worker = self._worker
         yield "worker_info", 1, {"version": self._version}
-        yield "shards", worker.config.experiment.shards, {}
-        for number in range(worker.config.experiment.shards):
+        yield "shards", worker.config.shards, {}
+        for number in range(worker.config.shards):
             yield "shard_info", 1, {"shard": str(number)}
         yield "restarts_total", worker.restarts, {}
         if worker.retention_s is not None:
@@ -94,8 +102,7 @@ class WorkerCollector(Collector):
             yield "shard_live", gauges is not None, shard
             if gauges:
                 yield from ((name, value, shard | labels) for name, value, labels in _of_shard(gauges))
-            if gauges and runner.number == 0:
-                yield from _of_experiment(gauges.state)
+                yield from _of_experiments(gauges.state, shard)
 
 
 def _of_waits(waits: Waits, labels: dict[str, str]) -> Iterator[Sample]:
@@ -104,27 +111,51 @@ def _of_waits(waits: Waits, labels: dict[str, str]) -> Iterator[Sample]:
             yield "wait_seconds", seconds, labels | {"reason": reason}
 
 
-def _of_experiment(state: ShardState) -> Iterator[Sample]:
+def _of_experiments(state: ShardState, shard: dict[str, str]) -> Iterator[Sample]:
+    for lifecycle in state.timeline.live:
+        named = {"experiment": lifecycle.name}
+        yield from (
+            (name, value, named | shard | labels) for name, value, labels in _of_part(state, lifecycle)
+        )
+        if shard["shard"] == "0":
+            yield from (
+                (name, value, named | labels) for name, value, labels in _of_experiment(state, lifecycle)
+            )
+
+
+def _of_experiment(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:
     timeline = state.timeline
-    yield "paused", timeline.paused, {}
-    yield "ended", timeline.ended is not None, {}
-    if boundary_s := max(timeline.boundary_s or 0, timeline.began_s or 0):
+    yield "paused", lifecycle.paused, {}
+    yield "ended", lifecycle.ended is not None, {}
+    yield "off", lifecycle.is_off, {}
+    yield "traffic", lifecycle.experiment.traffic, {}
+    if boundary_s := max(lifecycle.boundary_s or 0, lifecycle.began_s or timeline.began_s or 0):
         yield "last_boundary_timestamp_seconds", boundary_s, {}
-        if schedule := timeline.recorded and timeline.recorded.schedule:
-            yield "next_boundary_timestamp_seconds", next(ticks_after(schedule, boundary_s), float("inf")), {}
-    if state.summary:
-        yield from _of_period(state.summary)
+        if timeline.schedule_of(lifecycle):
+            yield "next_boundary_timestamp_seconds", next_tick_s(timeline, lifecycle), {}
+    if summary := state.experiments[lifecycle.name].summary:
+        yield from _of_period(summary)
+
+
+def _of_part(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:
+    own = state.experiments[lifecycle.name]
+    yield "period", lifecycle.period, {}
+    for arm, count in zip(
+        lifecycle.experiment.arms, map(own.on_arm.__getitem__, lifecycle.offered), strict=True
+    ):
+        yield "enrolled", count, {"arm": arm}
+        if any(own.on_arm):
+            yield "enrolled_share", count / sum(own.on_arm), {"arm": arm}
+    for fate, count in listed_fates(Counter(state.fates(lifecycle.name))).items():
+        yield "events_total", count, {"fate": fate}
+    for cause, count in own.outside.items():
+        yield "outside_total", count, {"cause": cause}
+    yield "misexposed_total", own.misexposed, {}
 
 
 def _of_shard(gauges: Gauges) -> Iterator[Sample]:
     state, now_s = gauges.state, time.time()
-    yield "period", state.timeline.period, {}
-    for arm, count in zip(state.timeline.experiment.arms, state.on_arm, strict=True):
-        yield "enrolled", count, {"arm": arm}
-        if any(state.on_arm):
-            yield "enrolled_share", count / sum(state.on_arm), {"arm": arm}
-    for fate in FATES:
-        yield "events_total", state.events.get(fate, 0), {"fate": fate}
+    yield "records_total", state.records, {}
     for reason, count in state.rejections.items():
         yield "rejections_total", count, {"reason": reason}
     yield "lag_records", gauges.lag_records, {}

@@ -4,20 +4,20 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
-from copy import copy
 from dataclasses import dataclass
 
 import structlog
 
 from stream_rita.backends.inbox import WAIT_S
 from stream_rita.backends.ports import Log, Stamp, Store
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.formats.packing import RULES_VERSION, pack
-from stream_rita.core.settings import Experiment
-from stream_rita.core.state.assignment import ShardState
+from stream_rita.core.state.counts import ShardState
 from stream_rita.replica.close import Phase, Progress, digest_of
 from stream_rita.replica.loading import Loaded, load
 from stream_rita.replica.replica import Replica
@@ -34,6 +34,7 @@ COMMIT_EVERY_S = 0.5  # Unless it has caught up and has something to publish, wh
 CHECKPOINT_EVERY_S = 5.0
 QUIET_CHECKPOINT_EVERY_S = 0.5
 AUDIT_EVERY_S = 2.0
+LONGEST_TRANSACTION_S = 2.0  # In a close of several experiments. One experiment's is never split.
 _TELL_EVERY_S = 5.0
 _BACKLOG = 10_000  # A read that brings this many has probably left more behind.
 
@@ -63,7 +64,7 @@ class Runner:
         self,
         log: Log,
         store: Store,
-        first_settings: Experiment,
+        first_settings: Settings,
         number: int,
         executor: Executor,
         clock: Callable[[], float] = time.time,
@@ -111,16 +112,16 @@ class Runner:
     def _recover(self, loaded: Loaded) -> Waiting[None]:
         shard = self._replica.shard
         # One close behind is a checkpoint that a crash cut off. An older one would give lookups old arms.
-        last_fit_period, withdrawn = shard.timeline.period + 1 if loaded.stamp else 0, False
+        stored, seen, withdrawn = shard.timeline.lifecycles, None, False
         for progress in upgrade.recover_and_compare(self._replica):
-            if shard.timeline.period > last_fit_period and not withdrawn:
+            if (
+                seen is not (seen := shard.timeline.lifecycles)
+                and not withdrawn
+                and not (loaded.stamp and _is_close_behind(stored, seen))
+            ):
                 self._store.withdraw()
                 withdrawn = True
-            self._tell(
-                "Recovering from Kafka.",
-                period=shard.timeline.period,
-                events=sum(shard.state.events.values()),
-            )
+            self._tell("Recovering from Kafka.", events=shard.state.records)
             yield progress if isinstance(progress, Wait) else None
         if self._replica.rules < RULES_VERSION:
             for progress in upgrade.wait_for_other_shards(self._replica, self._store, self._first_settings):
@@ -129,7 +130,7 @@ class Runner:
 
     def _go_live(self, loaded: Loaded) -> Waiting[None]:
         replica, shard = self._replica, self._replica.shard
-        self._gauges = Gauges(_copied(shard.state), loaded.header.close_duration_s)
+        self._gauges = Gauges(shard.state.copied(), loaded.header.close_duration_s)
         self._snapshots = Snapshots(replica, loaded.trailer, self._clock)
         # Only the true owner can commit this, so its offset ranks the store's writers.
         self._commit_opened()
@@ -144,7 +145,7 @@ class Runner:
         self._cutter = StepCutter(replica, self._clock)
         self._snapshots.note_topic(replica.check_topics()["snapshots"].id)
         self.gauges = self._gauges
-        self._logger.info("Live.", period=shard.timeline.period, individuals=len(shard.population))
+        self._logger.info("Live.", individuals=len(shard.population))
 
     def _upgrade(self) -> Waiting[None]:
         """The snapshot comes last and marks it as done. If it is interrupted, the next owner starts again."""
@@ -212,19 +213,25 @@ class Runner:
         if (close := self._replica.close_in_progress) is None:
             return
         started_s = self._clock()
-        while close.phase != Phase.DONE:
+        while (phase := close.phase) != Phase.DONE:
             for progress in close.advance():
+                if isinstance(progress, Wait):  # The other shard may be waiting for this transaction.
+                    self._commit()
                 yield from self._publish(progress)
             self._entries += close.entries
-            self._commit()
+            if close.phase != phase or self._clock() >= self._committed_s + LONGEST_TRANSACTION_S:
+                self._commit()
         self._replica.close_in_progress = None
         self._gauges.close_duration_s = seconds = self._clock() - started_s
-        self._logger.info(
-            "Closed a period.",
-            period=close.period,
-            responded=close.tally.responded,
-            seconds=round(seconds, 3),
-        )
+        for closed, tally in zip(close.closings, close.tallies, strict=True):
+            experiment, period, *_ = closed.close
+            self._logger.info(
+                "Closed a period.",
+                experiment=experiment,
+                period=period,
+                responded=tally.responded,
+                seconds=round(seconds, 3),
+            )
 
     def _publish(self, progress: Progress) -> Iterator[Wait | None]:
         if progress is None or isinstance(progress, Wait):
@@ -255,14 +262,14 @@ class Runner:
         if self._entries:
             self._replica.position.journal = self._writer.commit(list(map(pack, self._entries)))
             self._entries, self._published, self._committed_s = [], False, self._clock()
-            self._gauges.state = _copied(self._replica.shard.state)
+            self._gauges.state = self._replica.shard.state.copied()
 
     def _header(self) -> Header:
         """Commits first, because a header describes only what is committed."""
         self._commit()
-        replica, population = self._replica, self._replica.shard.population
+        replica = self._replica
         replica.position.peers = replica.peers.offsets
-        keys, duration_s = len(population) + len(population.tombstones), self._gauges.close_duration_s
+        keys, duration_s = replica.shard.keys, self._gauges.close_duration_s
         return Header(replica.position, replica.shard.state, keys, self._clock(), duration_s, RULES_VERSION)
 
     def _checkpoint(self, every_s: float, under_load: bool = False) -> None:
@@ -295,8 +302,7 @@ class Runner:
         return due
 
 
-def _copied(state: ShardState) -> ShardState:
-    """Shallow, because the core replaces a state's lists and dicts and never changes them in place."""
-    copied = copy(state)
-    copied.timeline = copy(state.timeline)
-    return copied
+def _is_close_behind(stored: dict[str, Lifecycle], now: dict[str, Lifecycle]) -> bool:
+    return all(
+        each.period <= (stored[name].period if name in stored else 1) + 1 for name, each in now.items()
+    )

@@ -1,8 +1,9 @@
-"""Sends a numbered boundary at each tick of the recorded schedule."""
+"""Sends a numbered boundary at each tick of each experiment's recorded schedule."""
 
 import math
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
 from itertools import takewhile
 
 import structlog
@@ -13,6 +14,7 @@ from stream_rita.backends.kafka.relay_wait import RelayWait
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.settings import Schedule
 
@@ -20,8 +22,10 @@ _LOOK_EVERY_S = 1.0  # How soon a changed schedule is noticed.
 logger = structlog.get_logger()
 
 
-def ticks_after(schedule: Schedule, time_s: float) -> Iterator[float]:
+def ticks_after(schedule: Schedule | None, time_s: float) -> Iterator[float]:
     """As in cron, a time that daylight saving skips fires after the gap, and a repeated one fires once."""
+    if schedule is None:
+        return
     start = datetime.fromtimestamp(time_s // 60 * 60 - 1, schedule.timezone)
     seconds = sorted(CronSim(schedule.cron, start).seconds)
     # cronsim allows for daylight saving only with five fields, so the seconds are added here.
@@ -30,6 +34,21 @@ def ticks_after(schedule: Schedule, time_s: float) -> Iterator[float]:
             # Inside a repeated hour, the next time on the wall clock can be one that has already passed.
             if tick_s > time_s:
                 yield (time_s := tick_s)
+
+
+def next_tick_s(timeline: Timeline, lifecycle: Lifecycle) -> float:
+    """When the experiment's open period is due to close. Infinite without a schedule."""
+    return _first_tick_s(timeline.schedule_of(lifecycle), _served_s(timeline, lifecycle))
+
+
+def _served_s(timeline: Timeline, lifecycle: Lifecycle) -> float:
+    """The load tool can date boundaries long before the experiment began."""
+    return max(lifecycle.boundary_s or 0, lifecycle.began_s or timeline.began_s or 0)
+
+
+@lru_cache(maxsize=1024)
+def _first_tick_s(schedule: Schedule | None, time_s: float) -> float:
+    return next(ticks_after(schedule, time_s), math.inf)
 
 
 class Scheduler:
@@ -41,7 +60,7 @@ class Scheduler:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._look_at_s = 0.0
-        self._waits: dict[tuple[int, str], RelayWait] = {}  # At most one, by period and source topic.
+        self._waits: dict[tuple[float, str], RelayWait] = {}  # By the tick that is due, and the source topic.
         self.waiting_for: str | None = None  # What holds up a close that is due, as a sentence.
 
     def tend(self, now_s: float) -> None:
@@ -49,34 +68,41 @@ class Scheduler:
         if now_s < self._look_at_s:
             return
         timeline = self._connection.timeline()
-        schedule = timeline.recorded.schedule if timeline.recorded else None
-        # The load tool can date boundaries long before the experiment began.
-        served_s = max(timeline.boundary_s or 0, timeline.began_s or 0)
-        due_s = next(ticks_after(schedule, served_s), math.inf) if schedule else math.inf
-        if schedule is None or now_s < due_s:
-            self._waits, self.waiting_for = {}, None
-            self._look_at_s = min(now_s + _LOOK_EVERY_S, due_s)
+        dues_s = {lifecycle.name: next_tick_s(timeline, lifecycle) for lifecycle in timeline.live}
+        due = [timeline.lifecycles[name] for name, due_s in dues_s.items() if due_s <= now_s]
+        # An experiment that falls due later begins a wait of its own, and never holds up an earlier one.
+        self._waits = {key: wait for key, wait in self._waits.items() if key[0] in dues_s.values()}
+        if not due:
+            self.waiting_for, self._look_at_s = None, min(now_s + _LOOK_EVERY_S, *dues_s.values(), math.inf)
             return
-        self.waiting_for = self._relay_holds_up(timeline, now_s)
-        if self.waiting_for:
-            return
-        if (
-            ticks := sum(1 for _ in takewhile(lambda tick: tick <= now_s, ticks_after(schedule, served_s)))
-        ) > 1:
-            logger.warning(
-                "Several ticks passed with no worker or no relay. They end in one close.", ticks=ticks
+        held_up = {
+            due_s: self._relay_holds_up(timeline, due_s, now_s)
+            for due_s in {dues_s[each.name] for each in due}
+        }
+        self.waiting_for = next(filter(None, held_up.values()), None)
+        ready = [lifecycle for lifecycle in due if not held_up[dues_s[lifecycle.name]]]
+        for lifecycle in ready:
+            ticks = ticks_after(timeline.schedule_of(lifecycle), _served_s(timeline, lifecycle))
+            if (count := sum(1 for _ in takewhile(lambda tick: tick <= now_s, ticks))) > 1:
+                logger.warning(
+                    "Several ticks passed with no worker or no relay. They end in one close.",
+                    experiment=lifecycle.name,
+                    ticks=count,
+                )
+        if ready:
+            # The numbers make a second worker's copy a repeat. Dating it by our clock, which is past the
+            # tick,
+            # marks the tick as served even if the broker's clock is behind.
+            self._connection.command(
+                Boundary(time=iso_time(now_s), periods={each.name: each.period for each in ready})
             )
-        # The number makes a second worker's copy a repeat. Dating it by our clock, which is past the tick,
-        # marks the tick as served even if the broker's clock is behind.
-        self._connection.command(Boundary(timeline.period, iso_time(now_s)))
-        self._look_at_s = min(now_s + _LOOK_EVERY_S, next(ticks_after(schedule, now_s), math.inf))
 
-    def _relay_holds_up(self, timeline: Timeline, now_s: float) -> str | None:
+    def _relay_holds_up(self, timeline: Timeline, due_s: float, now_s: float) -> str | None:
         if timeline.source is None:
             return None
-        key = timeline.period, timeline.source.topic
+        key = due_s, timeline.source.topic
         if key not in self._waits:
-            self._waits = {key: RelayWait(self._connection.log, timeline.source.topic)}
+            self._waits[key] = RelayWait(self._connection.log, timeline.source.topic)
         try:
             return self._waits[key].waiting_for(now_s)
         except Unavailable as error:  # The shards can go on, even if this user may not see the app's topic.

@@ -12,8 +12,8 @@ from stream_rita.backends.connection import Connection, refuse_fixed_changes
 from stream_rita.backends.kafka import Membership
 from stream_rita.backends.redis.client import connect_redis, refuse_eviction
 from stream_rita.config import Config
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats.packing import RULES_VERSION
-from stream_rita.core.settings import Experiment
 from stream_rita.replica import continuity
 from stream_rita.replica.waits import Wait
 from stream_rita.runtime.retrying import Service
@@ -22,7 +22,7 @@ from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 from stream_rita.worker.settings import record_settings
 from stream_rita.worker.waits import Waits
-from stream_rita.worker.watch import TopicWatch
+from stream_rita.worker.watch import TopicWatch, keep_lookups_directed
 
 STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
 # What a shard gets to finish its step, checkpoint and snapshot. A successor needs none of them, but after
@@ -98,8 +98,8 @@ class Worker(Service):
 
         def gained(shards: list[int]) -> None:
             # A standby reads nothing, so this is where it learns that the topics are gone.
-            continuity.current_topics(connection.log, first, self._topic_ids)
-            for shard in (shard for shard in shards if shard < first.shards):
+            continuity.current_topics(connection.log, first.project, self._topic_ids)
+            for shard in (shard for shard in shards if shard < first.project.shards):
                 logger.info("Taking a shard.", shard=shard)
                 store = connection.stores[shard]
                 runner = Runner(connection.log, store, first, shard, Background(), skip_lost=self._skip_lost)
@@ -120,6 +120,7 @@ class Worker(Service):
 
     def _take_part(self, connection: Connection, membership: Membership) -> None:
         scheduler, watching = Scheduler(connection), Background().submit(self._watch.run, self.waits)
+        directing = Background().submit(keep_lookups_directed, Connection(self.config), self._watch.stopping)
         trimmed_s, all_owned = time.monotonic(), False
         while not self.stopping.is_set():
             self._beat_s = time.monotonic()
@@ -130,7 +131,7 @@ class Worker(Service):
             # A newcomer first gets nothing, and its shards in a second round. The poll after that has them.
             self._settled = all_owned
             all_owned = all_owned or (membership.joined and self._all_owned(connection))
-            for running in (watching, *(owned.done for owned in self._owned.values())):
+            for running in (watching, directing, *(owned.done for owned in self._owned.values())):
                 if running.done():
                     running.result()
             for runner in self.runners:
@@ -141,32 +142,32 @@ class Worker(Service):
             self.waits.note("schedule", Wait("relay", held_up) if held_up else None)
 
     def _all_owned(self, connection: Connection) -> bool:
-        shards = set(range(self.config.experiment.shards))
+        shards = set(range(self.config.shards))
         others = shards - self._owned.keys()
         return not others or shards <= {shard for _, owned in connection.log.workers() for shard in owned}
 
-    def _prepare(self, connection: Connection) -> Experiment:
-        """Readies both servers, and returns the settings that the experiment began with."""
-        experiment, log = self.config.experiment, connection.log
+    def _prepare(self, connection: Connection) -> Settings:
+        """Readies both servers, and returns the settings that the project began with."""
+        project, log = self.config.settings.project, connection.log
         starting = not self._topic_ids
         if starting:  # Later on, checkpoints notice an eviction and write everything again.
             refuse_eviction(connect_redis(self.config))
         # With a past in Redis or in this process, missing inputs are lost ones, and are not made anew.
         headers = [header for header in connection.headers() if header]
         if headers or not starting:
-            found = continuity.current_topics(log, experiment, self._topic_ids)
+            found = continuity.current_topics(log, project, self._topic_ids)
             upgrading = any(header.rules < RULES_VERSION for header in headers)
             for topic in {"decisions", "periods", *(() if upgrading else ("history",))} - found.keys():
                 logger.warning("A topic was deleted, and goes on without its past records.", topic=topic)
         if not starting:  # Compaction fails a write at once, often before the watch has turned it off again.
             TopicWatch(connection).look()
         timeline = connection.prepare()
-        topics = continuity.current_topics(log, experiment, {})
+        topics = continuity.current_topics(log, project, {})
         # Only once in a process: after that, a record that differs is newer than this worker's file.
         if starting or timeline.recorded is None:
             timeline = record_settings(connection, timeline)
-        first = timeline.first_settings or timeline.experiment
-        refuse_fixed_changes(experiment, first)  # Another worker may have been first.
+        first = timeline.first_settings
+        refuse_fixed_changes(self.config, first.project)  # Another worker may have been first.
         self._topic_ids = {topic: topics[topic].id for topic in continuity.INPUTS}
         self._watch = TopicWatch(Connection(self.config))
         self._watch.look()

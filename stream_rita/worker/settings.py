@@ -4,7 +4,8 @@ import structlog
 from msgspec.structs import replace
 
 from stream_rita.backends.connection import Connection
-from stream_rita.core.errors import Unavailable
+from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.fields import Refused
 from stream_rita.core.events.timeline import Timeline
 
 logger = structlog.get_logger()
@@ -35,7 +36,10 @@ def record_settings(connection: Connection, timeline: Timeline) -> Timeline:
             )
             return timeline
     logger.info("Recording the settings.", from_next_boundary=recorded is not None)
-    connection.command(wanted)
+    try:
+        connection.command(timeline.planned(wanted))
+    except Refused as refused:
+        raise RitaError(f"The file's settings cannot be recorded: {refused}") from None
     if (timeline := connection.timeline()).recorded is None:
         raise Unavailable("The settings just written to the control topic cannot be read yet.")
     return timeline

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Generator
-from copy import deepcopy
 
 from stream_rita.backends.ports import Log, Writer
 from stream_rita.backends.snapshots import latest_trailer, write_snapshot
@@ -68,9 +67,8 @@ class Snapshots:
 
     def write(self, writer: Writer, header: Header, lag_s: float) -> Generator[None, None, None]:
         replica, started_s = self._replica, self._clock()
-        number, population = replica.shard.number, replica.shard.population
         self._latest, replica.position.journal = yield from write_snapshot(
-            self._log, writer, number, deepcopy(header), population, started_s - lag_s
+            self._log, writer, replica.shard, header.copied(), started_s - lag_s
         )
         self._written_s = self._trim_at_s = self._clock()
         self.duration_s = self._written_s - started_s
@@ -113,7 +111,10 @@ class Snapshots:
             + _DECISION_WORK * (shard.state.decisions - saved.state.decisions)
             + _JOURNAL_WORK * (position.journal - saved.position.journal)
         )
-        size_bytes = max(latest.size_bytes, len(shard.population) * shard.population.layout.itemsize)
+        size_bytes = max(
+            latest.size_bytes,
+            sum(len(part.members) * part.members.layout.itemsize for part in shard.experiments.values()),
+        )
         return work >= max(LEAST_WORK, size_bytes / BYTES_PER_WORK)
 
     def _trim_inputs(self, ours: Header) -> None:
@@ -127,7 +128,7 @@ class Snapshots:
         if all(expired[topic] <= log.starts(topic, [p])[p] for topic, p in places.items()):
             return
         needed = {"journal": ours.position.journal, "control": ours.position.control}
-        for other in set(range(shard.experiment.shards)) - {shard.number}:
+        for other in set(range(shard.project.shards)) - {shard.number}:
             if (trailer := latest_trailer(log, other)) is None:
                 return
             needed["journal"] = min(needed["journal"], trailer.header.position.peers.get(shard.number, 0))

@@ -13,13 +13,13 @@ from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.ports import Log, Store
 from stream_rita.core.arrays import Array
 from stream_rita.core.draws import tombstone_of
+from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.timeline import timeline_of
-from stream_rita.core.formats.format1 import HistoryBuilder
+from stream_rita.core.formats.format1_history import HistoryBuilder
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.formats.packing import OLDEST_FORMAT, RULES_VERSION
-from stream_rita.core.settings import Experiment
-from stream_rita.core.state.assignment import give_serials
+from stream_rita.core.records import Record
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.replica.close import Progress
 from stream_rita.replica.loading import load
@@ -47,7 +47,11 @@ def recover_and_compare(replica: Replica) -> Iterator[Progress]:
     try:
         for progress in replica.recover():
             if isinstance(progress, Decisions) and replica.rules < RULES_VERSION:
-                hashes += [_hashes(values) for _, values in progress.encode()]
+                # Format 1 did not name the experiment, which is now the last field.
+                cut = len(f',"experiment":"{progress.lifecycle.name}"}}')
+                hashes += [
+                    _hashes([value[:-cut] + b"}" for value in values]) for _, values in progress.encode()
+                ]
             yield progress
     except Unreproducible:
         if replica.rules == RULES_VERSION:
@@ -57,14 +61,14 @@ def recover_and_compare(replica: Replica) -> Iterator[Progress]:
         yield from _compare(replica, np.unique(np.concatenate(hashes)))
 
 
-def wait_for_other_shards(replica: Replica, store: Store, first_settings: Experiment) -> Iterator[Progress]:
+def wait_for_other_shards(replica: Replica, store: Store, first_settings: Settings) -> Iterator[Progress]:
     """The previous release cannot read what this one writes, so no shard writes until all have been compared.
 
     Shard 0 compares them all, and the others wait for its first entry in today's format.
     """
     log = replica.log
     if replica.shard.number == 0:
-        for number in range(1, first_settings.shards):
+        for number in range(1, first_settings.project.shards):
             loaded = yield from load(log, store.of_shard(number), first_settings, number)
             if loaded.trailer is None:
                 with closing(Replica(log, loaded)) as other:
@@ -80,18 +84,21 @@ def wait_for_other_shards(replica: Replica, store: Store, first_settings: Experi
 def _complete_timeline(replica: Replica) -> None:
     """Fills in what a checkpoint of format 1 lacks. The next boundary needs the settings that wait for it."""
     timeline = replica.shard.timeline
-    whole = timeline_of(list(read_commands(replica.log, 0, replica.position.control)), timeline.experiment)
-    timeline.recorded, timeline.first_settings = whole.recorded, whole.first_settings
+    whole = timeline_of(
+        list(read_commands(replica.log, 0, replica.position.control)), timeline.first_settings
+    )
+    if whole.recorded and whole.recorded != timeline.recorded:  # The previous release could not read them.
+        replica.shard.take_command(Record(0, 0, round((whole.began_s or 0) * 1000), whole.recorded.encode()))
+    timeline.first_settings = whole.first_settings
     timeline.fingerprints, timeline.began_s, timeline.source = whole.fingerprints, whole.began_s, whole.source
 
 
 def upgrade_state(replica: Replica) -> None:
     """Gives out the serial numbers, which format 1 did not have."""
     shard = replica.shard
+    # This also marks every record, to be written on top of the old checkpoint, so lookups go on meanwhile.
     shard.state.serials = 0
-    give_serials(shard.population, shard.state, shard.number, shard.population.everyone)
-    # Every record is written again on top of the old checkpoint, so lookups go on meanwhile.
-    shard.population["changed"][: shard.population.size] = True
+    shard.number_serially(shard.population.everyone)
     shard.population.changed_tombstones = (
         set(shard.population.tombstones) | shard.population.changed_tombstones
     )
@@ -126,7 +133,7 @@ def _compare(replica: Replica, repeated: Array) -> Iterator[Wait | None]:
     """Each repeated decision must have been published, and each published individual must be known."""
     population, owns = (
         replica.shard.population,
-        ownership(replica.shard.number, replica.shard.experiment.shards),
+        ownership(replica.shard.number, replica.shard.project.shards),
     )
     found = np.zeros(len(repeated), bool)
     for values in _published(replica.log):

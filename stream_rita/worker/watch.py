@@ -1,14 +1,23 @@
 """Watches Kafka for a worker: whether it answers, and whether the topics still have the right settings."""
 
 import threading
+from contextlib import suppress
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.topics import retention_ms
-from stream_rita.core.errors import Unavailable
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.replica.waits import Wait
 from stream_rita.worker.waits import Waits
 
 WATCH_EVERY_S = 3.0
+DIRECT_EVERY_S = 0.5
+
+
+def keep_lookups_directed(connection: Connection, stopping: threading.Event) -> None:
+    """Brings each command to the lookups at once, however far behind the shards are."""
+    while not stopping.wait(DIRECT_EVERY_S):
+        with suppress(RitaError):  # The shards and the `TopicWatch` say what is wrong with either server.
+            connection.direct_lookups()
 
 
 class TopicWatch:

@@ -20,8 +20,8 @@ from stream_rita.replica.together import finish
 from stream_rita.study.simulation import Simulator, steps
 from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 from tests.frozen.archive import FOLDER, Archive, Stack
-from tests.support.driver import Driver
-from tests.support.exported import export_shard, history_of, simulate
+from tests.support.driver import Driver, first_settings
+from tests.support.exported import export_shard, history_of, part_of, simulate
 from tests.support.streams import random_settings
 
 
@@ -149,7 +149,10 @@ def test_a_period_that_closes_during_the_read_is_never_mixed_in(live, tmp_path):
 def rows_from(decisions, shards):
     """What the export must hold, worked out from the published decisions one at a time."""
     firsts = dict(
-        zip(*(roster(shards)[name].tolist() for name in ("individual", "first_period")), strict=True)
+        zip(
+            *(roster(list(map(part_of, shards)))[name].tolist() for name in ("individual", "first_period")),
+            strict=True,
+        )
     )
     rows, latest = {}, {}
     for decision in decisions:
@@ -161,7 +164,7 @@ def rows_from(decisions, shards):
         latest[name] = {"reason": decision["reason"], "decided_in": period}
         own = {key: decision[key] for key in ("individual", "period", "arm", "probability")}
         rows[name, period] = own | {"response": None, "rank": None, "outcomes": 0} | latest[name]
-    return [rows[key] for key in sorted(rows) if key[1] < shards[0].timeline.period]
+    return [rows[key] for key in sorted(rows) if key[1] < shards[0].timeline.of(None).period]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -177,7 +180,7 @@ def test_the_rows_say_what_the_published_decisions_say(tmp_path, seed):
         if command := {5: ("pause", {}), 6: ("resume", {}), 10: ("end", {"arm": "best"})}.get(period):
             driver.command(command[0], **command[1])
         driver.close(discard=period == 3)
-    write_export(Files.of(tmp_path / "out.parquet"), driver.shards, driver.history, [])
+    write_export(Files.of(tmp_path / "out.parquet"), list(map(part_of, driver.shards)), driver.history, [])
     expected = rows_from(driver.decisions, driver.shards)
     assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
 
@@ -190,8 +193,15 @@ def test_an_upgrade_loses_no_row(tmp_path, path):
     stack.send(archive.sequel)
     stack.work()
     numbers = range(stack.experiment.shards)
-    shards = [finish(load(stack.log, stack.stores[n], stack.experiment, n)).shard for n in numbers]
-    write_export(Files.of(tmp_path / "out.parquet"), shards, filter(None, read_history(stack.log)), [])
+    shards = [
+        finish(load(stack.log, stack.stores[n], first_settings(stack.experiment), n)).shard for n in numbers
+    ]
+    write_export(
+        Files.of(tmp_path / "out.parquet"),
+        list(map(part_of, shards)),
+        filter(None, read_history(stack.log)),
+        [],
+    )
     expected = rows_from(map(json.loads, archive.published["decisions"]), shards)
     assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
 
@@ -217,7 +227,7 @@ UNTOUCHED = ["42", "0", "u123", "x ", 'a,"b"\r\nc', "NULL", "学生", "3f2a9c1e-
 
 def test_csv_keeps_text_as_text_and_reads_back_exactly(tmp_path):
     simulator = Simulator(Experiment(name="x", arms=("=A", "-B"), measure="mean"))
-    enrolled = simulator.shard.enroll(GUARDED + UNTOUCHED)
+    enrolled = simulator.enroll(GUARDED + UNTOUCHED)
     simulator.close()
     folder = tmp_path / "it's [a]=b*"
     folder.mkdir()

@@ -21,7 +21,8 @@ from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, World
 from tests.support.browser import ask_browser
-from tests.support.exported import export_shard, simulate
+from tests.support.driver import first_settings
+from tests.support.exported import export_shard, part_of, simulate
 
 HEADER = "individual,period,arm,probability,response\n"
 SMALL = {"individuals": 1500, "periods": 10}
@@ -83,8 +84,8 @@ def test_the_policy_helps_where_individuals_differ_whichever_way_is_better(tmp_p
     assert re.match(
         rf"The policy helped: by period 10, .* {direction} than with everyone on B", verdict.sentence
     )
-    totals, reasons = (shard.population[name][:1500] for name in ("lifetime_total", "reason"))
-    on_b = totals[(reasons == 4) & (shard.population["arm"][:1500] == 1)]
+    totals, reasons = (part_of(shard).members[name][:1500] for name in ("lifetime_total", "reason"))
+    on_b = totals[(reasons == 4) & (part_of(shard).members["arm"][:1500] == 1)]
     assert findings.holdout.versus[1].total.estimate == pytest.approx(
         totals[reasons != 4].mean() - on_b.mean()
     )
@@ -100,8 +101,8 @@ def test_it_says_so_when_one_arm_for_all_is_better(tmp_path):
 
 def test_fewer_errors_from_those_who_left_is_no_help(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(**SMALL), holdout=0.5, goal="minimize")
-    leavers = np.flatnonzero(shard.population["reason"][:1500] != 4)[::3]
-    shard.population["last_period"][leavers] = 2
+    leavers = np.flatnonzero(part_of(shard).members["reason"][:1500] != 4)[::3]
+    part_of(shard).members["last_period"][leavers] = 2
     verdict = verdict_of(findings_of(tmp_path, shard, batches))
     assert verdict.helped is None
     assert "people took part less under it than on A and B" in verdict.sentence
@@ -111,9 +112,9 @@ def test_fewer_errors_from_those_who_left_is_no_help(tmp_path):
 def test_more_practice_is_reported_beside_the_verdict(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(presence=0.8, **SMALL), holdout=0.5)
     assert verdict_of(findings_of(tmp_path, shard, batches)).caveats == []
-    on_policy = np.flatnonzero(shard.population["reason"][:1500] != 4)
+    on_policy = np.flatnonzero(part_of(shard).members["reason"][:1500] != 4)
     for column in ("lifetime_total", "lifetime_count"):
-        shard.population[column][on_policy] *= 2
+        part_of(shard).members[column][on_policy] *= 2
     caveats = verdict_of(findings_of(tmp_path, shard, batches)).caveats
     assert re.match(r"The verdict is on how well .* are [78]\.\d\d more than on A and", caveats[0])
 
@@ -122,9 +123,9 @@ def test_totals_and_looks_stop_at_the_end(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(individuals=400, periods=4), holdout=0.4)
     shard.take_command(Record(0, 0, 10**9, End("A").encode()))
     at_end = findings_of(tmp_path, shard, batches)
-    shard.enroll([f"late{number}" for number in range(100)])
+    part_of(shard).enter(shard.add([f"late{number}" for number in range(100)]))
     for _ in range(3):
-        closing = shard.take_command(Record(0, 0, 10**9, Boundary().encode()))
+        (closing,) = shard.take_command(Record(0, 0, 10**9, Boundary().encode())).closings
         closing.decide([closing.ballot])
     assert findings_of(tmp_path, shard, batches).holdout == at_end.holdout
     assert at_end.holdout.groups[0].retention == 1
@@ -144,7 +145,9 @@ ALIKE = World(arms={"A": Effect(mean=1), "B": Effect(mean=1)}, individuals=400, 
     ],
 )
 def test_too_little_to_go_on_gives_the_reason(tmp_path, world, holdout, because):
-    empty = Shard.at_start(Experiment(name="x", arms=("A", "B"), measure="sum", holdout=holdout))
+    empty = Shard.at_start(
+        first_settings(Experiment(name="x", arms=("A", "B"), measure="sum", holdout=holdout))
+    )
     findings = findings_of(tmp_path, *(simulate(world, holdout=holdout) if world else (empty, [])))
     assert re.match(
         f"Whether the policy helped cannot be said yet, because .*{because}", verdict_of(findings).sentence

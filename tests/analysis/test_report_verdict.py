@@ -30,13 +30,15 @@ class App:
     def __init__(self, size, **settings):
         self.simulator, self.batches = Simulator(experiment_for(ALIKE, holdout=0.5, **settings)), []
         self.rows = np.arange(size)
-        self._publish(self.simulator.shard.enroll([f"u{row}" for row in self.rows]))
+        self._publish(self.simulator.enroll([f"u{row}" for row in self.rows]))
 
     def _publish(self, *decisions):
         self.batches += history_of(*decisions)
 
     def override(self, row, arm):
-        self._publish(*self.simulator.shard.take_command(Record(0, 0, 0, Override(f"u{row}", arm).encode())))
+        self._publish(
+            *self.simulator.shard.take_command(Record(0, 0, 0, Override(f"u{row}", arm).encode())).outputs
+        )
 
     def period(self, values):
         self.simulator.send(self.rows, values)

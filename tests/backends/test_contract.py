@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from stream_rita.backends.inbox import WAIT_S, read_batches
-from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
+from stream_rita.backends.ports import Listing, Moved, RolledBack, Stamp, Stored, Superseded
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.errors import Unavailable
 from tests.simulated.log import Broker, MemoryLog
@@ -139,6 +139,7 @@ def write(store, stamp, base, records, then=lambda: None):
             if number == 0:
                 then()
 
+    store.direct(Listing("control", 1, b"directory"))
     store.write(stamp, base, chunks(), b"header", b"notice")
 
 
@@ -155,7 +156,20 @@ def test_a_write_changes_its_base_or_replaces_everything(store):
     assert held(store) == {key: value for key, value in RECORDS.items() if key != b"u0"} | {b"u1": b"new"}
     assert store.is_ready(SECOND, 6) and not store.is_ready(SECOND, 7) and not store.is_ready(FIRST, 6)
     write(store, SUCCESSOR, None, {b"only": b"one"})
-    assert store.look_up(["only", "u1"]) == (b"notice", [b"one", None])
+    assert store.look_up(["only", "u1"])._replace(tag=None) == (b"notice", None, b"directory", [b"one", None])
+
+
+def test_the_directory_of_the_later_offset_stands_and_is_sent_only_when_it_changes(store):
+    write(store, FIRST, None, RECORDS)
+    tag = store.look_up([]).tag
+    assert store.look_up([], tag).directory is None
+    for listing, expected in [
+        (Listing("control", 5, b"later"), b"later"),
+        (Listing("control", 4, b"earlier"), b"later"),
+        (Listing("recreated", 1, b"anew"), b"anew"),
+    ]:
+        store.direct(listing)
+        assert store.look_up([], tag).directory == expected
 
 
 def test_a_scan_goes_on_past_its_first_page(store):
@@ -189,13 +203,13 @@ def test_a_lost_checkpoint_is_noticed(store):
         write(store, SECOND, FIRST, RECORDS, then=store.delete)
     with pytest.raises(RolledBack):
         write(store, SECOND, FIRST, RECORDS)
-    assert not store.is_ready(FIRST, 7) and store.look_up(["u1"]) == (None, [])
+    assert not store.is_ready(FIRST, 7) and store.look_up(["u1"]) == (None, None, None, [])
 
 
 def test_withdrawing_stops_lookups_until_the_next_write(store):
     write(store, FIRST, None, RECORDS)
     store.withdraw()
-    assert store.look_up(["u1"]) == (None, []) and held(store) == RECORDS
+    assert store.look_up(["u1"]) == (None, None, None, []) and held(store) == RECORDS
     write(store, SECOND, FIRST, {})
     assert store.is_ready(SECOND, 7)
 

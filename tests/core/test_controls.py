@@ -85,14 +85,25 @@ def test_a_fixed_setting_cannot_change(change):
     driver.close()
     assert reasons_rejected(driver) == ["fixed_setting"]
     assert driver.rejected[0]["detail"].startswith(next(iter(change)))
-    assert driver.shards[0].experiment == Experiment(**BASIC_SETTINGS)
+    assert driver.part.experiment == Experiment(**BASIC_SETTINGS)
 
 
 def test_the_first_recorded_settings_hold_from_the_start():
     recorded, ours = (Experiment(**BASIC_SETTINGS, caliper=caliper) for caliper in (0.1, 0.2))
-    values = [b"junk", b'{"type": "boundary"}', Settings(recorded).encode(), Settings(ours).encode()]
-    timeline = timeline_of([Record(0, offset, 1000, value) for offset, value in enumerate(values)], ours)
-    assert (timeline.period, timeline.experiment, timeline.coming) == (2, recorded, ours)
+    values = [
+        b"junk",
+        b'{"type": "boundary"}',
+        Settings(experiment=recorded).encode(),
+        Settings(experiment=ours).encode(),
+    ]
+    timeline = timeline_of(
+        [Record(0, offset, 1000, value) for offset, value in enumerate(values)], Settings(experiment=ours)
+    )
+    assert (timeline.of(None).period, timeline.of(None).experiment, timeline.coming(timeline.of(None))) == (
+        2,
+        recorded,
+        ours,
+    )
 
 
 def test_a_pause_publishes_responses_and_learns_nothing(start):
@@ -276,7 +287,7 @@ def test_rows_and_index_entries_are_freed_as_one_name_leaves_and_returns(batch):
     driver = Driver().play([Event(b'{"individual": "u", "type": "%b"}' % kind, 1) for kind in kinds], batch)
     population = driver.shards[0].population
     assert driver.fates == {"applied": len(kinds)} and population.find(["u"]).tolist() == [0]
-    assert len(population["arm"]) < 10_000 and len(population._index._slots) <= 8
+    assert len(population["serial"]) < 10_000 and len(population._index._slots) <= 8
 
 
 def test_an_overridden_individuals_open_outcomes_count_at_the_end(start):

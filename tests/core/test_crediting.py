@@ -42,6 +42,7 @@ def test_the_first_outcome_enrols_and_is_credited():
         "reason": "enrolled",
         "switched": False,
         "previous": None,
+        "experiment": "hints",
     }
     assert response(driver, "u1") == (0.8, 1)
 
@@ -150,7 +151,7 @@ def test_a_time_is_read_in_its_own_unit_and_spelling(time, alone):
     driver = Driver(measure="level")
     times = [time] if alone else [time, "2020-01-01T00:00:00Z"]
     driver.send(*({"individual": f"u{n}", "value": 1, "time": each} for n, each in enumerate(times)))
-    assert driver.shards[0].population["level_at_s"][0] == 1_600_000_000
+    assert driver.part.members["level_at_s"][0] == 1_600_000_000
 
 
 @pytest.mark.parametrize("time", [202701020900, 20270102090000, "20270102090000", 20270102090000123])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from stream_rita.core.events import repeats
-from stream_rita.core.settings import Experiment
 from stream_rita.core.state import index
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.population import Population
@@ -20,11 +19,11 @@ from tests.support.streams import DAY_MS, START_MS
 def test_individuals_are_found_as_in_a_dict_even_when_hashes_collide(hashes, monkeypatch):
     monkeypatch.setattr(index, "hash", lambda name: int(name) * 2654435761 % hashes - 2 << 31, raising=False)
     rng, present, everyone = random.Random(0), set(), list(map(str, range(400)))
-    population = Population(Experiment(name="x", arms=("A", "B"), measure="sum"))
+    population = Population("salt")
     for _ in range(60):
         joining = [name for name in rng.sample(everyone, rng.randrange(40)) if name not in present]
         rows = population.extend(joining)
-        population["total"][rows] = list(map(float, joining))
+        population["serial"][rows] = list(map(int, joining))
         population.attributes.update(
             (row, name) for row, name in zip(rows.tolist(), joining, strict=True) if int(name) % 2
         )
@@ -35,7 +34,7 @@ def test_individuals_are_found_as_in_a_dict_even_when_hashes_collide(hashes, mon
         if rng.random() < 0.7:  # Otherwise the next to leave include rows that are not indexed yet.
             found = dict(zip(everyone, population.find(everyone).tolist(), strict=True))
             assert {name for name, row in found.items() if row != NO_ROW} == present
-            assert all(population["total"][found[name]] == float(name) for name in present)
+            assert all(population["serial"][found[name]] == int(name) for name in present)
             assert population.attributes == {found[name]: name for name in present if int(name) % 2}
         assert len(population) == len(present)
 
@@ -56,7 +55,13 @@ def test_repeats_are_those_among_the_remembered_ids_in_any_batches(seed, monkeyp
                 expected.append(position)
             elif row != NO_ROW and event_id not in (None, ""):
                 plain[row].remember(event_id, stamps_ms[position] // DAY_MS)
-        assert repeats.find_repeats(remembered, np.array(rows), ids, np.array(stamps_ms)) == expected
+        valid = {"value": np.array(rows) != NO_ROW}
+        assert (
+            repeats.find_repeats(remembered, np.array(rows), ids, np.array(stamps_ms), valid, 1)[
+                "value"
+            ].tolist()
+            == expected
+        )
 
 
 def test_serial_numbers_lead_to_their_positions_or_to_nobody():

@@ -103,4 +103,4 @@ def test_a_time_reads_the_same_whatever_shares_its_batch(time):
     alone, together = Driver(measure="level"), Driver(measure="level")
     alone.send(records[0])
     together.send(*records)
-    assert alone.shards[0].population["level_at_s"][0] == together.shards[0].population["level_at_s"][0]
+    assert alone.part.members["level_at_s"][0] == together.part.members["level_at_s"][0]

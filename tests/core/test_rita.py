@@ -61,6 +61,7 @@ def test_a_whole_decision():
         "reason": "policy",
         "switched": False,
         "previous": {"period": 1, "arm": "A", "probability": 0.5, "response": 0.75, "rank": 1, "outcomes": 2},
+        "experiment": "hints",
     }
 
 
@@ -156,9 +157,9 @@ def test_min_ranked_counts_over_all_shards():
 def test_large_counts_stay_within_bounds_without_a_warning(arm, rank, expected):
     driver = Driver()
     rank_on(driver, arm, 5)
-    population = driver.shards[0].population
-    population["times_ranked"][population.find(["u"])] = 1_000_000
-    population["rank_sum"][population.find(["u"])] = 500_000
+    members, row = driver.part.members, driver.shards[0].population.find(["u"])
+    members["times_ranked"][members.slots_of(row)] = 1_000_000
+    members["rank_sum"][members.slots_of(row)] = 500_000
     assert rank_on(driver, arm, rank)["probabilities"]["A"] == expected
 
 

@@ -7,12 +7,12 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.formats import checkpoint, journal
 from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Record, Records
-from stream_rita.core.state.population import Population
+from stream_rita.core.shard import Shard
 from tests.support.driver import Driver
 
 
 def changed_keys(driver):
-    changes = checkpoint.take_changes(driver.shards[0].population, everything=False)
+    changes = checkpoint.take_changes(driver.shards[0], everything=False)
     return sorted(key for keys, _ in changes.chunks() for key in keys)
 
 
@@ -28,7 +28,7 @@ def test_a_checkpoint_holds_only_what_changed():
 def test_changes_are_a_copy():
     driver = Driver()
     driver.outcome("u", 1)
-    changes = checkpoint.take_changes(driver.shards[0].population, everything=False)
+    changes = checkpoint.take_changes(driver.shards[0], everything=False)
     before = list(changes.chunks())
     driver.close({"u": 5})
     driver.command("forget", individual="u")
@@ -39,10 +39,11 @@ def test_a_key_that_a_scan_repeats_is_restored_once():
     driver = Driver()
     driver.close({"u": 1, "v": 2})
     driver.checkpoint()
-    population, store = Population(driver.shards[0].experiment), driver.stores[0]
-    checkpoint.restore(population, {b"v": store[b"v"]})
-    checkpoint.restore(population, dict(store))
-    assert population.size == 2 and population["response"][population.find(["u", "v"])].tolist() == [1, 2]
+    shard, store = Shard(0, driver.shards[0].state, lambda _: True), driver.stores[0]
+    checkpoint.restore(shard, {b"v": store[b"v"]})
+    checkpoint.restore(shard, dict(store))
+    members, rows = shard.experiments["hints"].members, shard.population.find(["u", "v"])
+    assert members.size == 2 and members["response"][members.slots_of(rows)].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def exported(world, silenced=0.0, **settings):
     runner = SimpleNamespace(number=0, waits=waits, gauges=Gauges(simulator.shard.state, None))
     config = Config(experiment=experiment)
     worker = SimpleNamespace(config=config, restarts=0, retention_s=None, waits=waits, runners=[runner])
-    simulator.shard.enroll(realisation.names)
+    simulator.enroll(realisation.names)
     for period in realisation.periods():
         arms = simulator.arms(period.present)
         silent = (arms == 0) & (np.random.default_rng(0).random(len(arms)) < silenced)

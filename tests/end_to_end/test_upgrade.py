@@ -153,7 +153,7 @@ class Upgrade:
             key: x for store in live.connection.stores for part in store.scan() for key, x in part.items()
         }
         blocks = filter(None, read_history(live.connection.log))
-        check_history(blocks, self.model.histories, records, live.connection.config.experiment)
+        check_history(blocks, self.model.histories, records, live.connection.headers()[0].state)
 
 
 def exported(experiment, name, **options):

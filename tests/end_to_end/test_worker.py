@@ -38,7 +38,7 @@ def check_against_reference(experiment, log):
     periods = len({entry.time_ms for entry in log if isinstance(entry, Boundary) and entry.time_ms})
     summaries = experiment.summaries(periods)
     (header,) = experiment.checkpointed(periods, records=sum(isinstance(entry, Event) for entry in log))
-    decisions, fates = experiment.read("decisions"), header.state.events
+    decisions, fates = experiment.read("decisions"), header.state.fates(experiment.name)
     assert len(experiment.read("rejected")) == fates.get("rejected", 0)
     return reference.check(experiment.settings, log, decisions, summaries, fates)
 

@@ -32,7 +32,8 @@ def on_one_shard(value):
     command = json.loads(value)
     if command["type"] != "settings":
         return value
-    command["experiment"]["shards"] = 1
+    for table in (project := command["project"], *project["experiments"].values()):
+        table["shards"] = 1
     return json.dumps(command).encode()
 
 
@@ -61,11 +62,10 @@ def assert_fault_free(live):
     rejected = [rejection for rejection in live.read("rejected") if rejection["topic"] != source]
     assert_same("rejected", by_source(rejected), by_source(expected.rejected))
 
-    experiment = expected.shards[0].experiment
-    stores = (without_serials(each, experiment) for each in (stored_records(live), expected.stores[0]))
+    stores = (without_serials(each) for each in (stored_records(live), expected.stores[0]))
     assert_same("Redis", *stores)
     for fate, count in expected.fates.items():
-        assert sum(header.state.events.get(fate, 0) for header in headers) == count, fate
+        assert sum(header.state.fates(live.name).get(fate, 0) for header in headers) == count, fate
     assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"
     return expected
 

@@ -174,8 +174,8 @@ class Trial:
         def stored():
             headers = self.live.connection.headers()
             return (
-                all(header and header.state.timeline.period > self.boundaries for header in headers)
-                and sum(sum(header.state.events.values()) for header in headers) >= records
+                all(header and header.state.timeline.of(None).period > self.boundaries for header in headers)
+                and sum(header.state.records for header in headers) >= records
             )
 
         self.wait_until(stored, f"Redis holds period {self.boundaries} and {records} records")
@@ -295,7 +295,7 @@ class Trial:
         def in_phase():
             if redis.llen(staged):
                 return redis.hexists(head, "sealed_header") == sealed
-            return False if store.inspect([])[0].state.timeline.period <= self.boundaries else None
+            return False if store.inspect([])[0].state.timeline.of(None).period <= self.boundaries else None
 
         def provoke(owner):
             self.wait_for_checkpoints()

@@ -35,7 +35,9 @@ EXPERIMENTS = {
 def chapters(settings):
     """The input up to the older backup, up to the freeze, and after it. Each ends in an open period."""
     rng, experiment, days = random.Random(settings["name"]), Experiment(**settings), count(1)
-    changed = Settings(Experiment(**settings | {"bounds": [0.1, 0.8], "caliper": 0.1, "min_ranked": 3}))
+    changed = Settings(
+        experiment=Experiment(**settings | {"bounds": [0.1, 0.8], "caliper": 0.1, "min_ranked": 3})
+    )
 
     def period(*commands, outcomes=90, **boundary):
         """Closes the period before, and fills one."""
@@ -55,7 +57,7 @@ def chapters(settings):
         return {"type": type, "individual": individual, **fields}
 
     yield [
-        ("control", 0, START_MS, Settings(experiment).encode()),
+        ("control", 0, START_MS, Settings(experiment=experiment).encode()),
         *(("outcomes", 0, START_MS + 1, value or b"") for value in BAD_RECORDS),
         *period(),
         *period(on("u1", "override", arm="B"), on("u2", "override", arm="A"), on("u3", "forget")),

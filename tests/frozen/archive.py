@@ -12,6 +12,7 @@ from stream_rita.core.settings import Experiment
 from stream_rita.worker.runner import Runner
 from tests.simulated.log import Broker, Entry, MemoryLog, Transaction
 from tests.simulated.store import Client, Server
+from tests.support.driver import first_settings
 
 FOLDER = Path(__file__).parent
 OUTPUTS = ("decisions", "periods", "rejected")
@@ -87,7 +88,9 @@ class Stack:
         """Takes every shard, and runs until nothing more is written."""
         broker, quiet, written = self.broker, 0, None
         runners = [
-            Runner(self.log, store, self.experiment, shard, self, lambda: broker.now_ms / 1000)
+            Runner(
+                self.log, store, first_settings(self.experiment), shard, self, lambda: broker.now_ms / 1000
+            )
             for shard, store in enumerate(self.stores)
         ]
         runs = [runner.run() for runner in runners]

@@ -7,15 +7,15 @@ import pytest
 
 from stream_rita.admin.verify import Verifier
 from stream_rita.backends.partitioning import shard_of
-from stream_rita.core.formats.checkpoint import Notice
-from stream_rita.core.formats.packing import unpack
+from stream_rita.core.formats.format1 import unpack_notice
 from stream_rita.core.state.lookup import ArmReader
-from stream_rita.core.state.population import Reason
+from stream_rita.core.state.members import Reason
 from stream_rita.worker.snapshots import Snapshots
 from tests.frozen.archive import FOLDER, OUTPUTS, Archive, Stack
-from tests.simulated.checkers import streams
+from tests.support.driver import first_settings
+from tests.support.published import assert_same
 
-RELEASED_FORMATS = [1]
+LAST_REASON = {1: Reason.ended}  # By released format.
 PATHS = sorted(FOLDER.glob("format-*/*.msgpack.gz"))
 
 
@@ -24,11 +24,11 @@ def archive(request):
     return Archive.read(request.param)
 
 
-@pytest.mark.parametrize("released", RELEASED_FORMATS)
+@pytest.mark.parametrize("released", LAST_REASON)
 def test_each_released_format_is_frozen_with_every_reason(released):
     current = [Archive.read(path) for path in PATHS if path.parent.name == f"format-{released}"]
     reasons = {json.loads(value)["reason"] for each in current for value in each.published["decisions"]}
-    assert reasons == {reason.name for reason in Reason}
+    assert reasons == {reason.name for reason in Reason if reason <= LAST_REASON[released]}
 
 
 @pytest.mark.parametrize("redis", ["redis", "older_redis", "lost"])
@@ -37,7 +37,7 @@ def test_it_continues_with_the_same_decisions(archive, redis):
     stack.send(archive.sequel)
     stack.work()
     for topic in OUTPUTS:
-        assert streams(topic, stack.published()[topic]) == streams(topic, archive.published[topic])
+        assert_same(topic, stack.published()[topic], archive.published[topic])
 
 
 def test_its_checkpoint_is_enough_once_the_outcomes_have_aged_out(archive):
@@ -46,9 +46,7 @@ def test_its_checkpoint_is_enough_once_the_outcomes_have_aged_out(archive):
         partition.entries = [entry._replace(value=b"gone") for entry in partition.entries]
     stack.send(archive.sequel)
     stack.work()
-    assert streams("decisions", stack.published()["decisions"]) == streams(
-        "decisions", archive.published["decisions"]
-    )
+    assert_same("decisions", stack.published()["decisions"], archive.published["decisions"])
 
 
 def test_it_verifies(archive):
@@ -58,7 +56,7 @@ def test_it_verifies(archive):
     stack.send(archive.sequel)
     with patch.object(Snapshots, "is_due", return_value=False):  # It starts from the upgrade's snapshot.
         stack.work()
-    verifier = Verifier(stack.log, stack.stores, stack.experiment, sleep=lambda _: None)
+    verifier = Verifier(stack.log, stack.stores, first_settings(stack.experiment), sleep=lambda _: None)
     for _ in verifier.run():
         pass
     assert verifier.report.decisions == len(stack.published()["decisions"]) - before > 100
@@ -70,9 +68,9 @@ def test_lookups_read_it_before_any_worker_has(archive):
     standing = {each["individual"]: each for each in map(json.loads, stack.published()["decisions"])}
     found = {}
     for name in standing:
-        notice, records = stack.stores[shard_of(name, len(stack.stores))].look_up([name])
+        notice, *_, records = stack.stores[shard_of(name, len(stack.stores))].look_up([name])
         if records[0]:  # Else forgotten.
-            (found[name],) = ArmReader(unpack(notice, Notice, "The notice")).arms([name], records)
+            ((found[name],),) = ArmReader(*unpack_notice(notice)).arms([name], records, [[0]], [None])
     assert len(found) > 15
     for name, arm in found.items():
         assert (arm, arm.probability, arm.period) == tuple(

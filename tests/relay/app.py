@@ -30,7 +30,7 @@ class App:
         experiment.path = experiment.config_file()
         self.config = load_config(experiment.path)
         experiment.connection.prepare()
-        experiment.connection.command(Settings(self.config.experiment))  # The relay adds its mapping.
+        experiment.connection.command(Settings(self.config.settings.project))  # The relay adds its mapping.
         self.create()
 
     def create(self):

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from stream_rita.admin.close import close_period
+from stream_rita.admin.close import close_periods
 from stream_rita.admin.status import read_status
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.relay_wait import RelayWait
@@ -30,7 +30,7 @@ def mapping(app, **changes):
 
 
 def period(app):
-    return app.experiment.connection.timeline().period
+    return app.experiment.connection.timeline().of(None).period
 
 
 def test_a_close_waits_for_a_stopped_relay_and_status_shows_why(app):
@@ -47,11 +47,11 @@ def test_a_close_waits_for_a_stopped_relay_and_status_shows_why(app):
 
     said = []
     with ThreadPoolExecutor() as pool:
-        closing = pool.submit(close_period, Connection(app.config), False, True, say=said.append)
+        closing = pool.submit(close_periods, Connection(app.config), None, False, True, say=said.append)
         experiment.wait_until(lambda: said)
         assert period(app) == 1
         with app.relaying():
-            _, summary = closing.result(60)
+            summary = closing.result(60)[0].summary
     assert said[0] == f"The close waits for the relay, which has 100 offsets of {app.topic} to pass."
     assert summary.events["applied"] + summary.events["wrong_arm"] == 100
     assert set(experiment.decisions()) == {f"u{n}" for n in range(50)}
@@ -72,7 +72,7 @@ def test_a_discard_that_another_boundary_overtakes_says_so(app, monkeypatch):
     record(app, source=mapping(app))
     monkeypatch.setattr(RelayWait, "waiting_for", lambda *_: app.experiment.boundary())
     with pytest.raises(RitaError, match="period 1 first, so it was not discarded"):
-        close_period(app.experiment.connection, discard=True, wait=False)
+        close_periods(app.experiment.connection, None, discard=True, wait=False)
     assert period(app) == 2
 
 

@@ -9,24 +9,24 @@ from msgspec.structs import replace
 
 from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.redis.store import keys_of
-from stream_rita.core.closing.close import Closing
 from stream_rita.core.draws import tombstone_of
 from stream_rita.core.events.repeats import ENTRY
 from stream_rita.core.formats import journal, snapshot
-from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, split_tail, take_changes
-from stream_rita.core.formats.header import Header
+from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, take_changes
+from stream_rita.core.formats.format1 import unpack_header
 from stream_rita.core.formats.history import History, unpack_block
 from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.population import Population, record_layout
-from tests.support.driver import without_serials
+from stream_rita.core.state.profile import shard_of_one
+from tests.support.driver import first_settings, without_serials
 from tests.support.history import check_history
+from tests.support.published import assert_same, streams
 
 
 @lru_cache(1000)
 def header_of(packed):
-    return unpack(packed, Header, "A checkpoint")
+    return unpack_header(packed)
 
 
 def stored(state, experiment, shard):
@@ -34,8 +34,8 @@ def stored(state, experiment, shard):
     return [state.get(key.encode(), {}) for key in keys_of(experiment.name, shard)[:2]]
 
 
-def records_of(population):
-    chunks = take_changes(population, everything=True).chunks()
+def records_of(shard):
+    chunks = take_changes(shard, everything=True).chunks()
     return {key: value for chunk in chunks for key, value in zip(*chunk, strict=True) if value}
 
 
@@ -46,7 +46,8 @@ class Model:
         self.published = defaultdict(list)
         self.states = [{} for _ in plans]  # Standing and records, by journal offset. The last is at None.
         shards = [
-            Shard.at_start(experiment, number, ownership(number, len(plans))) for number in range(len(plans))
+            Shard.at_start(first_settings(experiment), number, ownership(number, len(plans)))
+            for number in range(len(plans))
         ]
         runs = list(map(self._run, shards, plans, offsets_wanted))
         while any(closings := [next(run, None) for run in runs]):
@@ -61,18 +62,16 @@ class Model:
                 parts = [part.capped(latest_ms) for part in parts] if latest_ms else parts
                 self._publish(shard.take_outcomes(Records.merge(parts)))
             for command in commands:
-                result = shard.take_command(command, latest_ms)
-                if isinstance(result, Closing):
-                    yield result
-                else:
-                    self._publish(result)
+                outputs, closings = shard.take_command(command, latest_ms)
+                self._publish(outputs)
+                yield from closings
             if offset in offsets_wanted:
                 self._keep(shard, offset)
         self._keep(shard, None)
 
     def _keep(self, shard, offset):
         state = unpack(pack(shard.state), type(shard.state), "A copy")
-        self.states[shard.number][offset] = state, records_of(shard.population)
+        self.states[shard.number][offset] = state, records_of(shard)
 
     def _publish(self, outputs):
         for output in (output for output in outputs if not isinstance(output, History)):
@@ -126,17 +125,6 @@ def inputs_of(plan):
     return outcomes, [command.offset for _, _, commands, _ in plan for command in commands]
 
 
-def streams(topic, values):
-    """Splits a topic into the sequences whose order is promised."""
-    found = defaultdict(list)
-    for value in values:
-        record = json.loads(value)
-        found[record.get("individual"), record.get("topic"), record.get("partition")].append(value)
-    if topic == "rejected":  # Every shard rejects some commands, in no order between them.
-        return {key: sorted(each) if key[1].endswith("control") else each for key, each in found.items()}
-    return found
-
-
 def check_published(broker, model, against):
     for topic in ("decisions", "periods", "rejected"):
         partitions = [[record.value for record in each.committed()] for each in broker.topics[topic]]
@@ -184,13 +172,13 @@ def every_snapshot(broker, shard):
 def check_snapshots(broker, shard, states):
     for trailer, first, pieces in every_snapshot(broker, shard):
         header = trailer.header
-        population, chunk = Population(header.state.timeline.experiment), []
+        loaded, chunk = Shard(shard, header.state, lambda _: True), []
         for piece in pieces:
             chunk.append(piece)
             if piece.last:
-                snapshot.add_chunk(population, snapshot.join_pieces(chunk))
+                snapshot.add_chunk(loaded, snapshot.join_pieces(chunk))
                 chunk = []
-        found = header.state, records_of(population)
+        found = header.state, records_of(loaded)
         assert found == states.get(header.position.journal), "A snapshot is no committed state."
         assert trailer.start <= first, "A snapshot lies before the offset that its trailer gives."
 
@@ -218,7 +206,12 @@ def check_history_topic(broker, history, experiment, model):
     published = defaultdict(list)
     for decision in map(json.loads, model.published["decisions"]):  # Already found equal to the topic.
         published[decision["individual"]].append(decision)
-    check_history(blocks, published, final_records(history, experiment), experiment)
+    check_history(
+        blocks,
+        published,
+        final_records(history, experiment),
+        header_of(stored(history[-1], experiment, 0)[0][b"header"]).state,
+    )
 
 
 def check_erasure(broker, keys, experiment, names):
@@ -238,29 +231,46 @@ def check_erasure(broker, keys, experiment, names):
 def check_upgrade(broker, history, experiment, archive):
     """The outputs must be those of the release that froze it, and the state that of today's rules."""
     plans = [journal_plan(broker, shard) for shard in range(experiment.shards)]
-    model, layout = Model(experiment, plans, [()] * len(plans)), record_layout(experiment)
+    model = Model(experiment, plans, [()] * len(plans))
     for topic, values in archive.published.items():
         published = [record.value for partition in broker.topics[topic] for record in partition.committed()]
-        assert streams(topic, published) == streams(topic, values), f".{topic} has changed."
-    assert streams("decisions", model.published["decisions"]) == streams(
-        "decisions", archive.published["decisions"]
-    )
+        assert_same(topic, published, values)
+    assert_same("decisions", model.published["decisions"], archive.published["decisions"])
 
-    def comparable(records):
+    def comparable(records, state):
         """Format 1 had no serial numbers, and no days for its ids."""
         found = {}
-        for key, value in without_serials(records, experiment).items():
-            ids, attributes = split_tail(records[key], layout)
-            hashes = [ids[at : at + 8] for at in range(0, len(ids), ENTRY.itemsize)]
-            found[key] = value[: layout.itemsize - 8], hashes, attributes
+        for key, value in without_serials(records).items():
+            ids = (
+                b""
+                if key.startswith(TOMBSTONE_MARK)
+                else shard_of_one(state, key.decode(), records[key]).population["ids"][0]
+            )
+            found[key] = (
+                value[: len(value) - len(ids)],
+                [ids[at : at + 8] for at in range(0, len(ids), ENTRY.itemsize)],
+            )
         return found
+
+    def lasting(state):
+        """Format 1 kept no log of commands, and counted all of its fates in one place."""
+        (lifecycle,), (own,) = state.timeline.live, state.experiments.values()
+        timeline = replace(state.timeline, lifecycles=replace(lifecycle, log=(), began_s=None))
+        summary = own.summary and replace(own.summary, experiment="")
+        return (
+            timeline,
+            replace(own, events={}, summary=summary),
+            state.fates(lifecycle.name),
+            state.rejections,
+        )
 
     for shard, states in enumerate(model.states):
         head, records = stored(history[-1], experiment, shard)
         state, expected = states[None]
-        assert comparable(records) == comparable(expected), "The upgrade changed a record."
-        found = replace(header_of(head[b"header"]).state, serials=state.serials, decisions=state.decisions)
-        assert found == state, "The upgrade changed a shard's state."
+        assert comparable(records, state) == comparable(expected, state), "The upgrade changed a record."
+        assert lasting(header_of(head[b"header"]).state) == lasting(state), (
+            "The upgrade changed a shard's state."
+        )
     check_history_topic(broker, history, experiment, model)
     check_trims(broker)
 
@@ -292,9 +302,7 @@ def check(broker, history, experiment, upstream):
             final = header_of(head[b"header"]).state, records
             expected = model.states[shard][None]
             if against != "its journal":  # Serial numbers follow the order of the steps.
-                final, expected = (
-                    (state, without_serials(each, experiment)) for state, each in (final, expected)
-                )
+                final, expected = ((state, without_serials(each)) for state, each in (final, expected))
             assert final == expected, f"The final store differs from {against}."
     for shard in shards:
         check_store_history(history, experiment, shard, models["its journal"].states[shard])

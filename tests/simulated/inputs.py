@@ -26,7 +26,7 @@ class Upstream:
     def send(self):
         """Yields between records."""
         rng, broker = self._rng, self._broker
-        self._command(Settings(self._experiment, retention_days=self._retention_days).encode())
+        self._command(Settings(experiment=self._experiment, retention_days=self._retention_days).encode())
         command_share = rng.choice([0.1, 0.2, 0.5])
         for _ in range(int(rng.randint(3, 9) / command_share)):
             draw = rng.random()

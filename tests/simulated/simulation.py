@@ -22,6 +22,7 @@ from tests.simulated import checkers
 from tests.simulated.inputs import Sequel, Upstream
 from tests.simulated.log import Broker, MemoryLog
 from tests.simulated.store import Client, Server
+from tests.support.driver import first_settings
 from tests.support.streams import random_settings
 
 FAULTS = ("crash", "error", "zombie", "handover", "outage", "flush", "rollback", "recreate")
@@ -288,7 +289,9 @@ class Simulation:
     def _take(self, shard):
         self._owners[shard] = process = Process(self)
         store = process.store(shard)
-        process.runner = runner.Runner(process.log, store, self.experiment, shard, process, self._clock)
+        process.runner = runner.Runner(
+            process.log, store, first_settings(self.experiment), shard, process, self._clock
+        )
         process.runner.retention_s = self._retention_s
         process.drive(process.runner.run())
         self._processes.append(process)
@@ -301,7 +304,9 @@ class Simulation:
         """Beside the workers and their faults, it must find no difference."""
         process = Process(self, faulty=False)
         stores = list(map(process.store, range(self.experiment.shards)))
-        process.drive(verify.Verifier(process.log, stores, self.experiment, sleep=lambda _: None).run())
+        process.drive(
+            verify.Verifier(process.log, stores, first_settings(self.experiment), sleep=lambda _: None).run()
+        )
         self._processes.append(process)
         self.injected["verify", "beside"] += 1
 

@@ -16,6 +16,7 @@ from stream_rita.worker.runner import Runner
 from tests.simulated.log import MemoryLog
 from tests.simulated.simulation import Simulation
 from tests.simulated.store import Client
+from tests.support.driver import first_settings
 
 PERIODS, INDIVIDUALS = 8, 6
 
@@ -62,7 +63,9 @@ def finished(original):
 
 def verified(finished):
     stores = [RedisStore(Client(finished.server), "steady", shard) for shard in range(2)]
-    verifier = verify.Verifier(MemoryLog(finished.broker), stores, finished.experiment, sleep=lambda _: None)
+    verifier = verify.Verifier(
+        MemoryLog(finished.broker), stores, first_settings(finished.experiment), sleep=lambda _: None
+    )
     for _ in verifier.run():
         pass
     return verifier.report
@@ -149,7 +152,9 @@ def test_recovery_follows_a_partition_that_it_first_hears_of_from_the_journal(fi
 def test_a_runner_stops_lookups_before_it_rebuilds_a_checkpoint_that_lost_records(finished):
     del finished.server.keys[keys_of("steady", 0)[1].encode()]
     store = RedisStore(Client(finished.server), "steady", 0)
-    steps = Runner(MemoryLog(finished.broker), store, finished.experiment, 0, executor=None).run()
+    steps = Runner(
+        MemoryLog(finished.broker), store, first_settings(finished.experiment), 0, executor=None
+    ).run()
     assert store.look_up([])[0]
     written = finished.broker.appended
     while store.look_up([])[0]:

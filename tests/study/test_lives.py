@@ -90,14 +90,14 @@ def test_the_shard_counts_every_outcome(measure):
     for step in steps(Realisation(world, 0), experiment_for(world, measure=measure)):
         totals[step.period.present] += step.responses * (step.outcomes if measure == "mean" else 1)
         counts[step.period.present] += step.outcomes
-    assert step.shard.population["lifetime_total"][:200] == pytest.approx(totals)
-    assert np.array_equal(step.shard.population["lifetime_count"][:200], counts)
+    assert step.members["lifetime_total"][:200] == pytest.approx(totals)
+    assert np.array_equal(step.members["lifetime_count"][:200], counts)
 
 
 def test_a_response_outside_the_range_adds_no_outcomes():
     world = FLAT.but(individuals=50, periods=1, practice=5, noise_sd=1)
     (step,) = steps(Realisation(world, 0), experiment_for(world, range=(0, 9)))
-    assert np.array_equal(step.shard.population["lifetime_count"][:50], step.outcomes * (step.responses >= 0))
+    assert np.array_equal(step.members["lifetime_count"][:50], step.outcomes * (step.responses >= 0))
 
 
 def test_each_system_has_a_history_of_its_own():

@@ -11,6 +11,7 @@ from stream_rita.study.baselines import BASELINES, LongitudinalRct, Rct, highest
 from stream_rita.study.comparison import compare
 from stream_rita.study.simulation import CorePolicy, experiment_for, run, steps
 from stream_rita.study.worlds import PAPER_WORLDS, Attendance, Realisation, World
+from tests.support.driver import first_settings
 
 PATCHY = PAPER_WORLDS[4].but(individuals=60, periods=12, presence=0.6, late_joiners=0.5)
 SYSTEMS = {"policy": CorePolicy, **BASELINES}
@@ -34,7 +35,11 @@ def published(outputs):
 )
 def test_a_shard_sent_the_same_outcomes_as_records_decides_the_same(settings):
     realisation, experiment = Realisation(PATCHY, 3), experiment_for(PATCHY, **settings)
-    shard, levels, names = Shard.at_start(experiment), realisation.start.copy(), realisation.names
+    shard, levels, names = (
+        Shard.at_start(first_settings(experiment)),
+        realisation.start.copy(),
+        realisation.names,
+    )
     for step in steps(realisation, experiment):
         period, stamp_ms = step.period, step.period.number * 1000
         events = [{"type": "enroll", "individual": names[row]} for row in period.joining]
@@ -47,14 +52,14 @@ def test_a_shard_sent_the_same_outcomes_as_records_decides_the_same(settings):
         outputs = shard.take_outcomes(
             Records.of([Record(0, 0, stamp_ms, json.dumps(e).encode()) for e in events])
         )
-        closing = shard.take_command(Record(0, 0, stamp_ms + 500, Boundary().encode()))
+        (closing,) = shard.take_command(Record(0, 0, stamp_ms + 500, Boundary().encode())).closings
         decisions, tally = closing.decide([closing.ballot])
 
         assert published(outputs[:1]) == published([step.enrolled])
         assert published(decisions) == published(step.closed.decisions) != []
         assert closing.summarise([tally]).arms == step.closed.summary.arms
     assert np.array_equal(
-        step.shard.population["lifetime_total"][:60], shard.population["lifetime_total"][:60]
+        step.members["lifetime_total"][:60], shard.experiments[experiment.name].members["lifetime_total"][:60]
     )
 
 

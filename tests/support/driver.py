@@ -5,17 +5,20 @@ from collections import Counter, defaultdict
 from itertools import count, groupby
 
 from stream_rita.backends.partitioning import ownership, shard_of
-from stream_rita.core.closing.close import Closing
+from stream_rita.config import Config
 from stream_rita.core.closing.ranking import Ballot
-from stream_rita.core.formats import checkpoint
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.formats import checkpoint, snapshot
+from stream_rita.core.formats.directory import Directory, Notice
 from stream_rita.core.formats.history import History, unpack_block
 from stream_rita.core.formats.packing import pack, unpack
+from stream_rita.core.project import Project
 from stream_rita.core.records import Record, Records
-from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.assignment import ShardState
-from stream_rita.core.state.population import Population, record_layout
-from stream_rita.core.state.profile import profile_of
+from stream_rita.core.state.counts import ShardState
+from stream_rita.core.state.lookup import ArmReader
+from stream_rita.core.state.profile import profiles_of
+from tests.support.published import histories_in
 from tests.support.reference import Change, Event
 from tests.support.streams import START_MS
 
@@ -25,13 +28,12 @@ BASIC_SETTINGS = {"name": "hints", "arms": ["A", "B"], "measure": "mean"}
 class Driver:
     """One experiment. `play` takes a whole log; the other verbs write a second after the last record."""
 
-    def __init__(self, **settings):
+    def __init__(self, tables=None, **settings):
+        """`settings` are the short form's `[experiment]`. `tables` is a whole config in the long form."""
         self.settings = BASIC_SETTINGS | settings
-        experiment = Experiment(**self.settings)
-        self.shards = [
-            Shard.at_start(experiment, number, ownership(number, experiment.shards))
-            for number in range(experiment.shards)
-        ]
+        first = settings_of(tables or {"experiment": self.settings})
+        self.name, shards = first.project.name, first.project.shards
+        self.shards = [Shard.at_start(first, number, ownership(number, shards)) for number in range(shards)]
         self.stores = [{} for _ in self.shards]
         self.decisions, self.summaries, self.rejected, self.history = [], [], [], []
         self.now_ms = START_MS
@@ -78,7 +80,7 @@ class Driver:
         for shard, store in zip(self.shards, self.stores, strict=True):
             if everything:
                 store.clear()
-            for keys, values in checkpoint.take_changes(shard.population, everything).chunks():
+            for keys, values in checkpoint.take_changes(shard, everything).chunks():
                 for key, value in zip(keys, values, strict=True):
                     if value:
                         store[key] = value
@@ -90,28 +92,59 @@ class Driver:
         self.checkpoint(everything)
         for number, store in enumerate(self.stores):
             state = _stored(self.shards[number].state, ShardState)
-            population = Population(state.timeline.experiment)
-            checkpoint.restore(population, dict(sorted(store.items())))  # Redis keeps no order.
-            self.shards[number] = Shard(number, state, population, ownership(number, len(self.shards)))
+            self.shards[number] = Shard(number, state, ownership(number, len(self.shards)))
+            checkpoint.restore(self.shards[number], dict(sorted(store.items())))  # Redis keeps no order.
 
-    def profile(self, individual):
-        """What a lookup sees after a checkpoint, or None."""
+    def reload(self):
+        """Carries on from nothing but a snapshot."""
+        for number, old in enumerate(self.shards):
+            new = Shard(number, _stored(old.state, ShardState), ownership(number, len(self.shards)))
+            for chunk in snapshot.chunks_of(old):
+                pieces = map(snapshot.unpack_record, snapshot.packed_pieces(chunk))
+                snapshot.add_chunk(new, snapshot.join_pieces(list(pieces)))
+            self.shards[number] = new
+        self.checkpoint(everything=True)
+
+    def apply(self, tables):
+        """Records these settings. Returns the decisions that it caused, by individual."""
+        return self.command(settings_of(tables).encode())
+
+    def profile(self, individual, experiment=None):
+        """What `show` sees after a checkpoint, or None."""
         self.checkpoint()
         number = shard_of(individual, len(self.shards))
         value = self.stores[number].get(individual.encode())
-        return value and profile_of(self.shards[number].state, individual, value)
+        return value and profiles_of(self.shards[number].state, individual, value).get(
+            experiment or self.name
+        )
+
+    def look_up(self, individual, **context):
+        """What lookups answer after a checkpoint, by experiment."""
+        self.checkpoint()
+        number = shard_of(individual, len(self.shards))
+        state, record = self.shards[number].state, self.stores[number].get(individual.encode())
+        reader = ArmReader(_stored(Directory.of(state.timeline), Directory), Notice.of(state))
+        (arms,) = reader.arms([individual], [record], [range(len(reader.experiments))], [context])
+        return dict(zip(reader.experiments, arms, strict=True))
+
+    @property
+    def part(self):
+        """The first shard's part of the experiment with the project's name."""
+        return self.shards[0].experiments[self.name]
 
     @property
     def fates(self):
-        return sum((Counter(shard.state.events) for shard in self.shards), Counter())
+        return self.fates_of(self.name)
+
+    def fates_of(self, experiment):
+        counts = (
+            Counter(each.state.fates(experiment)) for each in self.shards if experiment in each.experiments
+        )
+        return sum(counts, Counter())
 
     @property
     def histories(self):
-        """Each individual's decisions in order, which is all the order that `.decisions` promises."""
-        histories = defaultdict(list)
-        for decision in self.decisions:
-            histories[decision["individual"]].append(decision)
-        return dict(histories)
+        return histories_in(self.decisions, self.name)
 
     def arm(self, individual):
         return next(d["arm"] for d in reversed(self.decisions) if d["individual"] == individual)
@@ -134,14 +167,13 @@ class Driver:
     def _take_command(self, value, timestamp_ms):
         record = Record(0, next(self._offsets["control"]), timestamp_ms, value)
         results = [shard.take_command(record) for shard in self.shards]
-        if not isinstance(results[0], Closing):
-            self._publish(output for outputs in results for output in outputs)
-            return
-        ballots = [_stored(closing.ballot, Ballot) for closing in results]
-        decided, tallies = zip(*(closing.decide(ballots) for closing in results), strict=True)
-        self._publish(closing.history for closing in results)
-        self._publish(decisions for outputs in decided for decisions in outputs)
-        self._publish([results[0].summarise(list(tallies))])
+        self._publish(output for result in results for output in result.outputs)
+        for closings in zip(*(result.closings for result in results), strict=True):
+            ballots = [_stored(closing.ballot, Ballot) for closing in closings]
+            decided, tallies = zip(*(closing.decide(ballots) for closing in closings), strict=True)
+            self._publish(history for closing in closings for history in closing.history)
+            self._publish(decisions for outputs in decided for decisions in outputs)
+            self._publish([closings[0].summarise(list(tallies))])
 
     def _publish(self, outputs):
         topics = {"decisions": self.decisions, "periods": self.summaries, "rejected": self.rejected}
@@ -155,10 +187,21 @@ class Driver:
                 topics[output.topic].extend(records)
 
 
-def without_serials(records, experiment):
+def settings_of(tables):
+    return Config.model_validate(tables).settings
+
+
+def first_settings(experiment):
+    return Settings(Project.of(experiment))
+
+
+def without_serials(records):
     """Redis's values without the one field that depends on the shards, and on the order of enrolments."""
-    start = record_layout(experiment).fields["serial"][1]
-    return {key: value[:start] + value[start + 8 :] for key, value in records.items()}
+    start = checkpoint.HEAD.fields["serial"][1]
+    return {
+        key: value if key[:1] == checkpoint.TOMBSTONE_MARK else value[:start] + value[start + 8 :]
+        for key, value in records.items()
+    }
 
 
 def _stored(struct, kind):

@@ -13,7 +13,7 @@ def history_of(*outputs):
     """The blocks that a worker adds to `.history` for these decisions and closes."""
     blocks = []
     for output in outputs:
-        for part in [output._closing, *output.decisions] if isinstance(output, Closed) else [output]:
+        for part in [*output._closing.history, *output.decisions] if isinstance(output, Closed) else [output]:
             blocks += map(unpack_block, getattr(part, "history", part).encode())
     return blocks
 
@@ -29,5 +29,11 @@ def simulate(world, attributes=lambda number, group: {"G": group}, **settings):
 
 
 def export_shard(path, shard, history):
-    write_export(Files.of(path), [shard], history, [])
+    write_export(Files.of(path), list(shard.experiments.values()), history, [])
     return path
+
+
+def part_of(shard):
+    """Its one experiment."""
+    (part,) = shard.experiments.values()
+    return part

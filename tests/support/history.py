@@ -5,9 +5,10 @@ from collections import defaultdict
 import numpy as np
 
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, unpack_records
+from stream_rita.core.formats.checkpoint import restore
 from stream_rita.core.formats.history import DecisionBlock
-from stream_rita.core.state.population import Reason, record_layout
+from stream_rita.core.shard import Shard
+from stream_rita.core.state.members import Reason
 
 
 def lives_in(blocks, arms):
@@ -27,17 +28,20 @@ def lives_in(blocks, arms):
     return decisions, totals
 
 
-def check_history(blocks, published, records, experiment):
+def check_history(blocks, published, records, state):
     """Everyone in Redis's `records` must have their published decisions in the history, once and in order.
 
     `published` holds each individual's. Those of a life that was forgotten come first, and are left out.
     """
-    decisions, totals = lives_in(blocks, experiment.arms)
-    names = [key for key in records if not key.startswith(TOMBSTONE_MARK)]
-    stored = unpack_records([records[name] for name in names], record_layout(experiment))
-    assert len(set(stored["serial"].tolist())) == len(names), "Two individuals share a serial number."
-    for name, serial, first in zip(names, stored["serial"], stored["first_period"], strict=True):
-        theirs = published[name.decode()]
+    (lifecycle,) = state.timeline.live
+    decisions, totals = lives_in(blocks, lifecycle.arm_names)
+    shard = Shard(0, state, lambda _: True)
+    restore(shard, dict(records))
+    members = shard.experiments[lifecycle.name].members
+    names, serials = members.individuals(members.everyone), members.serials(members.everyone)
+    assert len(set(serials.tolist())) == len(names), "Two individuals share a serial number."
+    for name, serial, first in zip(names, serials, members["first_period"][: members.size], strict=True):
+        theirs = published[name]
         life = theirs[len(theirs) - len(decisions[serial]) :]
         fields = [(each["period"], each["arm"], each["reason"], each["probabilities"]) for each in life]
         assert decisions[serial] == fields, f"The history of {name} is not what was published."

@@ -20,6 +20,7 @@ from stream_rita.backends.redis.client import connect_redis
 from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.local import free_port
+from tests.support.published import histories_in
 from tests.support.servers import wait_until
 
 COMMAND = [sys.executable, "-m", "stream_rita"]
@@ -210,12 +211,8 @@ class Live:
     def read(self, topic):
         return [json.loads(message.value()) for message in self.messages(topic)]
 
-    def decisions(self):
-        """Each individual's, in the order published."""
-        by_individual = {}
-        for decision in self.read("decisions"):
-            by_individual.setdefault(decision["individual"], []).append(decision)
-        return by_individual
+    def decisions(self, experiment=None):
+        return histories_in(self.read("decisions"), experiment or self.name)
 
     def summaries(self, count):
         """Waits until this many periods are closed."""
@@ -228,8 +225,8 @@ class Live:
         def reached():
             headers = self.connection.headers()
             return (
-                all(header and header.state.timeline.period > period for header in headers)
-                and sum(sum(header.state.events.values()) for header in headers) >= records
+                all(header and header.state.timeline.of(None).period > period for header in headers)
+                and sum(header.state.records for header in headers) >= records
             )
 
         self.wait_until(reached)

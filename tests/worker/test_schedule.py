@@ -52,7 +52,7 @@ def test_a_tick_is_served_once_whoever_looks_and_an_outage_ends_in_one_close(liv
     experiment = live()
     connection, schedule = experiment.connection, Schedule(cron="*/10 * * * * *")
     connection.prepare()
-    connection.command(Settings(connection.config.experiment, schedule=schedule))
+    connection.command(Settings(connection.config.settings.project, schedule=schedule))
     began_s = experiment.messages("control")[0].timestamp()[1] / 1000
     ticks = list(islice(ticks_after(schedule, began_s), 7))
     first, second = Scheduler(connection), Scheduler(connection)
@@ -79,10 +79,10 @@ def test_two_workers_close_once_a_tick_through_a_handover_and_an_outage(live):
     experiment.summaries(2)
     workers.sort(key=lambda worker: worker.metric("rita_shard_live"))
     workers[1].kill()
-    experiment.summaries(experiment.connection.timeline().period + 1)
+    experiment.summaries(experiment.connection.timeline().of(None).period + 1)
     assert workers[0].stop() == 0
 
-    before, stopped_s = experiment.connection.timeline().period, time.time()
+    before, stopped_s = experiment.connection.timeline().of(None).period, time.time()
     experiment.wait_until(lambda: time.time() > stopped_s + 2)  # Two ticks with no worker.
     last = experiment.worker()
     summaries = experiment.summaries(before + 1)

@@ -85,7 +85,7 @@ def kafka_errors(doing: str) -> Iterator[None]:
 
 class Clients:
     def __init__(self, config: Config) -> None:
-        self.name, self.shards = config.experiment.name, config.experiment.shards
+        self.name, self.shards = config.name, config.shards
         self._settings = config.kafka_settings
         self.servers = self._settings["bootstrap.servers"]
         # The latest connection error, which says more than the timeout that follows it.

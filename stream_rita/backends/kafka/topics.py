@@ -185,7 +185,7 @@ class Topics:
 
     def _new_topic(self, topic: Topic, days: Days) -> NewTopic:
         config = self._config
-        partitions = dict.fromkeys(_BY_SHARD, config.experiment.shards)
+        partitions = dict.fromkeys(_BY_SHARD, config.shards)
         partitions |= {"outcomes": config.partitions, "decisions": config.partitions}
         replicas = config.topics.replication or -1  # The brokers' default.
         name = self._log.clients.topic(topic)

@@ -1,63 +1,124 @@
 """Looks arms up in Redis, for `serve` and the Python client."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
 from stream_rita.backends.connection import refuse_fixed_changes
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.client import connect_redis
-from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, RedisStore
+from stream_rita.backends.redis.store import MOST_READ_AT_ONCE, Found, RedisStore
 from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
-from stream_rita.core.formats.checkpoint import Notice
-from stream_rita.core.formats.packing import unpack
+from stream_rita.core.events.fields import Refused
+from stream_rita.core.formats import format1
+from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.packing import OLDEST_FORMAT, unpack
+from stream_rita.core.state.gate import Attributes
 from stream_rita.core.state.lookup import Arm, ArmReader
 
 
+class Question(NamedTuple):
+    individual: str
+    # None asks for all of them. A None among them is the one with the project's name.
+    experiments: Sequence[str | None] | None = (None,)
+    attributes: Attributes | None = None
+
+
+Answer = dict[str, Arm] | Refused  # By experiment, or the refusal of one that the project does not have.
+
+
+def arms_in(answer: Answer) -> dict[str, Arm]:
+    if isinstance(answer, Refused):
+        raise answer
+    return answer
+
+
+class _Known(NamedTuple):
+    notice: bytes
+    tag: bytes
+    reader: ArmReader
+
+
 class Lookups:
-    """Holds each shard's store, and a reader for the settings that Redis last gave for that shard.
+    """Holds each shard's store, and a reader for the directory that Redis last gave for that shard.
 
     It connects on first use. It takes no lock, so it is safe to share across threads and forks.
     """
 
     def __init__(self, config: Config, timeout_s: float) -> None:
-        self._config, self._timeout_s = config, timeout_s
-        self.shards = config.experiment.shards
+        self._config, self._timeout_s, self.shards = config, timeout_s, config.shards
         self._stores: list[RedisStore] = []
-        self._readers: dict[int, tuple[bytes, ArmReader]] = {}  # By shard: the packed notice and its reader.
+        self._known: dict[int, _Known] = {}  # By shard.
 
-    def arms(self, individuals: list[str]) -> dict[str, Arm]:
-        by_shard: dict[int, list[str]] = {}
-        for individual in individuals:
-            by_shard.setdefault(shard_of(individual, self.shards), []).append(individual)
-        found: dict[str, Arm] = {}
-        for shard, names in by_shard.items():
-            found |= self.arms_on(shard, names)
-        return found
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        by_shard: dict[int, list[int]] = {}
+        for position, question in enumerate(questions):
+            by_shard.setdefault(shard_of(question.individual, self.shards), []).append(position)
+        answers: dict[int, Answer] = {}
+        for shard, positions in by_shard.items():
+            answers.update(
+                zip(positions, self.answer_on(shard, [questions[at] for at in positions]), strict=True)
+            )
+        return [answers[position] for position in range(len(questions))]
 
-    def arms_on(self, shard: int, individuals: list[str]) -> dict[str, Arm]:
-        """Raises unless the shard is ready, even for an empty list. The readiness probe relies on that."""
-        found: dict[str, Arm] = {}
-        for start in range(0, len(individuals) or 1, MOST_READ_AT_ONCE):
-            part = individuals[start : start + MOST_READ_AT_ONCE]
-            notice, records = self._store(shard).look_up(part)
-            found.update(zip(part, self._reader(shard, notice).arms(part, records), strict=True))
-        return found
+    def answer_on(self, shard: int, questions: Sequence[Question]) -> list[Answer]:
+        """Raises unless the shard is ready, even without questions. The readiness probe relies on that."""
+        answers: list[Answer] = []
+        for start in range(0, len(questions) or 1, MOST_READ_AT_ONCE):
+            part = questions[start : start + MOST_READ_AT_ONCE]
+            individuals = [question.individual for question in part]
+            reader, records = self._read(shard, individuals)
+            names, rows, refusals = reader.experiments, list[Sequence[int]](), dict[int, Refused]()
+            for position, question in enumerate(part):
+                try:
+                    rows.append(
+                        range(len(names))
+                        if question.experiments is None
+                        else reader.rows_of(question.experiments)
+                    )
+                except Refused as refused:
+                    rows.append(())
+                    refusals[position] = refused
+            found = reader.arms(individuals, records, rows, [question.attributes for question in part])
+            for position, (wanted, arms) in enumerate(zip(rows, found, strict=True)):
+                answers.append(
+                    refusals.get(position) or dict(zip(map(names.__getitem__, wanted), arms, strict=True))
+                )
+        return answers
 
-    def _store(self, shard: int) -> RedisStore:
+    def directory(self) -> Directory:
+        """The project as lookups now see it."""
+        return self._read(0, [])[0].directory
+
+    def _read(self, shard: int, individuals: list[str]) -> tuple[ArmReader, list[bytes | None]]:
         if not self._stores:
-            client, name = connect_redis(self._config, self._timeout_s), self._config.experiment.name
-            self._stores = [RedisStore(client, name, number) for number in range(self.shards)]
-        return self._stores[shard]
-
-    def _reader(self, shard: int, packed: bytes | None) -> ArmReader:
-        if packed is None:
-            if shard and (first := self._store(0).look_up([])[0]):
-                self._reader(0, first)  # Raises if the experiment has fewer shards than this config.
+            client = connect_redis(self._config, self._timeout_s)
+            self._stores = [RedisStore(client, self._config.name, number) for number in range(self.shards)]
+        known = self._known.get(shard)
+        found = self._stores[shard].look_up(individuals, known.tag if known else b"")
+        if found.notice is None or (found.tag is None and found.notice[0] != OLDEST_FORMAT):
+            if shard:
+                with suppress(Unavailable):
+                    self._read(0, [])  # Raises if the project has fewer shards than this config.
             raise Unavailable(
-                f"Redis does not hold shard {shard} of {self._config.experiment.name}. "
+                f"Redis does not hold shard {shard} of {self._config.name}. "
                 "Start `stream-rita worker`, or let it finish recovering."
             )
-        latest = self._readers.get(shard)
-        if latest is None or latest[0] != packed:
-            notice: Notice = unpack(packed, Notice, "The checkpoint in Redis")
-            refuse_fixed_changes(self._config.experiment, notice.experiment)
-            latest = self._readers[shard] = packed, ArmReader(notice)
-        return latest[1]
+        if known is None or (known.notice, known.tag) != (found.notice, found.tag or b""):
+            known = self._known[shard] = _Known(
+                found.notice, found.tag or b"", self._reader(found, found.notice, known)
+            )
+        return known.reader, found.records
+
+    def _reader(self, found: Found, packed_notice: bytes, known: _Known | None) -> ArmReader:
+        if packed_notice[0] == OLDEST_FORMAT:
+            directory, notice = format1.unpack_notice(packed_notice)
+        else:
+            notice = unpack(packed_notice, Notice, "The checkpoint in Redis")
+        if found.directory:
+            directory = unpack(found.directory, Directory, "The directory in Redis")
+        elif found.tag and known:
+            directory = known.reader.directory
+        refuse_fixed_changes(self._config, directory.project)
+        return ArmReader(directory, notice)

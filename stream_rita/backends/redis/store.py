@@ -3,44 +3,64 @@
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
-from stream_rita.backends.ports import Moved, RolledBack, Stamp, Stored, Superseded
+from stream_rita.backends.ports import Listing, Moved, RolledBack, Stamp, Stored, Superseded
 from stream_rita.backends.redis.client import Client, redis_errors
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Fields
+from stream_rita.core.formats.format1 import unpack_header
 from stream_rita.core.formats.header import Header
-from stream_rita.core.formats.packing import unpack
 
 _SCAN_COUNT = 2_000
 _WRITE = files(__package__).joinpath("checkpoint.lua").read_text()
-# One script, so that the records cannot come from after a flush and the head from before it.
-_READ = """
-local head = redis.call('HGET', KEYS[1], ARGV[1])
-return {head, head and #ARGV > 1 and redis.call('HMGET', KEYS[2], unpack(ARGV, 2)) or {}}
+_LOOK_UP = files(__package__).joinpath("lookup.lua").read_text()
+# One script, so that the records cannot come from after a flush and the header from before it.
+_INSPECT = """
+local header = redis.call('HGET', KEYS[1], 'header')
+return {header, header and #ARGV > 0 and redis.call('HMGET', KEYS[2], unpack(ARGV)) or {}}
+"""
+# Of two directories of the same control topic, the one from the later offset stands.
+_DIRECT = """
+local at = redis.call('HMGET', KEYS[1], 'control', 'control_offset', 'directory_tag')
+if at[1] == ARGV[1] and tonumber(at[2]) >= tonumber(ARGV[2]) then return 'current' end
+redis.call('HSET', KEYS[1], 'control', ARGV[1], 'control_offset', ARGV[2])
+if at[3] ~= ARGV[3] then redis.call('HSET', KEYS[1], 'directory_tag', ARGV[3], 'directory', ARGV[4]) end
+return 'written'
 """
 MOST_READ_AT_ONCE = 2_000
 
 
-def keys_of(experiment_name: str, shard: int) -> list[str]:
+def keys_of(project_name: str, shard: int) -> list[str]:
     """Head, records and staged chunks. The braces keep a shard's keys on one node of a cluster."""
-    return [f"rita:{{{experiment_name}:{shard}}}:{part}" for part in ("head", "records", "staged")]
+    return [f"rita:{{{project_name}:{shard}}}:{part}" for part in ("head", "records", "staged")]
+
+
+class Found(NamedTuple):
+    """What one lookup read. Everything is None, and there are no records, unless the shard is ready."""
+
+    notice: bytes | None
+    tag: bytes | None  # Changes with the directory. Format 1 has none.
+    directory: bytes | None  # None if the caller has it already.
+    records: list[bytes | None]
 
 
 class RedisStore:
     """The `Store` of one shard, and the reads that lookups and commands make of it."""
 
-    def __init__(self, client: Client, experiment_name: str, shard: int) -> None:
+    def __init__(self, client: Client, project_name: str, shard: int) -> None:
         self._client: Any = client
-        self._experiment_name = experiment_name
-        self._keys = keys_of(experiment_name, shard)
-        self._write, self._read = map(self._client.register_script, (_WRITE, _READ))
+        self._project_name = project_name
+        self._keys = keys_of(project_name, shard)
+        scripts = map(self._client.register_script, (_WRITE, _LOOK_UP, _INSPECT, _DIRECT))
+        self._write, self._look_up, self._inspect, self._direct = scripts
 
     def of_shard(self, shard: int) -> "RedisStore":
-        return RedisStore(self._client, self._experiment_name, shard)
+        return RedisStore(self._client, self._project_name, shard)
 
     def settle(self) -> None:
         while self._run("fold") == "more":
@@ -83,26 +103,40 @@ class RedisStore:
 
     def is_ready(self, stamp: Stamp, keys: int) -> bool:
         with redis_errors():
-            stored, notice = self._client.hmget(self._keys[0], "stamp", "notice")
+            stored, notice, tag = self._client.hmget(self._keys[0], "stamp", "notice", "directory_tag")
             return bool(
-                notice and stored == msgspec.json.encode(stamp) and self._client.hlen(self._keys[1]) == keys
+                notice
+                and tag
+                and stored == msgspec.json.encode(stamp)
+                and self._client.hlen(self._keys[1]) == keys
             )
 
     def withdraw(self) -> None:
         with redis_errors():
             self._client.hdel(self._keys[0], "notice")
 
-    def look_up(self, individuals: list[str]) -> tuple[bytes | None, list[bytes | None]]:
-        """The packed `Notice`, None unless the shard is ready, and up to `MOST_READ_AT_ONCE` records."""
+    def direct(self, listing: Listing) -> None:
+        tag = xxh3_64_hexdigest(listing.directory)
         with redis_errors():
-            notice, values = self._read(self._keys[:2], ["notice", *individuals])
-        return notice or None, values
+            self._direct(self._keys[:1], [listing.control_id, listing.offset, tag, listing.directory])
+
+    def directed_to(self) -> tuple[str, int] | None:
+        """The control topic's id and the offset that the directory is of."""
+        with redis_errors():
+            control_id, offset = self._client.hmget(self._keys[0], "control", "control_offset")
+        return (control_id.decode(), int(offset)) if control_id else None
+
+    def look_up(self, individuals: list[str], known_tag: bytes = b"") -> Found:
+        """Takes up to `MOST_READ_AT_ONCE` individuals."""
+        with redis_errors():
+            notice, tag, directory, records = self._look_up(self._keys[:2], [known_tag, *individuals])
+        return Found(notice or None, tag or None, directory or None, records)
 
     def inspect(self, keys: Sequence[str | bytes]) -> tuple[Header | None, list[bytes | None]]:
         """The last whole checkpoint's header, ready or not, and these records or tombstones."""
         with redis_errors():
-            header, values = self._read(self._keys[:2], ["header", *keys])
-        return (unpack(header, Header, "The checkpoint in Redis") if header else None), values
+            header, values = self._inspect(self._keys[:2], keys)
+        return (unpack_header(header) if header else None), values
 
     def delete(self) -> int:
         with redis_errors():

@@ -8,10 +8,9 @@ import numpy as np
 from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Floats, Ints
 from stream_rita.core.policies.base import Cohort, Policy
-from stream_rita.core.state.population import Population
+from stream_rita.core.state.members import Members
 
 RESPONSE_DECIMALS = 9  # Enough for any score, and few enough that floating-point error breaks no tie.
-_SAMPLE_DRAW = 1 << 41  # Added to the period, so that being sampled is independent of the arm drawn.
 
 
 class Ballot(msgspec.Struct, array_like=True):
@@ -31,15 +30,17 @@ def responses_of(totals: Floats, counts: Ints, measure: str) -> Floats:
     return rounded
 
 
-def cast_ballot(population: Population, policy: Policy, period: int, rows: Ints, scores: Floats) -> Ballot:
-    arms = population["arm"][rows]
+def cast_ballot(
+    members: Members, policy: Policy, period: int, rows: Ints, arms: Ints, scores: Floats
+) -> Ballot:
+    """`arms` are positions among the arms on offer."""
     sample = np.empty(min(len(rows), policy.sample_size), _sample_layout(policy))
     if len(sample):
         # The lowest tickets overall are among each shard's lowest, however the shards are cut.
-        tickets = draws.mix(population["seed"][rows], _SAMPLE_DRAW + period)
+        tickets = draws.mix(members["seed"][rows], draws.SAMPLE_DRAW + period)
         chosen = np.argpartition(tickets, len(sample) - 1)[: len(sample)]
         sample["ticket"], sample["arm"], sample["score"] = tickets[chosen], arms[chosen], scores[chosen]
-        for name, column in population.gather(population.memory_fields, rows[chosen]).items():
+        for name, column in members.gather(policy.memory_fields, rows[chosen]).items():
             sample[name] = column
     by_arm = [np.sort(scores.compress(arms == arm)) for arm in range(len(policy.experiment.arms))]
     return Ballot([part.astype("<f8", copy=False).tobytes() for part in by_arm], sample.tobytes())

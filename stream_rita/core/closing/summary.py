@@ -16,6 +16,7 @@ from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment, from_plain, to_plain
 
 FATES = ("applied", "wrong_arm", "late", "repeat", "forgotten", "rejected")
+RARER_FATES = ("outside", "off", "unrelated")  # Listed only where they occur.
 PROBABILITY_BINS = 10
 
 
@@ -23,9 +24,9 @@ class Tally(msgspec.Struct):
     """One shard's counts for one period. Whole numbers add up the same however the shards are cut."""
 
     events: dict[str, int]  # By fate.
-    enrolled: list[int]  # This and the other lists have an entry an arm.
-    expected: list[int]  # Chances, summed over the ranked.
-    variance: list[int]  # p(1 - p) in millionths, likewise.
+    enrolled: list[int]  # This and the other lists have an entry for each arm on offer.
+    expected: list[int]  # Probabilities in ppm, summed over the ranked.
+    variance: list[int]  # p(1 - p) in ppm, likewise.
     spread: list[list[int]]  # New probabilities of the ranked, by tenth.
     responded: int = 0
     switched: int = 0
@@ -63,12 +64,17 @@ class Summary(msgspec.Struct):
     uncredited: dict[str, int]
     events: dict[str, int]
     settings: Experiment
+    experiment: str = ""  # Format 1 had none.
 
     def encode(self) -> Iterator[Messages]:
         yield [self.settings.name], [msgspec.json.encode(self, enc_hook=to_plain)]
 
 
 decode_summary = msgspec.json.Decoder(Summary, dec_hook=from_plain).decode
+
+
+def listed_fates(counts: Counter[str]) -> dict[str, int]:
+    return {fate: counts[fate] for fate in (*FATES, *RARER_FATES) if fate in FATES or counts[fate]}
 
 
 def summarise(experiment: Experiment, close: Close, status: str, pool: Pool, tallies: list[Tally]) -> Summary:
@@ -95,6 +101,7 @@ def summarise(experiment: Experiment, close: Close, status: str, pool: Pool, tal
         "paused": "the experiment is paused",
         "discarded": "the boundary discarded this period",
         "ended": "the experiment has ended",
+        "off": "the experiment is switched off",
     }
     return Summary(
         period=close.period,
@@ -111,6 +118,7 @@ def summarise(experiment: Experiment, close: Close, status: str, pool: Pool, tal
         caliper_holds=total("held"),
         arms=dict(zip(experiment.arms, arms, strict=True)),
         uncredited={fate: events[fate] for fate in ("wrong_arm", "late")},
-        events={fate: events[fate] for fate in FATES},
+        events=listed_fates(events),
         settings=experiment,
+        experiment=experiment.name,
     )

@@ -1,4 +1,4 @@
-"""The records of `.control`."""
+"""The records of `.control`. One that names no experiment means the one with the project's name."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,14 @@ from xxhash import xxh3_64_intdigest
 from stream_rita.core.events import fields
 from stream_rita.core.events.fields import Name, Time
 from stream_rita.core.mapping.source import Source
-from stream_rita.core.settings import Experiment, Schedule, from_plain, to_plain
+from stream_rita.core.project import Project
+from stream_rita.core.settings import Design, Experiment, Schedule, from_plain, to_plain
+
+COMMAND_LIMIT_BYTES = 900 * 1024  # Room for the settings of the most experiments, under Kafka's own limit.
+ALL = "*"
+
+Period = Annotated[int, msgspec.Meta(ge=1)]
+Ranges = list[tuple[int, int]]  # Of buckets, each from its first up to but not including its second.
 
 
 class _Command(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, frozen=True):
@@ -17,9 +24,13 @@ class _Command(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=Tr
 
 
 class Boundary(_Command, frozen=True):
-    period: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    """Closes the open period of one experiment, of all for "*", or of those that `periods` numbers."""
+
+    period: Period | None = None
     time: Time = None
     discard: bool | None = None
+    experiment: str | None = None
+    periods: dict[str, Period] | None = None
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -31,12 +42,23 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class Settings(_Command, frozen=True):
-    """Everything in the config that all workers and relays must agree on."""
+    """Everything in the config that all workers, relays and lookups must agree on."""
 
-    experiment: Experiment
+    project: Project = None  # type: ignore[assignment]  # `__post_init__` fills it in from a short form.
     source: Source | None = None
     schedule: Schedule | None = None
     retention_days: float | Literal["unlimited"] | None = None  # None if it came from format 1.
+    ranges: dict[
+        str, Ranges
+    ] = {}  # The buckets reserved for each experiment. Any that are missing are chosen.
+    experiment: Experiment | None = None  # The short form.
+
+    def __post_init__(self) -> None:
+        if self.project is None:
+            if self.experiment is None:
+                raise ValueError("Object missing required field `experiment`")
+            msgspec.structs.force_setattr(self, "project", Project.of(self.experiment))
+        msgspec.structs.force_setattr(self, "experiment", None)
 
     @property
     def fingerprints(self) -> set[int]:
@@ -44,7 +66,7 @@ class Settings(_Command, frozen=True):
 
         Defaults are left out, so a setting that a later release adds changes none.
         """
-        tables = {"experiment": self.experiment, "schedule": self.schedule}
+        tables = {"project": self.project, "schedule": self.schedule}
         stated = tables | ({"source": self.source} if self.source else {})
         plain = (
             (name, table and table.model_dump(mode="json", exclude_defaults=True))
@@ -53,9 +75,28 @@ class Settings(_Command, frozen=True):
         return {xxh3_64_intdigest(msgspec.json.encode(each, order="sorted")) for each in plain}
 
     def changes_from(self, earlier: "Settings") -> list[Change]:
-        before, after = (_flat(msgspec.json.decode(each.encode())) for each in (earlier, self))
+        """Named as in the long form. A metric or an experiment that comes or goes is one change."""
+        before, after = earlier._tables(), self._tables()
+        changes = []
+        for kind in ("metrics", "experiments"):
+            old, new = before[kind], after[kind]
+            for name in [name for name in old | new if (name in old) != (name in new)]:
+                changes.append(Change(f"{kind}.{name}", old.pop(name, None), new.pop(name, None)))
+        before, after = _flat(before), _flat(after)
         keys = (key for key in before | after if before.get(key) != after.get(key))
-        return [Change(key, before.get(key), after.get(key)) for key in keys]
+        return changes + [Change(key, before.get(key), after.get(key)) for key in keys]
+
+    def _tables(self) -> dict[str, Any]:
+        project, own = self.project, set(Design.model_fields)
+        return {
+            "metrics": {name: to_plain(metric) for name, metric in project.metrics.items()},
+            "experiments": {
+                name: each.model_dump(mode="json", include=own) for name, each in project.experiments.items()
+            },
+            "source": self.source and to_plain(self.source),
+            "schedule": self.schedule and to_plain(self.schedule),
+            "retention_days": self.retention_days,
+        }
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -66,30 +107,41 @@ def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class Pause(_Command, frozen=True):
-    pass
+    experiment: str | None = None
 
 
 class Resume(_Command, frozen=True):
-    pass
+    experiment: str | None = None
+
+
+class Off(_Command, frozen=True):
+    experiment: str | None = None
+    why: Annotated[str, msgspec.Meta(max_length=1000)] | None = None
+
+
+class On(_Command, frozen=True):
+    experiment: str | None = None
 
 
 class Override(_Command, frozen=True):
     individual: Name
     arm: str | int | None  # Null clears it. It has no default, so that a misspelt key clears nothing.
+    experiment: str | None = None
 
 
 class End(_Command, frozen=True):
     arm: str | int
+    experiment: str | None = None
 
 
 class Forget(_Command, frozen=True):
     individual: Name
 
 
-Command = Boundary | Settings | Pause | Resume | Override | End | Forget
+Command = Boundary | Settings | Pause | Resume | Off | On | Override | End | Forget
 _decode = msgspec.json.Decoder(Command, dec_hook=from_plain).decode
 
 
 def decode_command(payload: bytes) -> Command:
-    command: Command = fields.decode_one(_decode, payload)
+    command: Command = fields.decode_one(_decode, payload, COMMAND_LIMIT_BYTES)
     return command

@@ -1,90 +1,104 @@
-"""Adds outcomes to their individuals' open period."""
+"""Adds outcomes to the open period of an experiment's members.
+
+A guardrail's columns are named like the metric's own, after a prefix.
+"""
 
 import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats, Ints, grouped, starts_of
 from stream_rita.core.events.decoding import NO_ARM
-from stream_rita.core.events.timeline import Timeline
-from stream_rita.core.state.population import Population
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.state.members import Members
 
 _OPEN_PERIOD = ("total", "count", "uncredited_total", "uncredited_count")
 
 
 def credit(
-    population: Population, timeline: Timeline, rows: Ints, values: Floats, times_s: Floats, arms: Ints | None
+    members: Members, lifecycle: Lifecycle, slots: Ints, values: Floats, times_s: Floats, arms: Ints | None
 ) -> tuple[int, int]:
     """Takes valid outcomes in log order, and returns how many named the wrong arm and how many were late."""
-    uncredited = late = times_s < population["switched_at_s"].take(rows)
+    uncredited = late = times_s < members["switched_at_s"].take(slots)
     if arms is not None:
         late = late & (arms == NO_ARM)
-        uncredited = late | ((arms != NO_ARM) & (arms != population["arm"].take(rows)))
+        uncredited = late | ((arms != NO_ARM) & (arms != members["arm"].take(slots)))
     late_count, uncredited_count = int(np.count_nonzero(late)), int(np.count_nonzero(uncredited))
 
-    seen = rows
-    if timeline.experiment.measure == "level":
-        positions, values = _level_changes(population, timeline.discarded, rows, values, times_s)
-        rows, uncredited = rows[positions], uncredited[positions]
+    seen = slots
+    if "level" in members:
+        positions, values = _level_changes(members, "", lifecycle.discarded, slots, values, times_s)
+        slots, uncredited = slots[positions], uncredited[positions]
     if uncredited_count:
-        _add(population, "uncredited_", rows[uncredited], values[uncredited])
-        rows, values = rows[~uncredited], values[~uncredited]
-    _add(population, "", rows, values)
-    population["last_period"][seen] = timeline.period
-    population["changed"][seen] = True
+        _add(members, "uncredited_", slots[uncredited], values[uncredited])
+        slots, values = slots[~uncredited], values[~uncredited]
+    _add(members, "", slots, values)
+    members["last_period"][seen] = lifecycle.period
     return uncredited_count - late_count, late_count
 
 
-def _add(population: Population, prefix: str, rows: Ints, values: Floats) -> None:
+def watch(
+    members: Members, lifecycle: Lifecycle, prefix: str, slots: Ints, values: Floats, times_s: Floats
+) -> None:
+    """Takes a guardrail's valid outcomes. No policy learns from them, so they count under any arm."""
+    seen = slots
+    if prefix + "level" in members:
+        positions, values = _level_changes(members, prefix, lifecycle.discarded, slots, values, times_s)
+        slots = slots[positions]
+    _add(members, prefix, slots, values)
+    members[prefix + "last_period"][seen] = lifecycle.period
+
+
+def _add(members: Members, prefix: str, slots: Ints, values: Floats) -> None:
     # `add.at` goes one by one in log order, so where a batch ends cannot change a sum's last bit.
-    np.add.at(population[prefix + "total"], rows, values)
-    np.add.at(population[prefix + "count"], rows, np.uint32(1))
+    np.add.at(members[prefix + "total"], slots, values)
+    np.add.at(members[prefix + "count"], slots, np.uint32(1))
 
 
 def _level_changes(
-    population: Population, discarded: int, rows: Ints, values: Floats, times_s: Floats
+    members: Members, prefix: str, discarded: int, slots: Ints, values: Floats, times_s: Floats
 ) -> tuple[Ints, Floats]:
     """Moves each level, and returns the positions that changed one, with the size of each change."""
-    positions = grouped(rows)
-    rows, times_s = rows[positions], times_s[positions]
-    has_baseline = population["last_period"][rows] > discarded
+    levels, levels_at_s, positions = members[prefix + "level"], members[prefix + "level_at_s"], grouped(slots)
+    slots, times_s = slots[positions], times_s[positions]
+    has_baseline = (members[prefix + "last_period"][slots] > discarded) & ~np.isnan(levels[slots])
 
-    # Complex numbers order by real part first, so this running maximum starts again at each row.
-    newest = np.maximum.accumulate(rows + 1j * times_s).imag
-    fresh = (times_s >= newest) & (~has_baseline | (times_s >= population["level_at_s"][rows]))
-    positions, rows, times_s, has_baseline = (
-        positions[fresh],
-        rows[fresh],
-        times_s[fresh],
-        has_baseline[fresh],
-    )
+    # Complex numbers order by real part first, so this running maximum starts again at each member.
+    newest = np.maximum.accumulate(slots + 1j * times_s).imag
+    fresh = (times_s >= newest) & (~has_baseline | (times_s >= levels_at_s[slots]))
+    positions, slots = positions[fresh], slots[fresh]
+    times_s, has_baseline = times_s[fresh], has_baseline[fresh]
 
-    values, first = values[positions], starts_of(rows)
-    changes = values - np.where(first, population["level"][rows], np.roll(values, 1))
+    values, first = values[positions], starts_of(slots)
+    changes = values - np.where(first, levels[slots], np.roll(values, 1))
     last = np.roll(first, -1)
-    population.scatter({"level": values[last], "level_at_s": times_s[last]}, rows[last])
+    levels[slots[last]], levels_at_s[slots[last]] = values[last], times_s[last]
     counted = has_baseline | ~first
     return positions[counted], changes[counted]
 
 
-def drop_responses(population: Population, rows: Ints) -> None:
-    """Keeps these rows' open outcomes from the policy, though not from their lifetime totals."""
+def drop_responses(members: Members, slots: Ints) -> None:
+    """Keeps these members' open outcomes from the policy, though not from their lifetime totals."""
     for name in ("total", "count"):
-        population["uncredited_" + name][rows] += population[name][rows]
-        population[name][rows] = 0
+        members["uncredited_" + name][slots] += members[name][slots]
+        members[name][slots] = 0
+    members.touch(slots)
 
 
-def open_totals(population: Population, rows: Ints) -> Columns:
-    """What these rows have brought in the open period, as `.history` keeps it."""
-    return population.gather(("serial", *_OPEN_PERIOD), rows)
+def open_totals(members: Members, slots: Ints, prefix: str = "") -> Columns:
+    """What these members have brought in the open period, as `.history` keeps it."""
+    names = [name for name in _OPEN_PERIOD if prefix + name in members]
+    return {"serial": members.serials(slots)} | {name: members[prefix + name].take(slots) for name in names}
 
 
-def add_to_lifetime(population: Population, rows: Ints, totals: Columns) -> None:
-    population["lifetime_total"][rows] += totals["total"] + totals["uncredited_total"]
-    population["lifetime_count"][rows] += totals["count"] + totals["uncredited_count"]
-    population["lifetime_uncredited"][rows] += totals["uncredited_count"]
-    population["changed"][rows] = True
+def add_to_lifetime(members: Members, slots: Ints, totals: Columns, prefix: str = "") -> None:
+    members[prefix + "lifetime_total"][slots] += totals["total"] + totals.get("uncredited_total", 0)
+    members[prefix + "lifetime_count"][slots] += totals["count"] + totals.get("uncredited_count", 0)
+    if not prefix:
+        members["lifetime_uncredited"][slots] += totals["uncredited_count"]
+    members.touch(slots)
 
 
-def empty_open_period(population: Population, rows: Ints) -> None:
+def empty_open_period(members: Members, slots: Ints, prefix: str = "") -> None:
     for name in _OPEN_PERIOD:
-        population[name][rows] = 0
-    population["changed"][rows] = True
+        if prefix + name in members:
+            members[prefix + name][slots] = 0
+    members.touch(slots)

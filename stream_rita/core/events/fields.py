@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import accumulate
@@ -55,7 +55,12 @@ WANTED = {
     "attributes": f"up to {MOST_ATTRIBUTES} texts, numbers or booleans in {ATTRIBUTES_LIMIT_BYTES} bytes",
     "period": "a whole number from 1",
     "discard": "true or false",
-    "experiment": "valid [experiment] settings",
+    "periods": "an object of experiments' names and their open periods",
+    "experiment": (
+        "the name of one of the project's experiments, or with `settings` a valid [experiment] table"
+    ),
+    "project": "valid settings, as `stream-rita apply` does",
+    "why": "text of up to 1,000 characters",
 }
 
 
@@ -81,6 +86,10 @@ def bad_field(field: str, why: str, reason: str = "invalid_field") -> Problem:
     return Problem(reason, f"`{field}` {why}; send {WANTED[field]}")
 
 
+def unknown_arm(field: str, arms: Sequence[str]) -> Problem:
+    return Problem("unknown_arm", f"`{field}` is not in this experiment; send one of {list(arms)}")
+
+
 @lru_cache(maxsize=1024)
 def _explain(message: str, well_formed: bool) -> Problem:
     if not well_formed:
@@ -100,11 +109,11 @@ def explain(error: Exception) -> Problem:
     return _explain(str(error), isinstance(error, msgspec.ValidationError))
 
 
-def over_limit(payload: bytes) -> Problem | None:
+def over_limit(payload: bytes, limit_bytes: int = RECORD_LIMIT_BYTES) -> Problem | None:
     """Depth is checked here because the decoder's own limit moves with the call stack, and a replay must
     refuse exactly what the live run refused."""
-    if len(payload) > RECORD_LIMIT_BYTES:
-        return Problem("too_large", f"the record has {len(payload)} bytes; send at most {RECORD_LIMIT_BYTES}")
+    if len(payload) > limit_bytes:
+        return Problem("too_large", f"the record has {len(payload)} bytes; send at most {limit_bytes}")
     if payload.count(b"[") + payload.count(b"{") > DEPTH_LIMIT:
         brackets = _STRING_OR_NO_BRACKET.sub(b"", payload)
         if any(depth > DEPTH_LIMIT for depth in accumulate(1 if b in b"[{" else -1 for b in brackets)):
@@ -112,8 +121,8 @@ def over_limit(payload: bytes) -> Problem | None:
     return None
 
 
-def decode_one(decode: Callable[[bytes], T], payload: bytes) -> T:
-    if problem := over_limit(payload):
+def decode_one(decode: Callable[[bytes], T], payload: bytes, limit_bytes: int) -> T:
+    if problem := over_limit(payload, limit_bytes):
         raise Refused(problem)
     try:
         return decode(payload)

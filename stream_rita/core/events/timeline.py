@@ -1,148 +1,284 @@
-"""Applies control commands, and tracks the settings, the open period, pause and end."""
+"""Applies control commands, and tracks the settings and where each experiment stands."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from stream_rita.core.events import fields
 from stream_rita.core.events.commands import (
+    ALL,
     Boundary,
     Command,
     End,
     Forget,
+    Off,
+    On,
     Override,
     Pause,
     Resume,
     Settings,
     decode_command,
 )
-from stream_rita.core.events.decoding import unknown_arm
 from stream_rita.core.events.fields import Problem, Refused
+from stream_rita.core.events.layers import reserve
+from stream_rita.core.events.lifecycle import Lifecycle, refusal
 from stream_rita.core.mapping.source import Source
+from stream_rita.core.project import Project
 from stream_rita.core.records import Record
-from stream_rita.core.settings import BEST, Experiment
+from stream_rita.core.settings import BEST, VALUE, Experiment, Metric, Schedule
 
 CLOCK_SLACK_S = 300
+MOST_EXPERIMENTS_EVER = 5_000  # Each leaves its name and its last settings behind.
 
 
 class Close(NamedTuple):
-    """A boundary that was accepted."""
+    """One experiment's part in a boundary that was accepted."""
 
+    experiment: str
     period: int
     time_s: float
     discard: bool
 
 
-class Timeline(msgspec.Struct):
-    """What follows from `.control` alone, so it is the same on every shard."""
+# What is left for the shards to do. An override and an end name their experiment. No closes is a repeat.
+Effect = list[Close] | Override | End | Forget | None
 
-    experiment: Experiment  # The settings in force.
+
+class Timeline(msgspec.Struct):
+    """What follows from `.control` alone, so it is the same on every shard.
+
+    Its lists and dicts are replaced and never changed in place, so a shallow copy stays as it is.
+    """
+
+    first_settings: Settings  # Those that a recovery from the start begins with.
+    recorded: Settings | None = None  # The latest. Parts of them may be waiting for a boundary.
+    metrics: dict[str, Metric] = {}  # Those in force.
     source: Source | None = None  # The relay's mapping in force.
-    recorded: Settings | None = None  # The latest settings, which may be waiting for the next boundary.
-    first_settings: Experiment | None = None  # Those that a recovery from period 1 starts with.
+    lifecycles: dict[str, Lifecycle] = {}  # In the order in which they were added, with the removed ones.
     fingerprints: list[int] = []  # Of all the settings ever recorded.
     began_s: float | None = None  # The time of the first command.
-    period: int = 1  # The open one.
-    boundary_s: float | None = None  # When the last one closed.
-    paused: bool = False
-    ended: str | None = None  # An arm, or "best".
-    discarded: int = 0  # The last period that was discarded.
     commands: dict[str, int] = {}  # How many were applied, repeats and rejected.
 
-    @property
-    def coming(self) -> Experiment | None:
-        """The experiment's settings from the next boundary, if they differ from those in force."""
-        latest = self.recorded.experiment if self.recorded else self.experiment
-        return None if latest == self.experiment else latest
+    @classmethod
+    def at_start(cls, first_settings: Settings) -> Self:
+        timeline = cls(first_settings)
+        timeline._adopt(first_settings, None)
+        return timeline
 
-    def accept(self, record: Record) -> Close | Override | End | Forget | Problem | None:
-        """Takes the next `.control` record, and returns what is left for the shards to do about it."""
-        if record.stamped:
-            self.began_s = self.began_s or record.timestamp_ms / 1000
+    @property
+    def project(self) -> Project:
+        """The latest settings. Each lifecycle has those in force for its experiment."""
+        return (self.recorded or self.first_settings).project
+
+    @property
+    def live(self) -> list[Lifecycle]:
+        return [lifecycle for lifecycle in self.lifecycles.values() if not lifecycle.removed]
+
+    @property
+    def in_force(self) -> Settings:
+        """The latest settings, less what waits for a boundary."""
+        tables = {"metrics": self.metrics, "experiments": {each.name: each.experiment for each in self.live}}
+        return replace(
+            self.recorded or self.first_settings,
+            project=self.project.model_copy(update=tables),
+            source=self.source,
+        )
+
+    def of(self, experiment: str | None, removed_too: bool = False) -> Lifecycle:
+        """Raises Refused unless the project has this experiment. None is the one with the project's name."""
+        name = self.project.name if experiment is None else experiment
+        if (lifecycle := self.lifecycles.get(name)) and (removed_too or not lifecycle.removed):
+            return lifecycle
+        raise unknown_experiment(name, list(self.project.experiments), named=experiment is not None)
+
+    def coming(self, lifecycle: Lifecycle) -> Experiment | None:
+        """The experiment's settings from its next boundary, if they differ from those in force."""
+        latest = self.project.experiments[lifecycle.name]
+        return None if latest == lifecycle.experiment else latest
+
+    def schedule_of(self, lifecycle: Lifecycle) -> Schedule | None:
+        return lifecycle.experiment.schedule or (self.recorded.schedule if self.recorded else None)
+
+    def planned(self, settings: Settings) -> Settings:
+        """These settings with every layer's ranges, as they are recorded.
+
+        Raises Refused if they cannot be.
+        """
+        after = replace(self)
+        after._adopt(settings, None)
+        return replace(settings, ranges={each.name: each.ranges for each in after.live if each.ended is None})
+
+    def accept(self, record: Record) -> Effect | Problem:
+        """Takes the next `.control` record."""
+        if self.began_s is None and record.stamped:
+            self.began_s = record.timestamp_ms / 1000
         try:
             effect = self._apply(decode_command(record.value), record)
         except Refused as refused:
             self._count("rejected")
             return refused.problem
-        self._count("repeat" if isinstance(effect, Boundary) else "applied")
-        return None if isinstance(effect, Boundary) else effect
+        self._count("repeat" if effect == [] else "applied")
+        return effect
 
     def _count(self, fate: str) -> None:
         self.commands = dict(Counter(self.commands) + Counter([fate]))
 
-    def _apply(self, command: Command, record: Record) -> Close | Boundary | Override | End | Forget | None:
+    def _put(self, *lifecycles: Lifecycle) -> None:
+        self.lifecycles = self.lifecycles | {lifecycle.name: lifecycle for lifecycle in lifecycles}
+
+    def _apply(self, command: Command, record: Record) -> Effect:
+        time_s = record.timestamp_ms / 1000
         match command:
             case Boundary():
-                return self._close(command, record) or command
+                return self._close(command, record)
             case Settings():
-                self._record(command)
-            case Pause() | Resume():
-                self.paused = isinstance(command, Pause)
-            case Override(individual, arm):
-                return Override(fields.individual_of(individual), None if arm is None else self._arm(arm))
-            case End(arm):
-                self.ended = BEST if arm == BEST else self._arm(arm)
-                return command
+                self._adopt(command, record)
+                self.recorded = command
+                self.fingerprints = sorted(command.fingerprints.union(self.fingerprints))
+                return None
             case Forget(individual):
                 return Forget(fields.individual_of(individual))
+        lifecycle = self.of(command.experiment)
+        match command:
+            case Pause() | Resume() if lifecycle.paused != (paused := isinstance(command, Pause)):
+                self._put(replace(lifecycle, paused=paused).noting(time_s, "pause" if paused else "resume"))
+            case Off(why=why) if not lifecycle.is_off:
+                self._put(replace(lifecycle, off_s=time_s, on_s=None).noting(time_s, "off", new=why))
+            case On() if lifecycle.is_off:
+                self._put(replace(lifecycle, on_s=time_s).noting(time_s, "on"))
+            case Override(individual, arm):
+                return Override(
+                    fields.individual_of(individual),
+                    None if arm is None else _offered(lifecycle, arm),
+                    lifecycle.name,
+                )
+            case End(arm):
+                ended = BEST if arm == BEST else _offered(lifecycle, arm)
+                self._put(replace(lifecycle, ended=ended).noting(time_s, "end", lifecycle.ended, ended))
+                return End(ended, lifecycle.name)
         return None
 
-    def _record(self, settings: Settings) -> None:
-        if changes := settings.experiment.fixed_changes(self.experiment):
+    def _adopt(self, settings: Settings, record: Record | None) -> None:
+        """Takes in what holds at once. It changes nothing if it raises."""
+        project, time_s = settings.project, record.timestamp_ms / 1000 if record else 0.0
+        if changes := project.fixed_changes(self.project):
             raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
-        self.recorded, self.first_settings = settings, self.first_settings or settings.experiment
-        self.fingerprints = sorted(settings.fingerprints.union(self.fingerprints))
+        changed, ranges = [], reserve(settings, self.lifecycles)
+        for lifecycle in self.live:
+            if lifecycle.name not in project.experiments:
+                if lifecycle.ended is None:
+                    raise refusal(
+                        f"{lifecycle.name} is missing, and has not ended; put it back, or run "
+                        f"`stream-rita end` first"
+                    )
+                changed.append(replace(lifecycle, removed=True).noting(time_s, "remove"))
+        number = len(self.lifecycles)
+        for name, experiment in project.experiments.items():
+            if (before := self.lifecycles.get(name)) is None:
+                after, number = Lifecycle.new(number, experiment), number + 1
+            elif before.removed:
+                raise refusal(
+                    f"an experiment called {name} was removed, and its report keeps that name; use another"
+                )
+            else:
+                after = before.at_once(experiment, time_s)
+            began_s = after.began_s or (time_s if record and record.stamped else None)
+            changed.append(replace(after, ranges=ranges.get(name, after.ranges), began_s=began_s))
+        if number > MOST_EXPERIMENTS_EVER:
+            raise refusal(
+                f"a project has at most {MOST_EXPERIMENTS_EVER:,} experiments in its life; start a "
+                f"new project"
+            )
+        self._put(*(each for each in changed if each != self.lifecycles.get(each.name)))
+        # The short form's range changes at its boundary. Other metrics may be shared, so theirs do at once.
+        waiting = (
+            VALUE in self.metrics.keys() & project.metrics.keys() and project.name in project.experiments
+        )
+        self.metrics = project.metrics | ({VALUE: self.metrics[VALUE]} if waiting else {})
         # One mapping replaces another only at a boundary, so that no period mixes two measures.
-        if self.source is None or settings.source is None:
+        if record and (self.source is None or settings.source is None):
             self.source = settings.source
 
-    def _arm(self, arm: str | int) -> str:
-        if str(arm) not in self.experiment.arms:
-            raise Refused(unknown_arm(self.experiment))
-        return str(arm)
-
-    def _close(self, boundary: Boundary, record: Record) -> Close | None:
-        """Returns None for a repeat."""
+    def _close(self, boundary: Boundary, record: Record) -> list[Close]:
         stamp_s = record.timestamp_ms / 1000
         time_s = stamp_s if boundary.time is None else fields.seconds_of(boundary.time)
-        if boundary.period is not None and boundary.period < self.period:
-            return None
-        if boundary.time is not None and self.boundary_s is not None and time_s <= self.boundary_s:
-            return None
-        if boundary.period is not None and boundary.period > self.period:
-            detail = f"`period` is beyond the open one; send {self.period}, or leave it out"
-            raise Refused(Problem("future_period", detail))
-        if time_s > stamp_s + CLOCK_SLACK_S:
+        closing = []
+        for lifecycle, period in self._meant_by(boundary):
+            served = (
+                boundary.time is not None
+                and lifecycle.boundary_s is not None
+                and time_s <= lifecycle.boundary_s
+            )
+            if served or (period is not None and period < lifecycle.period):
+                continue
+            if period is not None and period > lifecycle.period:
+                detail = f"`period` is beyond the open one; send {lifecycle.period}, or leave it out"
+                raise Refused(Problem("future_period", detail))
+            closing.append(lifecycle)
+        if closing and time_s > stamp_s + CLOCK_SLACK_S:
             detail = (
                 "`time` is over five minutes ahead of the broker's clock; send the boundary when it is due"
             )
             raise Refused(Problem("future_time", detail))
-        close = Close(self.period, time_s, bool(boundary.discard))
-        if self.recorded:
-            self.experiment, self.source = self.recorded.experiment, self.recorded.source
-        self.discarded = self.period if close.discard else self.discarded
-        self.period += 1
-        if record.stamped or boundary.time is not None:  # A producer's clock may be far ahead.
-            self.boundary_s = max(time_s, self.boundary_s or 0)
-        return close
+        closes, opened = [], []
+        for lifecycle in closing:
+            closes.append(Close(lifecycle.name, lifecycle.period, time_s, bool(boundary.discard)))
+            if boundary.discard:
+                lifecycle = replace(lifecycle, discarded=lifecycle.period)
+            if record.stamped or boundary.time is not None:  # A producer's clock may be far ahead.
+                lifecycle = replace(lifecycle, boundary_s=max(time_s, lifecycle.boundary_s or 0))
+            opened.append(lifecycle.next_period(self.project.experiments[lifecycle.name], time_s))
+            if lifecycle.name == self.project.name:
+                self.metrics = self.project.metrics
+        self._put(*opened)
+        if closes and self.recorded:
+            self.source = self.recorded.source
+        return closes
+
+    def _meant_by(self, boundary: Boundary) -> list[tuple[Lifecycle, int | None]]:
+        if boundary.periods is None and boundary.experiment != ALL:
+            return [(self.of(boundary.experiment), boundary.period)]
+        if boundary.period is not None:
+            detail = (
+                "`period` cannot go with several experiments, as each counts its own; send `time` instead"
+            )
+            raise Refused(Problem("invalid_field", detail))
+        if boundary.periods is None:
+            return [(lifecycle, None) for lifecycle in self.live]
+        named = [(self.of(name, removed_too=True), period) for name, period in boundary.periods.items()]
+        return [(lifecycle, period) for lifecycle, period in named if not lifecycle.removed]
 
 
-def first_settings(control: list[Record]) -> Experiment | None:
-    """The settings that hold from the start, even if boundaries were written before them."""
-    for record in control:
-        try:
-            command = decode_command(record.value)
-        except Refused:
-            continue
-        if isinstance(command, Settings):
-            return command.experiment
-    return None
+def unknown_experiment(name: str, known: list[str], named: bool) -> Refused:
+    some = ", ".join(known[:10]) + ", ..." * (len(known) > 10) if known else "it has none"
+    remedy = "choose one" if named else "name one with `experiment`, or with --experiment"
+    return Refused(
+        Problem("unknown_experiment", f"the project has no experiment {name[:100]!r}; {remedy} ({some})")
+    )
 
 
-def timeline_of(control: list[Record], unless_recorded: Experiment) -> Timeline:
-    """Where the experiment stands after these records, from the start of `.control`."""
-    timeline = Timeline(first_settings(control) or unless_recorded)
+def _offered(lifecycle: Lifecycle, arm: str | int) -> str:
+    if str(arm) not in lifecycle.experiment.arms:
+        raise Refused(fields.unknown_arm("arm", lifecycle.experiment.arms))
+    return str(arm)
+
+
+def timeline_of(control: list[Record], unless_recorded: Settings) -> Timeline:
+    """Where the project stands after these records, from the start of `.control`."""
+    timeline = _first_timeline(control) or Timeline.at_start(unless_recorded)
     for record in control:
         timeline.accept(record)
     return timeline
+
+
+def _first_timeline(control: list[Record]) -> Timeline | None:
+    """The first settings hold from the start, even if boundaries were written before them."""
+    for record in control:
+        try:
+            if isinstance(command := decode_command(record.value), Settings):
+                return Timeline.at_start(command)
+        except Refused:
+            continue
+    return None

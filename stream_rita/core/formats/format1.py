@@ -1,112 +1,156 @@
-"""Converts what format 1 stored: its records in Redis, and its `.decisions` into `.history`."""
+"""Reads what format 1 stored in Redis, where one experiment was the whole project."""
 
-from collections.abc import Iterator
-from itertools import groupby
+import struct
 
 import msgspec
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.arrays import Columns, Ints
+from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.commands import Settings
+from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.events.repeats import ENTRY
-from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, with_tail
-from stream_rita.core.formats.history import UNKNOWN_REASON, History
-from stream_rita.core.formats.outputs import Decision
-from stream_rita.core.formats.packing import FORMAT_VERSION
+from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.formats.checkpoint import CUT_SHORT, restore_tombstones
+from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.header import Header, Position
+from stream_rita.core.formats.packing import OLDEST_FORMAT, check_version, unpack
+from stream_rita.core.policies import load_policy
+from stream_rita.core.project import Project
+from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
-from stream_rita.core.state.index import NO_ROW
-from stream_rita.core.state.population import Reason
+from stream_rita.core.state.counts import RECORDS, ExperimentState, ShardState
+from stream_rita.core.state.members import Layout
 
-_SERIAL = bytes(8)  # The one field that format 2 added to a record. The upgrade fills it in.
-_decode = msgspec.json.Decoder(Decision).decode
-
-
-def converted(stored: dict[bytes, bytes], layout: np.dtype[np.void], time_s: float) -> dict[bytes, bytes]:
-    """A chunk of a checkpoint in today's format. Its ids have no day, and get that of the checkpoint."""
-    size, day = layout.itemsize - len(_SERIAL), np.array(time_s // 86_400, ENTRY["day"]).tobytes()
-
-    def record(value: bytes) -> bytes:
-        # The tail was a count of ids in one byte, their hashes, and the attributes.
-        end = size + 1 + 8 * value[size] if len(value) > size else size
-        ids = b"".join([value[at : at + 8] + day for at in range(size + 1, end, 8)])
-        return with_tail(bytes([FORMAT_VERSION]) + value[1:size] + _SERIAL, ids, value[end:])
-
-    return {key: value if key.startswith(TOMBSTONE_MARK) else record(value) for key, value in stored.items()}
+_CHECKPOINT = "The checkpoint in Redis"
+_FRONT = struct.Struct("<BBBI")  # The version, arm, reason and period. The probabilities follow.
 
 
-class HistoryBuilder:
-    """Takes a shard's published decisions, each individual's in order, and gives the history they imply.
+class _Timeline(msgspec.Struct):
+    experiment: Experiment
+    coming: Experiment | None
+    period: int
+    boundary_s: float | None
+    paused: bool
+    ended: str | None
+    discarded: int
+    commands: dict[str, int]
 
-    Format 1 published no uncredited totals for a period, so those are zero. Lifetime totals still have them.
-    """
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard, self._arms = shard, shard.experiment.arms
-        self._begun = np.zeros(shard.population.size, bool)  # Whose first decision in the history is made.
+class _Standing(msgspec.Struct):
+    timeline: _Timeline
+    on_arm: list[int]
+    common: list[float]
+    favourite: int
+    ended_in: int | None
+    events: dict[str, int]
+    events_before: dict[str, int]
+    rejections: dict[str, int]
+    summary: Summary | None
 
-    def add(self, values: list[bytes]) -> Iterator[History]:
-        try:
-            decisions = list(map(_decode, values))
-        except msgspec.DecodeError as error:
-            raise RitaError(
-                f"The decisions topic holds a record that no worker wrote ({error}). Let only workers write "
-                "to it, and remove the record with kafka-delete-records.sh."
-            ) from None
-        population, turns, keyed = self._shard.population, dict[tuple[int, int], int](), []
-        rows = population.find([decision.individual for decision in decisions])
-        firsts = population["first_period"][rows].tolist() if population.size else rows.tolist()
-        for row, first, decision in zip(rows.tolist(), firsts, decisions, strict=True):
-            # Whatever is older than their record belongs to a life that was forgotten.
-            if row != NO_ROW and decision.period >= first:
-                if decision.previous and decision.previous.period < first:
-                    decision.previous = None
-                # A block has one row for each individual, so a second decision for a period waits its turn.
-                turn = turns[row, decision.period] = turns.get((row, decision.period), 0) + 1
-                keyed.append((decision.period, turn, row, decision))
-        for (period, _), group in groupby(sorted(keyed), lambda each: each[:2]):
-            block = [(row, decision) for *_, row, decision in group]
-            yield from self._closed(period - 1, [(row, each) for row, each in block if each.previous])
-            yield self._decided(period, block)
 
-    def _closed(self, period: int, block: list[tuple[int, Decision]]) -> Iterator[History]:
-        """The period that these decisions answer."""
-        if not block:
-            return
-        experiment, rows = self._shard.experiment, np.array([row for row, _ in block])
-        past = [decision.previous for _, decision in block if decision.previous]
-        if (unseen := ~self._begun[rows]).any():  # The decision that they were under has aged out.
-            arms = np.array([self._arms.index(each.arm) for each in past])
-            ppm = np.zeros((len(rows), len(self._arms)), np.uint32)
-            own = np.rint(np.array([each.probability for each in past]) * draws.CERTAIN)
-            ppm[np.arange(len(rows)), arms] = own
-            ppm[np.arange(len(rows)), arms - 1] = draws.CERTAIN - own
-            reasons = np.full(len(rows), UNKNOWN_REASON)
-            columns = self._serials(rows) | {"arm": arms, "reason": reasons, "ppm": ppm}
-            yield History.of_decisions(experiment.name, period, {k: v[unseen] for k, v in columns.items()})
-        counts = np.array([each.outcomes for each in past])
-        responses = np.array([each.response for each in past], np.float64)
-        ranks = np.array([each.rank for each in past], np.float64)
-        totals = self._serials(rows) | {
-            "total": np.nan_to_num(responses) * (counts if experiment.measure == "mean" else 1),
-            "count": counts,
-            "uncredited_total": np.zeros(len(rows)),
-            "uncredited_count": np.zeros(len(rows), np.uint8),
-            "rank": ranks,
-        }
-        status = "discarded" if np.isnan(responses).any() else "upgraded"
-        yield History.of_totals(experiment.name, period, status, totals)
+class _Header(msgspec.Struct):
+    position: Position
+    standing: _Standing
+    keys: int
+    time_s: float
+    close_duration_s: float | None
 
-    def _decided(self, period: int, block: list[tuple[int, Decision]]) -> History:
-        rows = np.array([row for row, _ in block])
-        self._begun[rows] = True
-        probabilities = np.array([[each.probabilities[arm] for arm in self._arms] for _, each in block])
-        columns = self._serials(rows) | {
-            "arm": np.array([self._arms.index(each.arm) for _, each in block]),
-            "reason": np.array([Reason[each.reason] for _, each in block]),
-            "ppm": np.rint(probabilities * draws.CERTAIN).astype(np.uint32),
-        }
-        return History.of_decisions(self._shard.experiment.name, period, columns)
 
-    def _serials(self, rows: Ints) -> Columns:
-        return {"serial": self._shard.population["serial"][rows]}
+class _Notice(msgspec.Struct):
+    experiment: Experiment
+    period: int
+    final_arm: int | None
+
+
+def unpack_header(packed: bytes) -> Header:
+    """A checkpoint's header in any released format."""
+    if packed[:1] != bytes([OLDEST_FORMAT]):
+        return unpack(packed, Header, _CHECKPOINT)
+    header: _Header = unpack(packed, _Header, _CHECKPOINT)
+    standing, old = header.standing, header.standing.timeline
+    timeline = _timeline(
+        old.experiment,
+        period=old.period,
+        boundary_s=old.boundary_s,
+        paused=old.paused,
+        ended=old.ended,
+        discarded=old.discarded,
+    )
+    timeline.recorded, timeline.commands = Settings(Project.of(old.coming or old.experiment)), old.commands
+    own = ExperimentState(standing.on_arm, {}, standing.common, standing.favourite, standing.ended_in)
+    own.events, own.events_before, own.summary = standing.events, standing.events_before, standing.summary
+    shared = {RECORDS: sum(standing.events.values())}
+    state = ShardState(timeline, {old.experiment.name: own}, shared, standing.rejections)
+    return Header(header.position, state, header.keys, header.time_s, header.close_duration_s, rules=1)
+
+
+def unpack_notice(packed: bytes) -> tuple[Directory, Notice]:
+    """Format 1 had no directory, and its notice served as both."""
+    notice: _Notice = unpack(packed, _Notice, _CHECKPOINT)
+    ended = None if notice.final_arm is None else notice.experiment.arms[notice.final_arm]
+    return Directory.of(_timeline(notice.experiment, period=notice.period, ended=ended)), Notice(
+        {0: notice.final_arm or 0}
+    )
+
+
+def _timeline(experiment: Experiment, **standing: object) -> Timeline:
+    timeline = Timeline.at_start(Settings(Project.of(experiment)))
+    lifecycle: Lifecycle = msgspec.structs.replace(timeline.of(None), **standing)
+    timeline.lifecycles = {experiment.name: lifecycle}
+    return timeline
+
+
+def current_of(record: bytes) -> tuple[int, int, int, int, int]:
+    """A record's current decision, as `checkpoint.CURRENT` has it."""
+    _, arm, reason, period = _FRONT.unpack_from(record)
+    (ppm,) = struct.unpack_from("<I", record, _FRONT.size + 4 * arm)
+    return 0, arm, reason, period, ppm
+
+
+def restore(shard: Shard, stored: dict[bytes, bytes], time_s: float) -> None:
+    """Adds one chunk of a checkpoint. Its ids have no day, and get that of the checkpoint."""
+    (part,), population = shard.experiments.values(), shard.population
+    individuals, values = restore_tombstones(population, stored)
+    layout, members = _layout(part.experiment), part.members
+    for version in {value[0] for value in values}:
+        check_version(version, "A record in Redis")
+    if any(len(value) < layout.itemsize for value in values):
+        raise RitaError(CUT_SHORT)
+    records, rows = (
+        np.frombuffer(b"".join([value[: layout.itemsize] for value in values]), layout),
+        population.extend(individuals),
+    )
+    slots = members.extend(rows)
+    members.scatter({name: records[name] for name in (layout.names or ())[1:]}, slots)
+    seeds = members["seed"][slots]
+    members["group"][slots] = draws.held_out(seeds, part.experiment.holdout)
+    members["first_arm"][slots] = draws.first_arms(seeds, len(part.experiment.arms))
+    day = np.array(time_s // 86_400, ENTRY["day"]).tobytes()
+    for row, value in zip(rows.tolist(), values, strict=True):
+        # The tail is a count of ids in one byte, their hashes, and the attributes.
+        if tail := value[layout.itemsize :]:
+            end = 1 + 8 * tail[0]
+            population["ids"][row] = b"".join([tail[at : at + 8] + day for at in range(1, end, 8)])
+            if tail[end:]:
+                population.attributes[row] = tail[end:]
+
+
+def _layout(experiment: Experiment) -> Layout:
+    level = [("level", "<f8"), ("level_at_s", "<f8")] if experiment.measure == "level" else []
+    decision = [
+        ("version", "u1"),
+        ("arm", "u1"),
+        ("reason", "u1"),
+        ("period", "<u4"),
+        ("ppm", "<u4", len(experiment.arms)),
+    ]
+    cause = [("switched_at_s", "<f8"), ("previous_arm", "u1"), ("response", "<f8"), ("rank", "<f4")]
+    totals = [
+        (f"{kind}{name}", size)
+        for kind in ("", "uncredited_", "lifetime_")
+        for name, size in (("total", "<f8"), ("count", "<u4"))
+    ]
+    counts = [(name, "<u4") for name in ("lifetime_uncredited", "first_period", "last_period")]
+    return np.dtype([*decision, *cause, *totals, *counts, *level, *load_policy(experiment).columns()])

@@ -13,11 +13,9 @@ import numpy as np
 
 from stream_rita.core.arrays import Columns
 from stream_rita.core.draws import CERTAIN
-from stream_rita.core.formats.packing import Table, from_table, pack, to_table, unpack
+from stream_rita.core.formats.packing import PIECE_BYTES, Table, from_table, pack, to_table, unpack
 
-METRIC = "value"
 UNKNOWN_REASON = 255  # Of a decision that an upgrade knows only from the one after it.
-_ROWS = 8_192  # Keeps a record of eight arms under Kafka's default limit.
 
 
 class _Block(msgspec.Struct):
@@ -44,7 +42,7 @@ class DecisionBlock(_Block, tag=0):
 class TotalsBlock(_Block, tag=1):
     """What `period` brought: `total`, `count`, `uncredited_total`, `uncredited_count` and `rank`.
 
-    The rank is NaN for anyone who was not ranked.
+    The rank is NaN for anyone who was not ranked. A guardrail has only `total` and `count`.
     """
 
     metric: str
@@ -53,7 +51,11 @@ class TotalsBlock(_Block, tag=1):
     status: str
 
 
-Block = DecisionBlock | TotalsBlock
+class MembersBlock(_Block, tag=2):
+    """Every stored column of an experiment's members, as it was removed from the project."""
+
+
+Block = DecisionBlock | TotalsBlock | MembersBlock
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,17 @@ class History:
         return cls(DecisionBlock(experiment, period, {}), columns | {"ppm": columns["ppm"][:, :-1]})
 
     @classmethod
-    def of_totals(cls, experiment: str, period: int, status: str, columns: Columns) -> Self:
-        return cls(TotalsBlock(experiment, period, {}, METRIC, status), columns)
+    def of_totals(cls, experiment: str, period: int, metric: str, status: str, columns: Columns) -> Self:
+        return cls(TotalsBlock(experiment, period, {}, metric, status), columns)
+
+    @classmethod
+    def of_members(cls, experiment: str, period: int, columns: Columns) -> Self:
+        return cls(MembersBlock(experiment, period, {}), columns)
 
     def encode(self) -> Iterator[bytes]:
-        for start in range(0, len(self.columns["serial"]), _ROWS):
-            part = {name: column[start : start + _ROWS] for name, column in self.columns.items()}
+        rows = PIECE_BYTES // max(sum(column[:1].nbytes for column in self.columns.values()), 64)
+        for start in range(0, len(self.columns["serial"]), rows):
+            part = {name: column[start : start + rows] for name, column in self.columns.items()}
             yield pack(msgspec.structs.replace(self.empty, table=to_table(part)))
 
 

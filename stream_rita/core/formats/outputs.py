@@ -12,10 +12,10 @@ import numpy as np
 from stream_rita.core.arrays import Array, Floats, Ints, Mask
 from stream_rita.core.draws import CERTAIN, mix
 from stream_rita.core.events.fields import Problem
+from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import History
 from stream_rita.core.records import Records, Topic
-from stream_rita.core.settings import Experiment
-from stream_rita.core.state.population import Reason
+from stream_rita.core.state.members import Reason
 
 ORIGINAL_LIMIT_BYTES = 1024
 _CHUNK = 5_000  # Bounds the memory that encoding takes, and keeps it in cache.
@@ -46,6 +46,7 @@ class Decision(msgspec.Struct, gc=False):
     reason: str
     switched: bool
     previous: Previous | None
+    experiment: str = ""  # Format 1 had none.
 
 
 class Rejection(msgspec.Struct, gc=False):
@@ -91,9 +92,8 @@ class Decisions:
 
     topic: ClassVar[Topic] = "decisions"
 
-    experiment: Experiment
-    period: int
-    rows: Ints  # As they were when the decisions were made.
+    lifecycle: Lifecycle
+    slots: Ints  # As they were when the decisions were made.
     individuals: Array
     serials: Array
     seeds: Array
@@ -102,14 +102,20 @@ class Decisions:
     reasons: Ints
     switched: Mask
     previous: Responses | None = None
+    entered: bool = True  # False for an outsider's override, which the history leaves out.
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.slots)
+
+    @property
+    def period(self) -> int:
+        return self.lifecycle.period
 
     @property
     def history(self) -> History:
         columns = {"serial": self.serials, "arm": self.arms, "reason": self.reasons, "ppm": self.ppm}
-        return History.of_decisions(self.experiment.name, self.period, columns)
+        kept = columns if self.entered else {name: column[:0] for name, column in columns.items()}
+        return History.of_decisions(self.lifecycle.name, self.period, kept)
 
     def digest(self) -> int:
         """A hash of all that is published. It is a sum, so the order and grouping of rows do not matter."""
@@ -118,13 +124,14 @@ class Decisions:
             # Processors disagree on the bits of a NaN.
             floats = (np.where(np.isnan(column), np.inf, column) for column in (past.responses, past.ranks))
             columns += [past.arms, past.ppm, past.outcomes, *(column.view(np.uint64) for column in floats)]
-        folded = self.seeds
+        folded = self.seeds + np.uint64(self.lifecycle.number)
         for column in columns:
             folded = (folded ^ folded >> 29) * _ODD + column.astype(np.uint64, copy=False)
         return int(mix(folded, self.period).sum())
 
     def encode(self) -> Iterator[Messages]:
-        names = np.array(self.experiment.arms, object)
+        lifecycle = self.lifecycle
+        names, offered = np.array(lifecycle.arm_names, object), lifecycle.offered
         for start in range(0, len(self), _CHUNK):
             part = slice(start, start + _CHUNK)
             individuals, ppm = self.individuals[part].tolist(), self.ppm[part]
@@ -134,10 +141,11 @@ class Decisions:
                 repeat(self.period),
                 names[self.arms[part]].tolist(),
                 (ppm_of(ppm, self.arms[part]) / CERTAIN).tolist(),
-                map(_probabilities_type(self.experiment.arms), *(ppm.T / CERTAIN).tolist()),
+                map(_probabilities_type(lifecycle.experiment.arms), *(ppm.T[offered] / CERTAIN).tolist()),
                 _REASONS[self.reasons[part]].tolist(),
                 self.switched[part].tolist(),
                 self._previous(names, part),
+                repeat(lifecycle.name),
             )
             yield individuals, list(map(_encode, decisions))
 

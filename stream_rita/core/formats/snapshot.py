@@ -3,6 +3,7 @@
 One transaction holds all of a snapshot, so the last committed record of a partition is always a trailer.
 """
 
+import zlib
 from collections.abc import Iterator
 from itertools import compress, islice
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.packing import Table, from_table, pack, pieces, to_table, unpack
-from stream_rita.core.state.population import Population
+from stream_rita.core.shard import Shard
 
 _CHUNK = 8_192
 
@@ -23,7 +24,7 @@ class Piece(msgspec.Struct, tag=0):
     piece: memoryview
 
 
-class Trailer(msgspec.Struct, tag=1):
+class Trailer(msgspec.Struct):
     header: Header
     start: int  # No piece of this snapshot lies before this offset, and no older snapshot after it.
     size_bytes: int
@@ -32,38 +33,65 @@ class Trailer(msgspec.Struct, tag=1):
     published: dict[str, dict[int, int]]
 
 
+class _Deflated(msgspec.Struct, tag=1):
+    """A packed `Trailer`. The settings of hundreds of experiments fit one record only when compressed."""
+
+    trailer: bytes
+
+
 class Chunk(msgspec.Struct):
-    """Some individuals, or some tombstones."""
+    """Some individuals, some members of one experiment, or some tombstones, in that order.
+
+    A member's `row` counts through the individuals of all the chunks.
+    """
 
     individuals: list[str] = []
+    experiment: str | None = None
     columns: Table = {}
     ids: list[bytes] = []  # Empty, here and for attributes, if nobody in the chunk has any.
     attributes: list[bytes] = []
     tombstones: dict[bytes, int] = {}
 
 
+def pack_trailer(trailer: Trailer) -> bytes:
+    return pack(_Deflated(zlib.compress(pack(trailer), 1)))
+
+
 def unpack_record(packed: bytes) -> Piece | Trailer:
-    record: Piece | Trailer = unpack(packed, Piece | Trailer, "A snapshot")
-    return record
+    record: Piece | _Deflated = unpack(packed, Piece | _Deflated, "A snapshot")
+    return (
+        record
+        if isinstance(record, Piece)
+        else unpack(zlib.decompress(record.trailer), Trailer, "A snapshot")
+    )
 
 
-def chunks_of(population: Population) -> Iterator[Chunk]:
-    """The population must not change until the last chunk has been packed."""
-    names = [name for name in population.layout.names or () if name != "version"]
-    for start in range(0, population.size, _CHUNK):
-        rows = range(start, min(start + _CHUNK, population.size))
-        part = slice(rows.start, rows.stop)
-        ids = population["ids"][part].tolist()
+def chunks_of(shard: Shard) -> Iterator[Chunk]:
+    """The shard must not change until the last chunk has been packed."""
+    population = shard.population
+    for part in _slices(population.size):
+        ids, rows = population["ids"][part].tolist(), range(part.start, part.stop)
         attributes = [population.attributes.get(row, b"") for row in rows] if population.attributes else []
         yield Chunk(
-            population["individual"][part].tolist(),
-            to_table({name: population[name][part] for name in (*names, "seed")}),
-            ids if any(ids) else [],
-            attributes if any(attributes) else [],
+            individuals=population["individual"][part].tolist(),
+            columns=to_table({"serial": population["serial"][part]}),
+            ids=ids if any(ids) else [],
+            attributes=attributes if any(attributes) else [],
         )
+    for name, experiment in shard.experiments.items():
+        members = experiment.members
+        for part in _slices(members.size):
+            columns = {
+                column: members[column][part] for column in ("row", "seed", *(members.layout.names or ()))
+            }
+            yield Chunk(experiment=name, columns=to_table(columns))
     tombstones = iter(population.tombstones.items())
     while some := dict(islice(tombstones, _CHUNK)):
         yield Chunk(tombstones=some)
+
+
+def _slices(size: int) -> Iterator[slice]:
+    return (slice(start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
 
 
 def packed_pieces(chunk: Chunk) -> list[bytes]:
@@ -74,13 +102,18 @@ def join_pieces(parts: list[Piece]) -> Chunk:
     return unpack(b"".join([part.piece for part in parts]), Chunk, "A snapshot")
 
 
-def add_chunk(population: Population, chunk: Chunk) -> None:
-    population.tombstones.update(chunk.tombstones)
-    columns, start = from_table(chunk.columns), population.size
-    population.extend(chunk.individuals, columns.pop("seed", None))
+def add_chunk(shard: Shard, chunk: Chunk) -> None:
+    population, columns = shard.population, from_table(chunk.columns)
+    table = population if chunk.experiment is None else shard.experiments[chunk.experiment].members
+    start = table.size
+    if chunk.experiment is None:
+        population.tombstones.update(chunk.tombstones)
+        population.extend(chunk.individuals)
+        if chunk.ids:
+            population["ids"][start : population.size] = np.fromiter(chunk.ids, object, len(chunk.ids))
+        population.attributes.update(compress(enumerate(chunk.attributes, start), chunk.attributes))
+    else:
+        shard.experiments[chunk.experiment].members.extend(columns.pop("row"), columns.pop("seed"))
     for name, column in columns.items():
         if chunk.columns[name].content:  # Zeros that are never written take no memory.
-            population[name][start : population.size] = column
-    if chunk.ids:
-        population["ids"][start : population.size] = np.fromiter(chunk.ids, object, len(chunk.ids))
-    population.attributes.update(compress(enumerate(chunk.attributes, start), chunk.attributes))
+            table[name][start : table.size] = column

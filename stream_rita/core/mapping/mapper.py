@@ -12,12 +12,11 @@ from zoneinfo import ZoneInfo
 import msgspec
 import numpy as np
 
-from stream_rita.core.events.decoding import Event, decode_events
+from stream_rita.core.events.decoding import Event, Vocabulary, decode_events, problems_of
 from stream_rita.core.events.fields import MILLISECONDS_FROM, Problem, bad_field
 from stream_rita.core.mapping.events import EventReader, Events, Unreadable, picked
 from stream_rita.core.mapping.paths import PLACEHOLDERS
 from stream_rita.core.mapping.source import Source
-from stream_rita.core.settings import Experiment
 
 # These depend on settings that can change at a boundary, so the worker decides them.
 _FOR_THE_WORKER = ("out_of_range", "unknown_arm")
@@ -56,12 +55,16 @@ class _Columns(NamedTuple):
 class Mapper:
     """One mapping, ready to apply to batches of JSON records."""
 
-    def __init__(self, experiment: Experiment, source: Source) -> None:
-        self._experiment, self._source, self._paths = experiment, source, source.fields.paths
+    def __init__(self, vocabulary: Vocabulary, source: Source) -> None:
+        self._vocabulary, self._source, self._paths = vocabulary, source, source.fields.paths
         self._reader = EventReader(source)
         no_id = PLACEHOLDERS | {""}
         # The texts that stand for an absent field.
-        self._blanks = {"individual": no_id, "id": no_id, "arm": no_id - set(experiment.arms)}
+        self._blanks = {
+            "individual": no_id,
+            "id": no_id,
+            "arm": no_id - set(vocabulary.arm_ids.get(vocabulary.project_name, ())),
+        }
         for name in ("value", "time"):
             if len(self._paths.get(name, ())) > 1 or source.default is not None:  # Else it changes nothing.
                 self._blanks[name] = frozenset({""})
@@ -171,15 +174,15 @@ class Mapper:
         stamped = stamps >= MILLISECONDS_FROM
         # The decoder caps at what it is given. One millisecond more shows which times were later.
         limits_ms = np.where(stamped, stamps + 1, _NEVER_MS)
-        checked = decode_events(encoded, limits_ms, self._experiment)
+        checked = decode_events(encoded, limits_ms, self._vocabulary)
         later = checked.times_s >= limits_ms / 1000
         no_date = [at for at in checked.problems if str(columns.times[at]).startswith(_NO_DATE)]
         for at in [*np.flatnonzero(later | (checked.times_s == 0)).tolist(), *no_date]:
             columns.times[at] = stamps_ms[at] if stamped[at] else None
             encoded[at] = _encode(Event(*[column[at] for column in columns]))
         if no_date:  # Their time was refused, which may have hidden another problem.
-            checked = decode_events(encoded, limits_ms, self._experiment)
-        return checked.individuals, encoded, checked.problems
+            checked = decode_events(encoded, limits_ms, self._vocabulary)
+        return checked.individuals, encoded, problems_of(checked)
 
     def _naming_paths(self, problem: Problem) -> Problem:
         """Adds to the decoder's message where in the app's event the field came from."""

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
 from stream_rita.core.arrays import Columns, Floats, Ints
 
 # What a policy has learned about the population as a whole. Empty at first, and the same on every shard.
@@ -49,6 +51,26 @@ class Policy(ABC):
     @abstractmethod
     def columns(self) -> list[tuple[Any, ...]]:
         """Its memory of one individual, as little-endian numpy fields. All zeros knows nothing."""
+
+    @property
+    def memory_fields(self) -> list[str]:
+        return [column[0] for column in self.columns()]
+
+    def rearranged(
+        self, common: Common, memory: Columns, sources: list[int | None]
+    ) -> tuple[Common, Columns]:
+        """Carries what was learned over to this policy's arms. `sources` gives each one's earlier position.
+
+        A new arm has None. By default, a column with an entry for each arm is rearranged, and `common` goes.
+        """
+        arranged = {}
+        for name, column in memory.items():
+            if column.ndim > 1:
+                column = np.column_stack(
+                    [np.zeros_like(column[:, 0]) if at is None else column[:, at] for at in sources]
+                )
+            arranged[name] = column
+        return [], arranged
 
     def survey(self, common: Common, sample: Cohort) -> Common:
         """Learns about the population, before `learn` sees the period.

@@ -43,6 +43,7 @@ RELAXATION = 0.005  # How far the fitted variances' covariance moves back to the
 # of its effects' variance, then each arm's mean.
 LEVEL, NOISE, ABILITY, DRIFT, PER_ARM = range(5)
 LOG_VARIANCES = (-14.0, 10.0)  # The lowest and highest allowed.
+ARM_SPREAD = 0.3  # The prior variance of one arm's log variance around the others'.
 NUDGE = 1e-4  # The step for numerical derivatives.
 
 
@@ -68,7 +69,7 @@ class Model:
     def prior(cls, arms: int) -> Self:
         effects, means = slice(PER_ARM, PER_ARM + arms), slice(PER_ARM + arms, None)
         parameters = np.concatenate(([0], np.log([0.8, 0.4, 0.001] + [0.8] * arms), np.zeros(arms)))
-        covariance = np.diag([100.0, 2, 3, 3] + [0.3] * arms + [0] * arms)
+        covariance = np.diag([100.0, 2, 3, 3] + [ARM_SPREAD] * arms + [0] * arms)
         covariance[effects, effects] += 2  # Arms probably differ little in how much their effects vary.
         covariance[means, means] = np.eye(arms) - 1 / arms  # They add up to 0, which pins down the level.
         return cls(parameters, covariance)
@@ -113,6 +114,28 @@ class Model:
         parameters = self.parameters.copy()
         parameters[at] += by
         return replace(self, parameters=parameters)
+
+    def rearranged(self, sources: list[int | None]) -> Self:
+        """For other arms.
+
+        A new one starts as the average of those that stay, with the prior's uncertainty.
+        """
+        arms, kept = len(sources), [at for at in sources if at is not None]
+        taking = np.zeros((arms, self.arm_count))  # Each arm from the earlier ones.
+        for arm, at in enumerate(sources):
+            taking[arm, kept if at is None else at] = 1 / len(kept) if at is None else 1
+        prior, is_new = self.prior(arms), np.array([at is None for at in sources])
+        effects, centring = slice(PER_ARM, PER_ARM + arms), np.eye(arms) - 1 / arms
+        mapping = np.zeros((len(prior.parameters), len(self.parameters)))
+        mapping[:PER_ARM, :PER_ARM] = np.eye(PER_ARM)
+        mapping[effects, PER_ARM : PER_ARM + self.arm_count] = taking
+        # The means must add up to 0 again, so the level takes up their average.
+        mapping[prior.at_means, self.at_means] = _products(centring, taking.T)
+        mapping[LEVEL, self.at_means] = _total(taking) / arms
+        covariance = _products(_products(mapping, self.covariance), mapping)
+        covariance[effects, effects] += np.diag(ARM_SPREAD * is_new)
+        covariance[prior.at_means, prior.at_means] += _products(centring * is_new, centring)
+        return replace(self, parameters=_products(mapping, self.parameters), covariance=covariance)
 
     def relaxed(self, share: float) -> Self:
         """Resets the level's covariance to the prior's, and moves the variances' by this share."""
@@ -323,6 +346,13 @@ class Pooled(Policy):
 
     def columns(self) -> list[tuple[Any, ...]]:
         return [("weight", "<f4", self._arms), ("mean", "<f4", self._arms), ("tried_in", "<u4", self._arms)]
+
+    def rearranged(
+        self, common: Common, memory: Columns, sources: list[int | None]
+    ) -> tuple[Common, Columns]:
+        if common:
+            common = Model.of(common, memory["mean"].shape[1]).rearranged(sources).common()
+        return common, super().rearranged([], memory, sources)[1]
 
     def survey(self, common: Common, sample: Cohort) -> Common:
         model = _rescaled(Model.of(common, self._arms), sample.scores)

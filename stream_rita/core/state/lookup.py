@@ -1,17 +1,29 @@
 """Answers "which arm?" from what Redis holds, and from nothing else."""
 
 import struct
+from collections.abc import Iterable, Sequence
 from typing import Self
 
-from stream_rita.core import draws
-from stream_rita.core.errors import RitaError
-from stream_rita.core.formats.checkpoint import CUT_SHORT, Notice
-from stream_rita.core.formats.outputs import ppm_of
-from stream_rita.core.formats.packing import check_version
-from stream_rita.core.state.assignment import opening
-from stream_rita.core.state.population import Reason
+import numpy as np
 
-_REASONS = {reason.value: reason.name for reason in Reason}
+from stream_rita.core.arrays import Ints
+from stream_rita.core.draws import CERTAIN
+from stream_rita.core.errors import RitaError
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.events.timeline import unknown_experiment
+from stream_rita.core.formats import format1
+from stream_rita.core.formats.checkpoint import CUT_SHORT
+from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.outputs import ppm_of
+from stream_rita.core.formats.packing import FORMAT_VERSION, check_version
+from stream_rita.core.state.gate import CAUSES, INSIDE, Attributes, Gate, decoded_attributes
+from stream_rita.core.state.members import Reason
+
+_REASONS = [reason.name for reason in Reason]
+# As `checkpoint.HEAD` and `checkpoint.CURRENT`. For one record, `struct` is many times quicker than numpy.
+_HEAD, _CURRENT = struct.Struct("<BHHQ"), struct.Struct("<HBBII")
+
+Current = tuple[int, int, int, int, int]
 
 
 class Arm(str):
@@ -21,17 +33,20 @@ class Arm(str):
 
     period: int
     """The first period that the decision holds for."""
-    probability: float
-    """The probability that this arm had."""
+    probability: float | None
+    """The probability that this arm had. None for the default arm of someone outside, or while it is off."""
     reason: str
-    """As on `.decisions`: enrolled, policy, holdout, override, and so on."""
+    """As on `.decisions`: enrolled, policy, holdout and so on.
 
-    def __new__(cls, name: str, period: int, probability: float, reason: str) -> Self:
+    Without a probability: ineligible, traffic or off.
+    """
+
+    def __new__(cls, name: str, period: int, probability: float | None, reason: str) -> Self:
         arm = super().__new__(cls, name)
         arm.period, arm.probability, arm.reason = period, probability, reason
         return arm
 
-    def __getnewargs__(self) -> tuple[str, int, float, str]:  # type: ignore[override]
+    def __getnewargs__(self) -> tuple[str, int, float | None, str]:  # type: ignore[override]
         return str(self), self.period, self.probability, self.reason
 
     def __repr__(self) -> str:
@@ -39,31 +54,108 @@ class Arm(str):
 
 
 class ArmReader:
-    """Reads arms from records in any released format. Make one for each notice, and keep it."""
+    """Holds a directory as tables, and reads arms from records in any released format.
 
-    def __init__(self, notice: Notice) -> None:
-        self._notice = notice
-        # `record_layout` begins with the version, arm, reason, period and probabilities.
-        self._head = struct.Struct(f"<BBBI{len(notice.experiment.arms)}I")
+    Keep it until that changes.
+    """
 
-    def arms(self, individuals: list[str], records: list[bytes | None]) -> list[Arm]:
-        unknown = [name for name, record in zip(individuals, records, strict=True) if record is None]
-        firsts = iter(self._first_arms(unknown) if unknown else ())
-        return [next(firsts) if record is None else self._stored_arm(record) for record in records]
-
-    def _stored_arm(self, record: bytes) -> Arm:
-        check_version(record[0], "A record in Redis")
-        if len(record) < self._head.size:
-            raise RitaError(CUT_SHORT)
-        _, arm, reason, period, *ppm = self._head.unpack_from(record)
-        return Arm(self._notice.experiment.arms[arm], period, ppm[arm] / draws.CERTAIN, _REASONS[reason])
-
-    def _first_arms(self, individuals: list[str]) -> list[Arm]:
-        experiment, period = self._notice.experiment, self._notice.period
-        seeds = draws.seeds_of(experiment.salt, individuals)
-        arms, ppm, reasons = opening(experiment, self._notice.final_arm, seeds)
-        rows = zip(arms.tolist(), ppm_of(ppm, arms).tolist(), reasons.tolist(), strict=True)
-        return [
-            Arm(experiment.arms[arm], period, chance / draws.CERTAIN, _REASONS[reason])
-            for arm, chance, reason in rows
+    def __init__(self, directory: Directory, notice: Notice) -> None:
+        self.directory, self._lifecycles = directory, directory.lifecycles
+        self._rows = {lifecycle.name: row for row, lifecycle in enumerate(self._lifecycles)}
+        favourites = [notice.favourites.get(each.number, each.default_arm) for each in self._lifecycles]
+        self._gate = Gate(directory.salt, self._lifecycles, favourites)
+        # By id. An arm that was removed has None, for a record that no worker has drawn again yet.
+        self._names = [
+            [None if offer.removed_in else offer.name for offer in each.offers] for each in self._lifecycles
         ]
+        self._off = [lifecycle.is_off for lifecycle in self._lifecycles]
+
+    @property
+    def experiments(self) -> list[str]:
+        return list(self._rows)
+
+    def rows_of(self, experiments: Iterable[str | None]) -> list[int]:
+        """Raises Refused for one that the project does not have. None is the one with the project's name."""
+        rows = []
+        for given in experiments:
+            if (name := self.directory.name if given is None else given) not in self._rows:
+                raise unknown_experiment(name, self.experiments, named=given is not None)
+            rows.append(self._rows[name])
+        return rows
+
+    def arms(
+        self,
+        individuals: Sequence[str],
+        records: Sequence[bytes | None],
+        rows: Sequence[Sequence[int]],
+        contexts: Sequence[Attributes | None],
+    ) -> list[list[Arm]]:
+        """For each individual, their arm in each experiment of their `rows`.
+
+        A context is their attributes now.
+        """
+        answers: list[list[Arm]] = []
+        asking: list[tuple[int, int, int]] = []  # Those without a current decision: who, which answer, row.
+        stored: list[bytes] = []
+        for who, (record, wanted) in enumerate(zip(records, rows, strict=True)):
+            currents, attributes = _read(record) if record else ({}, b"")
+            stored.append(attributes)
+            answers.append(own := [])
+            for row in wanted:
+                lifecycle = self._lifecycles[row]
+                if self._off[row]:
+                    own.append(_default(lifecycle, "off"))
+                elif (current := currents.get(lifecycle.number)) is None:
+                    asking.append((who, len(own), row))
+                    own.append(_PENDING)
+                elif (name := self._names[row][current[1]]) is None:
+                    own.append(_default(lifecycle, "removed"))
+                else:
+                    own.append(Arm(name, current[3], current[4] / CERTAIN, _REASONS[current[2]]))
+        if asking:
+            whose, _, which = np.array(asking).T
+
+            def attributes_of(pairs: Ints) -> list[Attributes]:
+                askers = whose[pairs].tolist()
+                merged = {
+                    who: {**decoded_attributes(stored[who]), **(contexts[who] or {})} for who in set(askers)
+                }
+                return [merged[who] for who in askers]
+
+            names = np.fromiter(individuals, object, len(individuals))[whose]
+            causes, firsts = self._gate.causes(which, names, attributes_of), self._gate.firsts(which, names)
+            columns = (causes, firsts.arms, ppm_of(firsts.ppm, firsts.arms), firsts.reasons)
+            for (who, place, row), cause, arm, ppm, reason in zip(
+                asking, *(each.tolist() for each in columns), strict=True
+            ):
+                lifecycle = self._lifecycles[row]
+                answers[who][place] = (
+                    Arm(lifecycle.offers[arm].name, lifecycle.period, ppm / CERTAIN, _REASONS[reason])
+                    if cause == INSIDE
+                    else _default(lifecycle, CAUSES[cause])
+                )
+        return answers
+
+
+_PENDING = Arm("", 0, None, "")
+
+
+def _default(lifecycle: Lifecycle, reason: str) -> Arm:
+    return Arm(lifecycle.experiment.default_arm, lifecycle.period, None, reason)
+
+
+def _read(record: bytes) -> tuple[dict[int, Current], bytes]:
+    """The current decisions by their experiment's number, and the attributes."""
+    check_version(record[0], "A record in Redis")
+    try:
+        if record[0] < FORMAT_VERSION:
+            return {0: format1.current_of(record)}, b""
+        _, front, count, _ = _HEAD.unpack_from(record)
+        end = _HEAD.size + count * _CURRENT.size
+        if len(record) >= front >= end:
+            return {each[0]: each for each in _CURRENT.iter_unpack(record[_HEAD.size : end])}, record[
+                end:front
+            ]
+    except struct.error:
+        pass
+    raise RitaError(CUT_SHORT)

@@ -1,4 +1,4 @@
-"""One individual's stored record in plain fields, for lookups, `show` and exports."""
+"""One individual's stored record in plain fields, for `show`."""
 
 import math
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from stream_rita.core import draws
-from stream_rita.core.formats.checkpoint import split_tail, unpack_records
-from stream_rita.core.policies import load_policy
-from stream_rita.core.state.assignment import ShardState
-from stream_rita.core.state.population import Reason, record_layout
+from stream_rita.core.experiment.part import ExperimentPart
+from stream_rita.core.formats.checkpoint import restore
+from stream_rita.core.shard import Shard
+from stream_rita.core.state.counts import ShardState
+from stream_rita.core.state.members import Group, Reason, guardrail_prefixes
 
 
 class Totals(msgspec.Struct):
@@ -19,6 +20,8 @@ class Totals(msgspec.Struct):
 
 
 class Profile(msgspec.Struct):
+    """An individual in one experiment."""
+
     individual: str
     arm: str
     period: int
@@ -37,32 +40,56 @@ class Profile(msgspec.Struct):
     lifetime: Totals  # All valid outcomes of closed periods.
     level: float | None
     attributes: dict[str, Any]
+    experiment: str
+    entered: bool  # False for an outsider who only has an override.
+    off: bool  # While it is, they get the default arm in place of `arm`.
+    guardrails: dict[str, Totals]  # Of closed periods.
 
 
-def profile_of(state: ShardState, individual: str, value: bytes) -> Profile:
-    experiment = state.timeline.experiment
-    layout, policy, arms = record_layout(experiment), load_policy(experiment), experiment.arms
-    records = unpack_records([value], layout)
-    stored = {name: records[name].tolist()[0] for name in layout.names or ()}
-    merits = policy.merits(state.common, {column[0]: records[column[0]] for column in policy.columns()})
-    probabilities = [chance / draws.CERTAIN for chance in stored["ppm"]]
+def shard_of_one(state: ShardState, individual: str, record: bytes) -> Shard:
+    """A shard that holds only this individual, in its first row."""
+    shard = Shard(0, state, lambda _: True)
+    restore(shard, {individual.encode(): record})
+    return shard
+
+
+def profiles_of(state: ShardState, individual: str, record: bytes) -> dict[str, Profile]:
+    """By experiment, for those that the individual is in."""
+    parts = shard_of_one(state, individual, record).experiments
+    return {name: _profile(part, individual) for name, part in parts.items() if part.members.size}
+
+
+def _profile(part: ExperimentPart, individual: str) -> Profile:
+    lifecycle, members, names = part.lifecycle, part.members, part.lifecycle.arm_names
+    stored = {name: members[name][0].tolist() for name in members.layout.names or ()}
+    merits = part.policy.merits(
+        part.state.common, members.gather(part.policy.memory_fields, members.everyone)
+    )
+    has_level = stored["last_period"] > lifecycle.discarded and not math.isnan(stored.get("level", math.nan))
     return Profile(
         individual=individual,
-        arm=arms[stored["arm"]],
+        arm=names[stored["arm"]],
         period=stored["period"],
-        probability=probabilities[stored["arm"]],
-        probabilities=dict(zip(arms, probabilities, strict=True)),
+        probability=stored["ppm"][stored["arm"]] / draws.CERTAIN,
+        probabilities={names[arm]: stored["ppm"][arm] / draws.CERTAIN for arm in lifecycle.offered},
         reason=Reason(stored["reason"]).name,
         switched=stored["arm"] != stored["previous_arm"],
-        previous_arm=arms[stored["previous_arm"]],
+        previous_arm=names[stored["previous_arm"]],
         response=None if math.isnan(stored["response"]) else stored["response"],
         rank=None if math.isnan(stored["rank"]) else round(stored["rank"], 6),
-        merits=dict(zip(arms, merits[0].round(6).tolist(), strict=True)),
-        holdout=bool(draws.held_out(draws.seeds_of(experiment.salt, [individual]), experiment.holdout)[0]),
+        merits=dict(zip(part.experiment.arms, merits[0].round(6).tolist(), strict=True)),
+        holdout=stored["group"] == Group.holdout,
         first_period=stored["first_period"],
         last_period=stored["last_period"] or None,
         open_period=Totals(stored["total"], stored["count"], stored["uncredited_count"]),
         lifetime=Totals(stored["lifetime_total"], stored["lifetime_count"], stored["lifetime_uncredited"]),
-        level=stored.get("level") if stored["last_period"] > state.timeline.discarded else None,
-        attributes=msgspec.json.decode(split_tail(value, layout)[1] or b"{}"),
+        level=stored["level"] if has_level else None,
+        attributes=msgspec.json.decode(members.population.attributes.get(0, b"{}")),
+        experiment=lifecycle.name,
+        entered=stored["group"] != Group.outsider,
+        off=lifecycle.is_off,
+        guardrails={
+            metric: Totals(stored[prefix + "lifetime_total"], stored[prefix + "lifetime_count"], 0)
+            for metric, prefix in guardrail_prefixes(lifecycle).items()
+        },
     )

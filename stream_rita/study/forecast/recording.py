@@ -70,13 +70,13 @@ def _responses(
 ) -> tuple[Ints, Ints, Floats, Ints]:
     """Turns outcomes into responses by the core's rules. Returns who, period, response and outcome count."""
     simulator, found = Simulator(experiment), []
-    simulator.shard.enroll(individual_names(0, int(who.max()) + 1))
-    population, (numbers, starts) = simulator.shard.population, np.unique(periods, return_index=True)
+    simulator.enroll(individual_names(0, int(who.max()) + 1))
+    members, (numbers, starts) = simulator.part.members, np.unique(periods, return_index=True)
     for number, (start, end) in zip(numbers, pairwise([*starts, len(who)]), strict=True):
         simulator.send(who[start:end], values[start:end])
-        rows = np.flatnonzero(population["count"])
-        responses = responses_of(population["total"][rows], population["count"][rows], experiment.measure)
-        found.append((rows, np.full(len(rows), number), responses, population["count"][rows]))
-        empty_open_period(population, rows)
+        rows = np.flatnonzero(members["count"])
+        responses = responses_of(members["total"][rows], members["count"][rows], experiment.measure)
+        found.append((rows, np.full(len(rows), number), responses, members["count"][rows]))
+        empty_open_period(members, rows)
     who, periods, values, outcomes = map(np.concatenate, zip(*found, strict=True))
     return who, periods, values, outcomes

@@ -16,7 +16,7 @@ def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False
     source = {"topic": "events", "fields": fields, "where": {"type": "done"} if where is None else where}
     config = config_from({"experiment": experiment, "source": source | settings})
     payloads = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
-    mapper = Mapper(config.experiment, config.source)
+    mapper = Mapper(config.vocabulary, config.source)
     return mapper.map(payloads, [stamp_ms] * len(events), as_worker)
 
 

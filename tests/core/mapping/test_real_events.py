@@ -29,7 +29,7 @@ def results(records, show=("individual", "value"), **source):
     """For each event, some fields of its outcome, or why it has none."""
     made = config(**source)
     payloads = [json.dumps(record).encode() for record in records]
-    mapped = Mapper(made.experiment, made.source).map(payloads, [int(STAMP_S * 1000)] * len(records))
+    mapped = Mapper(made.vocabulary, made.source).map(payloads, [int(STAMP_S * 1000)] * len(records))
     found = ["skipped"] * len(mapped.records)
     for number, outcome in zip(mapped.copied, map(json.loads, mapped.outcomes), strict=True):
         outcome["time"] = seconds_of(outcome["time"])

@@ -67,23 +67,25 @@ def test_individuals_find_the_arm_that_suits_them_and_end_on_it(settings, goal):
 
 def test_shards_and_restarts_change_no_decision(settings, monkeypatch):
     whole, split = Driver(**settings, caliper=0.02), Driver(**settings, caliper=0.02, shards=3)
-    policy = type(load_policy(whole.shards[0].experiment))
+    policy = type(load_policy(whole.part.experiment))
     monkeypatch.setattr(policy, "sample_size", min(policy.sample_size, 25))  # So that it is a sample.
     play(whole)
     play(split, between=split.restart)
     assert split.histories == whole.histories
-    assert all(shard.state.common == whole.shards[0].state.common for shard in split.shards)
+    assert all(
+        shard.experiments[whole.name].state.common == whole.part.state.common for shard in split.shards
+    )
 
 
 def test_no_grouping_of_rows_changes_a_bit(settings):
     driver = Driver(**settings, bounds=[0.01, 0.6])
     play(driver)
     (shard,), random = driver.shards, np.random.default_rng(1)
-    policy, common, population = load_policy(shard.experiment), shard.state.common, shard.population
+    policy, common, population = (part := shard.experiments["hints"]).policy, part.state.common, part.members
     scores, ranks = random.normal(0.5, 1, 60), random.random(60)
 
     def learned(rows):
-        memory = population.gather(population.memory_fields, rows)
+        memory = population.gather(policy.memory_fields, rows)
         ppm = policy.learn(common, Cohort(6, population["arm"][rows], scores[rows], ranks[rows], memory))
         tables = [ppm, policy.merits(common, memory), *memory.values()]
         return {row: [table[at].tobytes() for table in tables] for at, row in enumerate(rows)}
@@ -149,7 +151,7 @@ def test_awkward_responses_give_probabilities_and_no_warning(settings, kind):
 def test_one_extreme_individual_hardly_moves_the_odds_of_199_others(settings, extreme):
     def odds_of_others(*first_values):
         simulator, random = Simulator(Experiment(**BASIC_SETTINGS | settings)), np.random.default_rng(3)
-        population, rows = simulator.shard.population, simulator.shard.enroll(list(map(str, range(200)))).rows
+        population, rows = simulator.part.members, simulator.enroll(list(map(str, range(200)))).slots
         effects = random.normal(0, 1, (200, len(settings["arms"])))
         for _ in range(8):
             # The arms are imposed, so that the others' odds can differ only through the population.
@@ -201,7 +203,7 @@ def test_a_pause_or_a_discarded_period_teaches_it_nothing(settings):
     play(driver, 3)
 
     def known():
-        return driver.shards[0].state.common, [driver.profile(str(n)).merits for n in range(60)]
+        return driver.part.state.common, [driver.profile(str(n)).merits for n in range(60)]
 
     before, responses = known(), {str(n): n for n in range(60)}
     driver.close(responses, discard=True)

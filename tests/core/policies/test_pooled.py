@@ -24,7 +24,7 @@ def played(world, policy="pooled", change=lambda period: None):
 
 
 def model_of(track):
-    return Model.of(track.system.simulator.shard.state.common, track.system.arm_count)
+    return Model.of(track.system.simulator.part.state.common, track.system.arm_count)
 
 
 def avoidable(track):
@@ -109,9 +109,10 @@ def test_one_value_among_equals_moves_nobody():
 def test_merits_are_shares_of_the_ranking():
     world = PAPER_WORLDS[2].but(periods=10, ability_sd=0.5)
     shard = played(world).system.simulator.shard
-    population, rows = shard.population, np.arange(world.individuals)
-    memory = population.gather(population.memory_fields, rows)
-    merits = load_policy(shard.experiment).merits(shard.state.common, memory)
+    (part,) = shard.experiments.values()
+    population, rows = part.members, np.arange(world.individuals)
+    memory = population.gather(part.policy.memory_fields, rows)
+    merits = part.policy.merits(part.state.common, memory)
     assert np.abs(merits[rows, population["previous_arm"][rows]] - population["rank"][rows]).mean() < 0.05
 
 
@@ -120,11 +121,11 @@ def test_the_upper_bound_passes_its_excess_to_the_next_best_arm():
     world = ALIKE.but(arms=arms, noise_sd=0.1)
     simulator = Simulator(experiment_for(world, policy="pooled", bounds=(0.05, 0.4)))
     realisation = Realisation(world.but(periods=4), 0)
-    rows = simulator.shard.enroll(realisation.names).rows
+    rows = simulator.enroll(realisation.names).slots
     for period in realisation.periods():
         simulator.send(rows, period.under(simulator.arms(rows)))
         simulator.close()
-    chances = simulator.shard.population["ppm"][rows] / 1e6
+    chances = simulator.part.members["ppm"][rows] / 1e6
     assert chances.min() >= 0.05 and chances.max() <= 0.4
     assert chances.mean(axis=0) == pytest.approx([0.05, 0.4, 0.15, 0.4], abs=0.005)
 
@@ -150,7 +151,7 @@ def test_it_refuses_settings_that_cannot_be_met(settings, message):
 
 
 def test_memory_is_stored_format():
-    columns = load_policy(Driver(policy="pooled").shards[0].experiment).columns()
+    columns = load_policy(Driver(policy="pooled").part.experiment).columns()
     assert np.dtype(columns).descr == [
         ("weight", "<f4", (2,)),
         ("mean", "<f4", (2,)),

@@ -1,0 +1,146 @@
+"""Where one experiment stands, and how a change of settings reaches it."""
+
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from stream_rita.core.events.commands import Ranges
+from stream_rita.core.events.fields import Problem, Refused
+from stream_rita.core.settings import Design, Experiment
+
+MOST_ARMS_EVER = 32
+_MOST_ENTRIES = 50
+# The other settings that may change take effect at once. So does the removal of an arm.
+AT_BOUNDARY = ("arms", "policy", "bounds", "caliper", "min_ranked")
+
+
+class Offer(msgspec.Struct, frozen=True, array_like=True):
+    """An arm, and the periods in which it was on offer."""
+
+    name: str
+    first_period: int
+    removed_in: int | None = None
+
+
+class LogEntry(msgspec.Struct, frozen=True, array_like=True):
+    """Something that was done to an experiment: a command, or a setting that took effect."""
+
+    period: int
+    time_s: float
+    what: str
+    old: Any = None
+    new: Any = None
+
+
+class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that `.control` says of one experiment. It is replaced and never changed."""
+
+    number: int  # Stands for the experiment in Redis's records. None is used twice.
+    experiment: Experiment  # The settings in force.
+    offers: tuple[Offer, ...]  # Every arm that it has had. An arm is stored as its position here, its id.
+    ranges: Ranges = []
+    began_s: float | None = None
+    period: int = 1  # The open one.
+    boundary_s: float | None = None  # When the last one closed.
+    discarded: int = 0  # The last period that was discarded.
+    paused: bool = False
+    ended: str | None = None  # An arm, or "best".
+    off_s: float | None = None  # When it was last switched off, and then on.
+    on_s: float | None = None
+    removed: bool = False  # From the settings, after its end. Only its report and its name are left.
+    log: tuple[LogEntry, ...] = ()  # The latest entries.
+
+    @classmethod
+    def new(cls, number: int, experiment: Experiment) -> Self:
+        return cls(number, experiment, tuple(Offer(arm, 1) for arm in experiment.arms))
+
+    @property
+    def name(self) -> str:
+        return self.experiment.name
+
+    @property
+    def is_off(self) -> bool:
+        return self.off_s is not None and self.on_s is None
+
+    @property
+    def arm_names(self) -> tuple[str, ...]:
+        """By id."""
+        return tuple(offer.name for offer in self.offers)
+
+    @property
+    def offered(self) -> list[int]:
+        """The ids of the arms on offer, in the order of the settings, which is the policy's order."""
+        return list(map(self.arm_names.index, self.experiment.arms))
+
+    @property
+    def default_arm(self) -> int:
+        return self.arm_names.index(self.experiment.default_arm)
+
+    def noting(self, time_s: float, what: str, old: Any = None, new: Any = None) -> Self:
+        return replace(
+            self, log=(*self.log[1 - _MOST_ENTRIES :], LogEntry(self.period, time_s, what, old, new))
+        )
+
+    def at_once(self, wanted: Experiment, time_s: float) -> Self:
+        """With the part of these settings that takes effect at once. Raises Refused for what never can."""
+        now, name = self.experiment, self.name
+        kept = tuple(arm for arm in now.arms if arm in wanted.arms)
+        if now.default_arm not in kept:
+            raise refusal(
+                f"{name}: {now.default_arm!r} is the default arm, which cannot go; first make another "
+                f"the default"
+            )
+        if kept != tuple(arm for arm in wanted.arms if arm in kept):
+            raise Refused(
+                Problem(
+                    "fixed_setting",
+                    f"arms of {name} are in another order, which would change the draws; put them back",
+                )
+            )
+        added = [arm for arm in wanted.arms if arm not in kept]
+        if again := [arm for arm in added if arm in self.arm_names]:
+            raise refusal(
+                f"{name}: the arm {again[0]!r} was removed, and its past keeps that name; use another"
+            )
+        if self.ended is not None and wanted.arms != now.arms:
+            raise refusal(f"{name} has ended, so its arms cannot change; put them back")
+        if len(self.offers) + len(added) > MOST_ARMS_EVER:
+            raise refusal(
+                f"{name} cannot have over {MOST_ARMS_EVER} arms in its life; start a new experiment"
+            )
+        waiting = {key: getattr(now, key) for key in AT_BOUNDARY} | {"arms": kept}
+        if wanted.default_arm not in kept:
+            waiting["default"] = now.default_arm  # The new default is an arm that is not on offer yet.
+        try:
+            return self._with(Experiment.model_validate(dict(wanted) | waiting), time_s)
+        except ValueError:
+            raise refusal(
+                f"{name}: an arm goes at once and a new one comes at the next boundary, and until "
+                f"then its policy "
+                f"cannot serve {list(kept)}; add first, and remove after the boundary"
+            ) from None
+
+    def next_period(self, wanted: Experiment, time_s: float) -> Self:
+        return replace(self, period=self.period + 1)._with(wanted, time_s)
+
+    def _with(self, experiment: Experiment, time_s: float) -> Self:
+        if experiment == self.experiment:
+            return self
+        offers = [
+            offer
+            if offer.name in experiment.arms
+            else replace(offer, removed_in=offer.removed_in or self.period)
+            for offer in self.offers
+        ]
+        offers += [Offer(arm, self.period) for arm in experiment.arms if arm not in self.arm_names]
+        changed = replace(self, experiment=experiment, offers=tuple(offers))
+        old, new = (each.model_dump(mode="json") for each in (self.experiment, experiment))
+        for key in Design.model_fields:
+            if old[key] != new[key]:
+                changed = changed.noting(time_s, key, old[key], new[key])
+        return changed
+
+
+def refusal(detail: str) -> Refused:
+    return Refused(Problem("refused_change", detail))

@@ -1,0 +1,119 @@
+"""Applies a batch of events to one experiment: who enters it, and what each record counts as."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stream_rita.core.arrays import Ints, Mask
+from stream_rita.core.events.admission import Admission
+from stream_rita.core.events.crediting import credit, watch
+from stream_rita.core.events.decoding import ABSENT, INVALID, NO_ARM, REPEAT, UNKNOWN_ARM, VALID, Events
+from stream_rita.core.experiment.part import ExperimentPart
+from stream_rita.core.formats.outputs import Decisions
+from stream_rita.core.state.counts import plus
+from stream_rita.core.state.gate import CAUSES, INSIDE, OVERRIDDEN, UNEXPOSED, Attributes, decoded_attributes
+from stream_rita.core.state.members import NO_SLOT, Group, guardrail_prefixes
+
+
+def take_events(
+    part: ExperimentPart, events: Events, admission: Admission, enrolls: Mask | None
+) -> list[Decisions]:
+    """The columns of `events` and `enrolls` must be blank where `admission` gives no row."""
+    lifecycle, experiment, state = part.lifecycle, part.experiment, part.state
+    own, arms = events.values.get(experiment.metric), events.arms.get(experiment.name)
+    watched = {
+        prefix: events.values[name]
+        for name, prefix in guardrail_prefixes(lifecycle).items()
+        if name in events.values
+    }
+    any_event_enters = experiment.enroll == "outcome"
+    enrolls = enrolls if any_event_enters else None
+    if own is None and arms is None and enrolls is None and not watched:
+        return []
+
+    # A record's fate follows the experiment's own metric, or else the first guardrail that it has.
+    statuses = own.statuses if own else np.zeros(len(admission.rows), np.uint8)
+    entering = (statuses == VALID) & any_event_enters
+    for values in watched.values():
+        statuses = np.where(statuses == ABSENT, values.statuses, statuses)
+    left, rejected = statuses != ABSENT, statuses == INVALID  # `left` is what has no fate yet.
+    if enrolls is not None:
+        left |= enrolls
+        entering |= enrolls
+    if arms is not None:
+        left |= arms != NO_ARM
+        entering |= (arms >= 0) & (statuses != REPEAT)
+        rejected |= arms == UNKNOWN_ARM
+    off = _while_off(part, events)
+    fates = {"rejected": _take_out(left, rejected), "off": _take_out(left, off)}
+
+    slots, causes, decisions = _enter(part, admission, entering & left)
+    if (outside := left & (slots == NO_SLOT)).any():
+        fates["outside"] = _take_out(left, outside)
+        counts = np.bincount(causes[outside], minlength=len(CAUSES)).tolist()
+        state.outside = plus(state.outside, dict(zip(CAUSES, counts, strict=True)))
+        if arms is not None:
+            unexpected = outside & (arms >= 0) & (arms != lifecycle.default_arm) & (causes != OVERRIDDEN)
+            state.misexposed += int(np.count_nonzero(unexpected & (statuses != REPEAT)))
+    fates["repeat"] = _take_out(left, statuses == REPEAT)
+
+    if own:
+        at = _where(left & (own.statuses == VALID))
+        named = None if arms is None else arms[at]
+        fates["wrong_arm"], fates["late"] = credit(
+            part.members, lifecycle, slots[at], own.numbers[at], events.times_s[at], named
+        )
+    for prefix, values in watched.items():  # A bad or repeated value of another metric costs them nothing.
+        counted = (values.statuses == VALID) & (slots != NO_SLOT) & np.logical_not(off)
+        at = _where(counted if arms is None else counted & (arms != UNKNOWN_ARM))
+        watch(part.members, lifecycle, prefix, slots[at], values.numbers[at], events.times_s[at])
+    fates["applied"] = int(np.count_nonzero(left)) - fates.get("wrong_arm", 0) - fates.get("late", 0)
+    state.events = plus(state.events, fates)
+    return decisions
+
+
+def _take_out(left: Mask, some: Mask | bool) -> int:
+    """Returns how many of them were still left."""
+    if some is False or not (count := int(np.count_nonzero(left & some))):
+        return 0
+    left &= np.logical_not(some)
+    return count
+
+
+def _where(mask: Mask) -> slice | Ints:
+    return slice(None) if mask.all() else np.flatnonzero(mask)
+
+
+def _while_off(part: ExperimentPart, events: Events) -> Mask | bool:
+    """An event that comes after `on` may have happened before it."""
+    off_s, on_s = part.lifecycle.off_s, part.lifecycle.on_s
+    if off_s is None or on_s is None:
+        return off_s is not None
+    return (events.times_s > off_s) & (events.times_s < on_s)
+
+
+def _enter(part: ExperimentPart, admission: Admission, entering: Mask) -> tuple[Ints, Ints, list[Decisions]]:
+    """Lets in those whom the gate allows.
+
+    Returns each record's slot, and why it has none where it does not.
+    """
+    members, rows, decisions = part.members, admission.rows, []
+    slots, causes = members.slots_of(rows), np.full(len(rows), UNEXPOSED, np.uint8)
+    if len(asking := np.flatnonzero(entering & (slots == NO_SLOT))):
+
+        def attributes_of(some: Ints) -> Sequence[Attributes]:
+            return list(map(decoded_attributes, admission.attributes_at(asking[some])))
+
+        individuals = members.population["individual"][rows[asking]]
+        causes[asking] = part.gate.causes(np.zeros(len(asking), np.intp), individuals, attributes_of)
+        inside = asking[causes[asking] == INSIDE]
+        if len(entries := np.sort(inside[np.unique(rows[inside], return_index=True)[1]])):
+            first_new_slot = members.size
+            decisions.append(part.enter(rows[entries]))
+            slots = members.slots_of(rows)
+            new = np.flatnonzero(slots >= first_new_slot)
+            slots[new[new < entries[slots[new] - first_new_slot]]] = NO_SLOT  # They were still outside then.
+    if part.state.outsiders:
+        overridden = (slots != NO_SLOT) & (members["group"].take(slots) == Group.outsider)
+        slots[overridden], causes[overridden] = NO_SLOT, OVERRIDDEN
+    return slots, causes, decisions

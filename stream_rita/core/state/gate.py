@@ -1,0 +1,114 @@
+"""Decides who may enter an experiment, and on which arm. Lookups and workers both ask it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from stream_rita.core import draws
+from stream_rita.core.arrays import Array, Ints, Mask
+from stream_rita.core.events.layers import open_buckets
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.settings import BEST, BUCKETS, Experiment, as_text
+from stream_rita.core.state.members import Reason
+
+# Why someone is outside an experiment. The gate gives the second and third, and a shard the others.
+INSIDE, INELIGIBLE, TRAFFIC, UNEXPOSED, OVERRIDDEN = range(5)
+CAUSES = ("inside", "ineligible", "traffic", "unexposed", "overridden")
+
+Attributes = Mapping[str, Any]
+
+
+class Firsts(NamedTuple):
+    """The first decisions of some newcomers."""
+
+    seeds: Array
+    held_out: Mask
+    arms: Ints
+    ppm: Ints  # A column for each arm id, as far as any of the experiments has them.
+    reasons: Ints
+
+
+@lru_cache(maxsize=4096)
+def decoded_attributes(packed: bytes) -> Attributes:
+    attributes: Attributes = msgspec.json.decode(packed or b"{}")
+    return attributes
+
+
+def is_eligible(experiment: Experiment, attributes: Attributes) -> bool:
+    """A missing attribute is not eligible."""
+    found = ((attributes.get(key), allowed) for key, allowed in experiment.eligible.items())
+    return all(value is not None and as_text(value) in allowed for value, allowed in found)
+
+
+def final_arm(lifecycle: Lifecycle, favourite: int) -> int | None:
+    """Once an experiment has ended, the arm for anyone of whom nothing is known."""
+    if lifecycle.ended is None:
+        return None
+    if lifecycle.ended == BEST:
+        return favourite if favourite in lifecycle.offered else lifecycle.default_arm
+    return lifecycle.arm_names.index(lifecycle.ended)
+
+
+class Gate:
+    """Holds the rules of some experiments as tables, with a row for each.
+
+    Its methods take pairs: `which` gives a row for each individual. So one call serves many individuals in
+    one experiment, as for a worker, or one individual in many, as for a lookup.
+    """
+
+    def __init__(self, project_salt: str, lifecycles: Sequence[Lifecycle], favourites: Sequence[int]) -> None:
+        self._experiments = experiments = [lifecycle.experiment for lifecycle in lifecycles]
+        self._keys = np.array([draws.key_of(each.salt) for each in experiments], np.uint64)
+        # Buckets come from a hash of their own, so they are independent of the arm and the holdout.
+        salts = (
+            ["layer", project_salt, each.layer] if each.layer else ["traffic", each.salt]
+            for each in experiments
+        )
+        self._bucket_keys = np.array(
+            [draws.key_of(msgspec.json.encode(salt).decode()) for salt in salts], np.uint64
+        )
+        is_open = np.array(list(map(open_buckets, lifecycles)), bool).reshape(-1, BUCKETS)
+        self._limited = np.count_nonzero(is_open, axis=1) < BUCKETS
+        self._open = np.packbits(is_open, axis=1, bitorder="little")
+        self._selective = np.array([bool(each.eligible) for each in experiments], bool)
+        self._holdouts = np.array([each.holdout for each in experiments])
+        self._ended = np.array([lifecycle.ended is not None for lifecycle in lifecycles], bool)
+
+        width = max((len(lifecycle.offers) for lifecycle in lifecycles), default=0)
+        # The ids and the probabilities in the order in which they are drawn, and the probabilities by id.
+        self._ids, self._in_order, self._by_id = np.zeros((3, len(lifecycles), width), np.uint32)
+        for row, (lifecycle, favourite) in enumerate(zip(lifecycles, favourites, strict=True)):
+            final = final_arm(lifecycle, favourite)
+            ids = lifecycle.offered if final is None else [final]
+            self._ids[row, : len(ids)] = ids
+            self._in_order[row, : len(ids)] = self._by_id[row, ids] = draws.even_ppm(1, len(ids))[0]
+
+    def causes(
+        self, which: Ints, individuals: Array, attributes_of: Callable[[Ints], Sequence[Attributes]]
+    ) -> Ints:
+        """INSIDE, or why not. `attributes_of` is asked only for the pairs that need them, by position."""
+        causes = np.full(len(which), INSIDE, np.uint8)
+        if len(limited := np.flatnonzero(self._limited[which])):
+            rows = which[limited]
+            seeds = draws.keyed_seeds(self._bucket_keys[rows].tolist(), individuals[limited].tolist())
+            buckets = draws.tickets(seeds, draws.BUCKET_DRAW, BUCKETS)
+            causes[limited[self._open[rows, buckets >> 3] >> (buckets & 7) & 1 == 0]] = TRAFFIC
+        if len(selective := np.flatnonzero(self._selective[which])):
+            experiments = (self._experiments[row] for row in which[selective].tolist())
+            eligible = np.fromiter(
+                map(is_eligible, experiments, attributes_of(selective)), bool, len(selective)
+            )
+            causes[selective[~eligible]] = INELIGIBLE
+        return causes
+
+    def firsts(self, which: Ints, individuals: Array) -> Firsts:
+        seeds = draws.keyed_seeds(self._keys[which].tolist(), individuals.tolist())
+        held_out = draws.held_out(seeds, self._holdouts[which])
+        arms = self._ids[which, draws.draw_arms(seeds, draws.FIRST_DRAW, self._in_order[which])]
+        reasons = np.where(
+            self._ended[which], Reason.ended, np.where(held_out, Reason.holdout, Reason.enrolled)
+        )
+        return Firsts(seeds, held_out, arms.astype(np.uint8), self._by_id[which], reasons.astype(np.uint8))
