@@ -12,7 +12,6 @@ from stream_rita.backends.control import read_commands
 from stream_rita.backends.inbox import WAIT_S, Inbox
 from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.kafka.relay_position import Position, read_position
-from stream_rita.core.closing.close import Closing
 from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.records import Record, Records
@@ -83,17 +82,14 @@ class UnreadInput:
 
 
 def _apply_command(shards: list[Shard], command: Record, latest_ms: int) -> Iterator[Output | Summary]:
-    closings = []
-    for result in (shard.take_command(command, latest_ms) for shard in shards):
-        if isinstance(result, Closing):
-            closings.append(result)
-        else:
-            yield from result
-    if closings:  # The shards are in one period, so all of them close it.
+    results = [shard.take_command(command, latest_ms) for shard in shards]
+    yield from (output for result in results for output in result.outputs)
+    # The shards are in the same periods, so a boundary is still ahead of all of them.
+    for closings in zip(*(result.closings for result in results), strict=True):
         ballots, tallies = [each.ballot for each in closings], []
         for each in closings:
             decisions, tally = each.decide(ballots)
             tallies.append(tally)
-            yield each.history
+            yield from each.history
             yield from decisions
         yield closings[0].summarise(tallies)

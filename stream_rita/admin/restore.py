@@ -34,6 +34,7 @@ from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.formats.packing import RULES_VERSION, pack
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import MOST_SHARDS
+from stream_rita.core.shard import Shard
 from stream_rita.replica import continuity
 from stream_rita.replica.together import OnProgress, finish
 
@@ -51,10 +52,10 @@ def restore(connection: Connection, path: Path, on_progress: OnProgress) -> Rest
     """Checks the file and the project before it writes anything. If it is interrupted, run it again."""
     with reading(path, on_progress) as backup:
         config, log, contents = connection.config, connection.log, backup.contents
-        shards = NewShards(contents.states, config.experiment.shards)
+        shards = NewShards(contents.states, config.shards)
         settings = shards.timeline.recorded
         assert settings
-        _refuse_other_experiment(config, contents, settings)
+        _refuse_other_project(config, contents, settings)
         _refuse_workers(log)
         is_written = _is_written(connection)
         # A relay waits for the topics, so its position must be there before them.
@@ -63,17 +64,17 @@ def restore(connection: Connection, path: Path, on_progress: OnProgress) -> Rest
             _create_topics(connection, settings)
             defaults = {**QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS}
             with closing(Publisher(log, "restore", _WRITTEN, defaults)) as publisher:
-                _begin(publisher, len(shards.states))
+                _begin(publisher, config.shards)
                 _copy(backup, publisher, shards)
-                _write_snapshots(publisher, shards, on_progress)
+                _write_snapshots(publisher, shards.shards, on_progress)
         connection.command(settings)  # Whoever follows `.control` looks for a snapshot once it has a record.
     return Restored(contents, resumes)
 
 
-def _refuse_other_experiment(config: Config, contents: Contents, settings: Settings) -> None:
+def _refuse_other_project(config: Config, contents: Contents, settings: Settings) -> None:
     if contents.rules > RULES_VERSION:
         raise RitaError("A later release of stream-rita wrote this backup. Upgrade this one.")
-    if changes := config.experiment.fixed_changes(settings.experiment):
+    if changes := config.settings.project.fixed_changes(settings.project):
         raise RitaError(
             f"The config does not fit the backup: {changes}. Of the fixed settings, only shards may differ."
         )
@@ -90,9 +91,9 @@ def _is_written(connection: Connection) -> bool:
     if any(connection.stores[0].of_shard(shard).inspect([])[0] for shard in range(MOST_SHARDS)):
         raise _not_empty(log, "Redis")
     if "journal" in topics and _count_marks(log):
-        count = connection.config.experiment.shards
+        count = connection.config.shards
         trailers = [latest_trailer(log, shard) for shard in range(topics["snapshots"].partitions)]
-        found = [trailer.header.state.timeline.experiment.shards for trailer in trailers if trailer]
+        found = [trailer.header.state.timeline.project.shards for trailer in trailers if trailer]
         if found and (found != [count] * count or log.ends("control", [0])[0]):
             raise _not_empty(log, log.clients.topic("snapshots"))
         return bool(found)
@@ -122,13 +123,13 @@ def _not_empty(log: KafkaLog, where: str) -> RitaError:
 
 
 def _create_topics(connection: Connection, settings: Settings) -> None:
-    """They get the retention that the experiment recorded, whatever the config says."""
+    """They get the retention that the project recorded, whatever the config says."""
     config = connection.config
     days = settings.retention_days or config.topics.retention_days or "unlimited"
     table = config.topics.model_copy(update={"retention_days": days})
     topics = Topics(connection.log, config.model_copy(update={"topics": table}))
     topics.create_missing()
-    continuity.current_topics(connection.log, config.experiment, {})
+    continuity.current_topics(connection.log, config.settings.project, {})
     topics.refuse_compacted(found := topics.settings())
     topics.mend(found, settings)
 
@@ -159,19 +160,19 @@ def _copy(backup: BackupReader, publisher: Publisher, shards: NewShards) -> None
             case Published(topic, keys, values):
                 publisher.write_all(topic, keys, values)
                 published = True
-            case Individuals(chunk):
-                shards.add(chunk)
+            case Individuals(old_shard, chunk):
+                shards.add(old_shard, chunk)
     publisher.manifest()  # Waits for the brokers, because each snapshot notes where the output topics end.
 
 
-def _write_snapshots(publisher: Publisher, shards: NewShards, on_progress: OnProgress) -> None:
-    log, now_s, count = publisher.log, time.time(), len(shards.states)
+def _write_snapshots(publisher: Publisher, shards: list[Shard], on_progress: OnProgress) -> None:
+    log, now_s, count = publisher.log, time.time(), len(shards)
     topics = log.describe()
-    for number, (state, population) in enumerate(zip(shards.states, shards.populations, strict=True)):
+    for number, shard in enumerate(shards):
         on_progress("Writing the snapshots", number, count)
         position = continuity.first_position(log, topics, range(number, topics["outcomes"].partitions, count))
-        header = Header(position, state, shards.keys(number), now_s, None, RULES_VERSION)
-        finish(write_snapshot(log, _SharedTransaction(publisher, number), number, header, population, now_s))
+        header = Header(position, shard.state, shard.keys, now_s, None, RULES_VERSION)
+        finish(write_snapshot(log, _SharedTransaction(publisher, number), shard, header, now_s))
     # A worker that began before the journal was marked would have started from nothing.
     _refuse_workers(log)
     _count_marks(log)

@@ -5,6 +5,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -15,7 +16,8 @@ import numpy as np
 from stream_rita.backends.files.database import database
 from stream_rita.core.arrays import Columns
 from stream_rita.core.errors import RitaError
-from stream_rita.core.settings import Experiment, from_plain, to_plain
+from stream_rita.core.events.lifecycle import LogEntry, Offer
+from stream_rita.core.settings import Experiment, Metric, from_plain, to_plain
 
 SUFFIXES = (".parquet", ".csv")
 _PART_ROWS = 250_000
@@ -55,6 +57,14 @@ _CONVERTED = (
 _SHOWN_AS_TYPED = r"0|[1-9]\d{0,10}"  # A longer number is shown, and saved, as 1.23457E+11.
 
 
+class ExportedOffer(Offer, frozen=True, array_like=False):
+    """An `Offer` that JSON spells with its fields' names."""
+
+
+class ExportedEntry(LogEntry, frozen=True, array_like=False):
+    """A `LogEntry` that JSON spells with its fields' names."""
+
+
 class Manifest(msgspec.Struct):
     experiment: Experiment
     periods: int  # Closed ones.
@@ -63,6 +73,19 @@ class Manifest(msgspec.Struct):
     individuals: int
     notes: list[str]
     sha256: list[str] = []  # Of the two tables, so that those of different exports are never read as one.
+    # These three are empty in an export from before there were projects.
+    offers: list[ExportedOffer] = []
+    log: list[ExportedEntry] = []
+    guardrails: dict[str, Metric] = {}
+
+
+def guardrail_columns(metric: str) -> dict[str, str]:
+    return {f"{metric}_total": "DOUBLE", f"{metric}_outcomes": "BIGINT"}
+
+
+def individual_columns(experiment: Experiment) -> dict[str, str]:
+    added = (guardrail_columns(metric).items() for metric in experiment.guardrails)
+    return INDIVIDUAL_COLUMNS | dict(chain.from_iterable(added))
 
 
 class Files(NamedTuple):
@@ -98,11 +121,13 @@ def staging(*targets: Path) -> Iterator[Path]:
 
 def write_table(path: Path, columns: dict[str, str], batches: Iterable[Columns]) -> int:
     """Writes the batches a part at a time, and returns how many rows they had. NaN and None become blanks."""
-    typed, count = ", ".join(f'"{name}"::{kind} AS "{name}"' for name, kind in columns.items()), 0
+    # DuckDB ignores the case of names, so it is handed the columns by number.
+    typed = ", ".join(f'"{at}"::{kind} AS "{name}"' for at, (name, kind) in enumerate(columns.items()))
+    count = 0
     with database(frugal=True) as db, tempfile.TemporaryDirectory(dir=path.parent.absolute()) as parts:
         db.execute("SET pandas_analyze_sample = 0")  # Every column of objects is text.
         for number, part in enumerate(_regrouped(batches, columns)):
-            db.register("part", part)
+            db.register("part", {str(at): part[name] for at, name in enumerate(columns)})
             ((written,),) = db.execute(
                 f"COPY (SELECT {typed} FROM part) TO $path (FORMAT parquet, DICTIONARY_SIZE_LIMIT 1000)",
                 {"path": f"{parts}/{number:09}.parquet"},
@@ -165,7 +190,7 @@ def open_export(db: duckdb.DuckDBPyConnection, files: Files) -> Manifest:
         raise RitaError(f"Cannot read {files.manifest}: {error}. {remedy}") from None
     for table, path, columns in (
         ("exported_rows", files.rows, ROW_COLUMNS),
-        ("individuals", files.individuals, INDIVIDUAL_COLUMNS),
+        ("individuals", files.individuals, individual_columns(manifest.experiment)),
     ):
         given: dict[str, object] = {"path": glob.escape(str(path.absolute()))}
         query = "FROM read_parquet($path, hive_partitioning = false)"

@@ -1,55 +1,118 @@
 """The individuals of an export. This is the only part of it that knows how a shard holds them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from stream_rita.analysis.export_files import guardrail_columns
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.core.arrays import Columns
 from stream_rita.core.events.commands import Forget
 from stream_rita.core.events.decoding import decode_events
-from stream_rita.core.experiment.part import ExperimentPart
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.formats.history import Block, MembersBlock, TotalsBlock
 from stream_rita.core.records import Records, Topic
+from stream_rita.core.settings import Metric
+from stream_rita.core.shard import Shard
 from stream_rita.core.state.index import NO_ROW
-from stream_rita.core.state.members import Group
+from stream_rita.core.state.members import Group, guardrail_prefixes
+from stream_rita.core.state.population import Population
+from stream_rita.core.state.serials import SerialIndex
 from stream_rita.replica.together import OnProgress, Recovered
 
 _CHUNK = 50_000
 
 
-def roster(parts: list[ExperimentPart]) -> Columns:
-    """Every member's `individual`, `serial` and `first_period`."""
-    each = [(part.members, part.entered) for part in parts]
-    return {
-        "individual": np.concatenate([members.individuals(slots) for members, slots in each]),
-        "serial": np.concatenate([members.serials(slots) for members, slots in each]),
-        "first_period": np.concatenate([members["first_period"][slots] for members, slots in each]),
+@dataclass(frozen=True)
+class Roster:
+    """Everyone who entered one experiment, on any shard."""
+
+    lifecycle: Lifecycle
+    ended_in: int | None
+    guardrails: dict[str, Metric]  # Without any that the project no longer declares.
+    columns: Columns  # `individual`, `serial`, `attributes`, and those that `_stored_names` gives.
+
+
+def roster_of(shards: list[Shard], name: str, history: Callable[[], Iterable[Block]]) -> Roster:
+    """The history is read only for a removed experiment, whose members have left the shards."""
+    timeline = shards[0].timeline
+    lifecycle = timeline.of(name, removed_too=True)
+    ended_in, members = _removed(lifecycle, history()) if lifecycle.removed else _live(lifecycle, shards)
+    everyone = _joined([_identities(shard.population) for shard in shards])
+    rows = SerialIndex(everyone.pop("serial")).find(members["serial"])
+    known = rows != NO_ROW  # The others were forgotten after the experiment was removed.
+    columns = {key: column[known] for key, column in members.items()}
+    columns |= {key: column[rows[known]] for key, column in everyone.items()}
+    guardrails = {
+        key: timeline.metrics[key] for key in lifecycle.experiment.guardrails if key in timeline.metrics
+    }
+    return Roster(lifecycle, ended_in, guardrails, columns)
+
+
+def _stored_names(lifecycle: Lifecycle) -> list[str]:
+    prefixes = ("", *guardrail_prefixes(lifecycle).values())
+    totals = [prefix + name for prefix in prefixes for name in ("lifetime_total", "lifetime_count")]
+    return ["group", "first_arm", "arm", "first_period", "last_period", "lifetime_uncredited", *totals]
+
+
+def _live(lifecycle: Lifecycle, shards: list[Shard]) -> tuple[int | None, Columns]:
+    parts, names = [shard.experiments[lifecycle.name] for shard in shards], _stored_names(lifecycle)
+    members = [
+        {"serial": part.members.serials(part.entered)} | part.members.gather(names, part.entered)
+        for part in parts
+    ]
+    return parts[0].state.ended_in, _joined(members)
+
+
+def _removed(lifecycle: Lifecycle, history: Iterable[Block]) -> tuple[int, Columns]:
+    names = ["serial", *_stored_names(lifecycle)]
+    members = [{name: np.zeros(0, np.uint8) for name in names}]
+    # The log keeps only its latest entries, and the history has no block for an end that had no outcomes.
+    ends = [lifecycle.period, *(entry.period for entry in lifecycle.log if entry.what == "end")]
+    for block in (block for block in history if block.experiment == lifecycle.name):
+        if isinstance(block, MembersBlock):
+            members.append({name: column.copy() for name, column in block.columns.items() if name in names})
+        elif isinstance(block, TotalsBlock) and block.status == "ending":
+            ends.append(block.period)
+    return min(ends), _joined(members)
+
+
+def _identities(population: Population) -> Columns:
+    attributes = np.full(len(population), "{}", object)
+    attributes[list(population.attributes)] = list(map(bytes.decode, population.attributes.values()))
+    return {name: population[name][: len(population)] for name in ("individual", "serial")} | {
+        "attributes": attributes
     }
 
 
-def individual_rows(part: ExperimentPart) -> Iterator[Columns]:
-    """One shard's part of the table of individuals."""
-    members, population, entered = part.members, part.members.population, part.entered
-    arms, groups = np.array(part.lifecycle.arm_names, object), np.array([each.name for each in Group], object)
-    attributes = np.full(len(population), "{}", object)
-    attributes[list(population.attributes)] = list(map(bytes.decode, population.attributes.values()))
-    for start in range(0, len(entered), _CHUNK):
-        slots = entered[start : start + _CHUNK]
-        last_periods = members["last_period"][slots]
-        yield {
-            "individual": members.individuals(slots),
-            "group": groups[members["group"][slots]],
-            "first_arm": arms[members["first_arm"][slots]],
-            "arm": arms[members["arm"][slots]],
-            "first_period": members["first_period"][slots],
-            "last_period": np.where(last_periods > 0, last_periods, np.nan),
-            "total": members["lifetime_total"][slots],
-            "outcomes": members["lifetime_count"][slots],
-            "uncredited": members["lifetime_uncredited"][slots],
-            "attributes": attributes[members["row"][slots]],
+def _joined(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def individual_rows(roster: Roster) -> Iterator[Columns]:
+    """The table of individuals."""
+    arms, groups = (
+        np.array(roster.lifecycle.arm_names, object),
+        np.array([each.name for each in Group], object),
+    )
+    for start in range(0, len(roster.columns["serial"]), _CHUNK):
+        part = {name: column[start : start + _CHUNK] for name, column in roster.columns.items()}
+        rows = part | {
+            "group": groups[part["group"]],
+            "first_arm": arms[part["first_arm"]],
+            "arm": arms[part["arm"]],
+            "last_period": np.where(part["last_period"] > 0, part["last_period"], np.nan),
+            "total": part["lifetime_total"],
+            "outcomes": part["lifetime_count"],
+            "uncredited": part["lifetime_uncredited"],
         }
+        for metric, prefix in guardrail_prefixes(roster.lifecycle).items():
+            total, outcomes = guardrail_columns(metric)
+            rows[total], rows[outcomes] = part[prefix + "lifetime_total"], part[prefix + "lifetime_count"]
+        yield rows
 
 
 def remove_forgotten(log: Log, recovered: list[Recovered], on_progress: OnProgress) -> None:

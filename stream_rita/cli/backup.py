@@ -32,10 +32,14 @@ def backup(
 def facts_of(contents: "Contents") -> dict[str, Any]:
     from stream_rita.core.events.fields import iso_time
 
-    periods = contents.states[0].timeline.period - 1
-    return {"time": iso_time(contents.time_s), "individuals": contents.individuals, "periods": periods}
+    experiments = len(contents.states[0].timeline.live)
+    return {
+        "time": iso_time(contents.time_s),
+        "individuals": contents.individuals,
+        "experiments": experiments,
+    }
 
 
 def describe(facts: dict[str, Any]) -> str:
     individuals = counted_noun(facts["individuals"], "individual")
-    return f"{individuals} and {counted_noun(facts['periods'], 'closed period')}, as of {facts['time']},"
+    return f"{individuals} and {counted_noun(facts['experiments'], 'experiment')}, as of {facts['time']},"

@@ -10,6 +10,7 @@ import typer
 from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
+    ExperimentOption,
     JsonOption,
     connect,
     print_json,
@@ -25,6 +26,7 @@ def export(
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="A .parquet or .csv file. Two more go beside it.")
     ],
+    experiment: ExperimentOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
@@ -35,7 +37,7 @@ def export(
     from stream_rita.analysis.export_files import Files
 
     with stages() as on_progress:
-        manifest = exporting.export(connect(config), out, on_progress)
+        manifest = exporting.export(connect(config), out, on_progress, experiment)
     files = Files.of(out)
     if as_json:
         print_json({"files": list(map(str, files))} | msgspec.structs.asdict(manifest))

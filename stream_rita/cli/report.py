@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json, printable
+from stream_rita.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    ExperimentOption,
+    JsonOption,
+    connect,
+    print_json,
+    printable,
+)
 from stream_rita.cli.export import stages
 from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
@@ -33,14 +41,17 @@ def report(
         str | None,
         typer.Option(metavar="ARM", help="The arm to compare the others with; by default the first."),
     ] = None,
+    experiment: ExperimentOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
     """Say whether the policy helped, in one self-contained page."""
     if out is not None and out.suffix.lower() not in (".html", ".htm"):  # So that it never replaces data.
         raise RitaError(f"The report is a web page, and {out} is not named like one. End its name in .html.")
+    if file and experiment:
+        raise typer.BadParameter("--experiment does not apply to a file; leave it out")
     out = out or (None if as_json else DEFAULT_OUT)
-    findings = make_report(file or connect(config), out, reference)
+    findings = make_report(file or connect(config), out, reference, experiment)
     from stream_rita.analysis.report.wording import verdict_of
 
     if as_json:
@@ -49,7 +60,9 @@ def report(
         typer.echo(f"{describe_report(findings)}\nWrote {out}.")
 
 
-def make_report(source: "Path | Connection", out: Path | None, reference: str | None = None) -> "Findings":
+def make_report(
+    source: "Path | Connection", out: Path | None, reference: str | None = None, experiment: str | None = None
+) -> "Findings":
     """A live experiment goes by way of an export, so that a report on either says the same."""
     with study_extra("A report"):
         from stream_rita.analysis.export import export
@@ -60,7 +73,7 @@ def make_report(source: "Path | Connection", out: Path | None, reference: str | 
     with stages() as on_progress, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
         path = source if isinstance(source, Path) else Path(scratch, "live.parquet")
         if not isinstance(source, Path):
-            export(source, path, on_progress)
+            export(source, path, on_progress, experiment)
         on_progress("Estimating", 0, 0)
         with open_evidence(path) as evidence:
             findings = find(evidence, reference)

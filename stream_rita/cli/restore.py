@@ -21,13 +21,13 @@ def restore(
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Put a backup into an empty experiment, on the servers and with the shards of the config."""
+    """Put a backup into an empty project, on the servers and with the shards of the config."""
     from stream_rita.admin import restore as restoring
 
     connection = connect(config)
     with stages() as on_progress:
         contents, relay_resumes = restoring.restore(connection, file, on_progress)
-    facts, shards = facts_of(contents), connection.config.experiment.shards
+    facts, shards = facts_of(contents), connection.config.shards
     notes = [] if relay_resumes else [_RELAY_STARTS_AFRESH]
     if as_json:
         print_json(facts | {"shards": shards, "notes": notes})

@@ -1,6 +1,7 @@
 """Recovers every shard from Kafka alone, to one moment outside a close. Exports and backups start here."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -38,7 +39,7 @@ class Recovered(NamedTuple):
 def recover_together(
     connection: Connection, on_progress: OnProgress, skip_lost: bool = False
 ) -> list[Recovered]:
-    """All the shards agree on the open period and on the end. Workers may run meanwhile.
+    """The shards agree on each experiment's settings, open period and end. Workers may run meanwhile.
 
     With `skip_lost`, it does not matter if outcomes aged out before any worker read them.
     """
@@ -90,14 +91,14 @@ def _recover(
             recovered.append(Recovered(replica.shard, replica.position))
     if any(_moment(shard) != _moment(recovered[0].shard) for shard, _ in recovered):
         raise Unavailable(
-            "The shards are not in the same period. Start `stream-rita worker` if none is running, and try "
-            "again when `stream-rita status` shows no lag."
+            "The shards have not reached the same commands. Start `stream-rita worker` if none is "
+            "running, and try again when `stream-rita status` shows no lag."
         )
     return recovered
 
 
 def _moment(shard: Shard) -> list[object]:
-    return [(each.name, each.period, each.ended, each.offers) for each in shard.timeline.live]
+    return [(each.experiment, each.period, each.ended) for each in shard.timeline.live]
 
 
 def _refuse_format_1(log: Log, start: Loaded) -> None:
@@ -120,28 +121,33 @@ class _Journal:
     def __init__(self, log: Log, start: Loaded) -> None:
         self._log, self._number, position = log, start.shard.number, start.header.position
         continuity.check_reach(log, start.shard.project, "journal", {self._number: position.journal})
-        self._offset, self._applied, self._begun = position.journal, position.control, position.control
+        self._offset = position.journal
+        self._previous = self._latest = position.control  # In `.control`, before and after the last command.
+        self._phases = Counter[type]()  # The kinds of entry since the last step.
         self._commands: dict[int, int] = {}  # From the control offset after a command to its journal offset.
         self.steps = 0
 
     def read_on(self) -> int:
         """Returns the offset of `.control` up to which every command is applied, and every close is done."""
-        ends, earlier = self._log.stable_ends("journal", [self._number]), self._applied
+        ends, seen = self._log.stable_ends("journal", [self._number]), self._phases
         for offset, entry in self._entries(ends):
-            match entry:
-                case journal.Step():
-                    self.steps += 1
-                    if entry.control > self._begun:
-                        self._commands[entry.control], earlier = offset, self._begun
-                    self._applied = self._begun = entry.control
-                case journal.BallotPiece():  # It commits together with the step that began its close.
-                    self._applied = earlier
-                case journal.Decided():
-                    self._applied = earlier if self._number == 0 else self._begun
-                case journal.Summarised():
-                    self._applied = self._begun
+            if isinstance(entry, journal.Step):
+                self.steps += 1
+                if entry.control > self._latest:
+                    self._commands[entry.control] = offset
+                    self._previous, self._latest = self._latest, entry.control
+                seen.clear()
+            elif not isinstance(entry, journal.BallotPiece) or entry.last:
+                seen[type(entry)] += 1
         self._offset = max(self._offset, ends[self._number])
-        return self._applied
+        # A close has one entry of each phase for every experiment, and its step commits with the first.
+        ballots, decided, summarised = (
+            seen[journal.BallotPiece],
+            seen[journal.Decided],
+            seen[journal.Summarised],
+        )
+        is_closing = max(ballots, decided) > (summarised if self._number == 0 else decided)
+        return self._previous if is_closing else self._latest
 
     def offset_after(self, control: int) -> int:
         """Where a recovery must stop so that it applies no command at or past this offset of `.control`."""

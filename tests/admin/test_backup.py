@@ -11,12 +11,14 @@ from pathlib import Path
 
 import duckdb
 import pytest
+from msgspec.structs import replace
 
 from stream_rita.admin import restore as restoring
 from stream_rita.admin.backup import back_up
 from stream_rita.admin.restore import restore
 from stream_rita.analysis.export import export, write_export
 from stream_rita.analysis.export_files import Files
+from stream_rita.analysis.individuals import roster_of
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.history import read_history
 from stream_rita.backends.kafka.relay_position import delete_bookmarks, delete_relay_group
@@ -25,7 +27,9 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.local import local_servers
 from tests.relay.app import App, done
+from tests.support.changing import drive, first_tables, play
 from tests.support.driver import Driver
+from tests.support.live import toml
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "backup.md"
 
@@ -104,7 +108,10 @@ def test_resharding_under_load_changes_no_decision(live, tmp_path):
             experiment.command(kind, **fields)
             decisions = twin.command(kind, **fields)
             headers = experiment.checkpointed(period=len(twin.summaries))
-            assert sum((Counter(header.state.events) for header in headers), Counter()) == twin.fates
+            assert (
+                sum((Counter(header.state.fates(experiment.name)) for header in headers), Counter())
+                == twin.fates
+            )
             return decisions
 
         def close():
@@ -120,7 +127,7 @@ def test_resharding_under_load_changes_no_decision(live, tmp_path):
 
         with load():  # The documented steps.
             worker.stop()
-            assert "1 closed period" in run(steps[0])
+            assert "1 experiment" in run(steps[0])
             run(steps[1])
             reconfigure(experiment, shards=4)
             assert "into 4 shards" in run(steps[2])
@@ -143,7 +150,9 @@ def test_resharding_under_load_changes_no_decision(live, tmp_path):
             close()
 
         assert twin.fates["repeat"] == 2 and twin.fates["forgotten"] > 0
-        write_export(Files.of(tmp_path / "twin.parquet"), twin.shards, twin.history, [])
+        write_export(
+            Files.of(tmp_path / "twin.parquet"), roster_of(twin.shards, twin.name, list), twin.history, []
+        )
         assert exported(experiment) == tables(tmp_path / "twin.parquet")
         assert [without(each) for each in experiment.read("periods")] == [
             without(each) for each in twin.summaries
@@ -163,7 +172,9 @@ def unread(live):
     def make(**options):
         experiment, names = live(**options), [f"u{number}" for number in range(40)]
         experiment.send([{"type": "enroll", "individual": "u1", "attributes": {"grade": 4}}])
-        experiment.connection.command(Settings(experiment.connection.config.experiment, retention_days=3.0))
+        experiment.connection.command(
+            Settings(experiment.connection.config.settings.project, retention_days=3.0)
+        )
         for period in range(3):
             # If these were sent again after a restore, they would be older than the boundary, and so late.
             now_s = time.time()
@@ -180,7 +191,7 @@ def unread(live):
 def test_a_move_to_other_servers_carries_the_unread_input(unread, live, tmp_path):
     old, path = unread(shards=2, policy="pooled", measure="level"), tmp_path / "move.backup"
     facts = old.json("backup", path)
-    assert (facts["individuals"], facts["periods"], path.stat().st_mode & 0o777) == (37, 3, 0o600)
+    assert (facts["individuals"], facts["experiments"], path.stat().st_mode & 0o777) == (37, 1, 0o600)
     with local_servers() as servers:
         new = live(servers, **old.settings | {"shards": 4})
         assert new.json("restore", path)["notes"] == []
@@ -280,3 +291,50 @@ def test_a_bad_destination_is_refused_before_any_server_is_asked(tmp_path, name,
     with pytest.raises(RitaError, match=message):
         back_up(None, tmp_path / name, quietly)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["kept"]
+
+
+def test_a_changing_project_goes_on_as_its_undisturbed_twin(live, tmp_path):
+    project, path = live(), tmp_path / "app.backup"
+    own, twins = first_tables(project.name, shards=3), first_tables(project.name)
+    twin = Driver(twins)
+    twin.apply(twins)
+
+    def configure(tables):
+        project.path.write_text(
+            "".join(f"{key} = {toml(table)}\n" for key, table in (tables | project.tables).items())
+        )
+        project.connection = Connection(load_config(project.path))
+        return project.connection
+
+    def apply(tables):
+        project.send([configure(tables).config.settings.encode()], topic="control")
+
+    def both(periods):
+        play(own, project.send, project.command, apply, periods)
+        drive(twin, twins, periods)
+
+    apply(own)
+    worker = project.worker().ready()
+    both(range(1, 3))
+    project.summaries(len(twin.summaries))
+    worker.stop()
+    both(range(3, 7))  # No worker reads these.
+    back_up(project.connection, path, quietly)
+    before = project.connection.timeline().lifecycles
+    project.run("destroy", "--confirm", project.name)
+    own["project"]["shards"] = 2
+    restore(configure(own), path, quietly)
+    for name, lifecycle in project.connection.timeline().lifecycles.items():
+        assert replace(lifecycle, experiment=None) == replace(before[name], experiment=None)
+
+    project.reconnect()
+    project.worker().ready()
+    both(range(7, 9))
+    assert list(map(without, project.summaries(len(twin.summaries)))) == list(map(without, twin.summaries))
+    for name in ("hints", "length", "colour"):
+        project.run("export", "--experiment", name, "--out", tmp_path / "ours.parquet")
+        roster = roster_of(twin.shards, name, lambda: twin.history)
+        write_export(Files.of(tmp_path / "twin.parquet"), roster, twin.history, [])
+        assert tables(tmp_path / "ours.parquet") == tables(tmp_path / "twin.parquet")
+    assert project.json("report", "--experiment", "length")["ended_in"] == 3
+    assert project.json("verify")["difference"] is None

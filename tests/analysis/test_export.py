@@ -8,11 +8,11 @@ import pytest
 from stream_rita.analysis import export_files
 from stream_rita.analysis.export import export, write_export
 from stream_rita.analysis.export_files import Files, database, open_export
-from stream_rita.analysis.individuals import roster
+from stream_rita.analysis.individuals import roster_of
 from stream_rita.backends.history import read_history
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.errors import RitaError
-from stream_rita.core.formats.format1 import HistoryBuilder
+from stream_rita.core.formats.format1_history import HistoryBuilder
 from stream_rita.core.settings import Experiment
 from stream_rita.local import free_port
 from stream_rita.replica.loading import load
@@ -20,13 +20,17 @@ from stream_rita.replica.together import finish
 from stream_rita.study.simulation import Simulator, steps
 from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 from tests.frozen.archive import FOLDER, Archive, Stack
+from tests.support.changing import drive, first_tables
 from tests.support.driver import Driver, first_settings
-from tests.support.exported import export_shard, history_of, part_of, simulate
+from tests.support.exported import export_shard, history_of, simulate
 from tests.support.streams import random_settings
 
 
 def table(path):
-    found = duckdb.connect().execute("FROM read_parquet(?) ORDER BY 1, 2", [str(path)])
+    return records(duckdb.connect().execute("FROM read_parquet(?) ORDER BY 1, 2", [str(path)]))
+
+
+def records(found):
     return [
         dict(zip([column[0] for column in found.description], row, strict=True)) for row in found.fetchall()
     ]
@@ -146,14 +150,10 @@ def test_a_period_that_closes_during_the_read_is_never_mixed_in(live, tmp_path):
     assert {person["total"] for person in table(tmp_path / "out.individuals.parquet")} == {manifest.periods}
 
 
-def rows_from(decisions, shards):
+def rows_from(decisions, roster):
     """What the export must hold, worked out from the published decisions one at a time."""
-    firsts = dict(
-        zip(
-            *(roster(list(map(part_of, shards)))[name].tolist() for name in ("individual", "first_period")),
-            strict=True,
-        )
-    )
+    lifecycle, columns = roster.lifecycle, roster.columns
+    firsts = dict(zip(columns["individual"].tolist(), columns["first_period"].tolist(), strict=True))
     rows, latest = {}, {}
     for decision in decisions:
         name, period, past = decision["individual"], decision["period"], decision["previous"]
@@ -164,7 +164,7 @@ def rows_from(decisions, shards):
         latest[name] = {"reason": decision["reason"], "decided_in": period}
         own = {key: decision[key] for key in ("individual", "period", "arm", "probability")}
         rows[name, period] = own | {"response": None, "rank": None, "outcomes": 0} | latest[name]
-    return [rows[key] for key in sorted(rows) if key[1] < shards[0].timeline.of(None).period]
+    return [rows[key] for key in sorted(rows) if key[1] < lifecycle.period]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -180,8 +180,9 @@ def test_the_rows_say_what_the_published_decisions_say(tmp_path, seed):
         if command := {5: ("pause", {}), 6: ("resume", {}), 10: ("end", {"arm": "best"})}.get(period):
             driver.command(command[0], **command[1])
         driver.close(discard=period == 3)
-    write_export(Files.of(tmp_path / "out.parquet"), list(map(part_of, driver.shards)), driver.history, [])
-    expected = rows_from(driver.decisions, driver.shards)
+    roster = roster_of(driver.shards, driver.name, list)
+    write_export(Files.of(tmp_path / "out.parquet"), roster, driver.history, [])
+    expected = rows_from(driver.decisions, roster)
     assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
 
 
@@ -196,13 +197,9 @@ def test_an_upgrade_loses_no_row(tmp_path, path):
     shards = [
         finish(load(stack.log, stack.stores[n], first_settings(stack.experiment), n)).shard for n in numbers
     ]
-    write_export(
-        Files.of(tmp_path / "out.parquet"),
-        list(map(part_of, shards)),
-        filter(None, read_history(stack.log)),
-        [],
-    )
-    expected = rows_from(map(json.loads, archive.published["decisions"]), shards)
+    roster = roster_of(shards, stack.experiment.name, list)
+    write_export(Files.of(tmp_path / "out.parquet"), roster, filter(None, read_history(stack.log)), [])
+    expected = rows_from(map(json.loads, archive.published["decisions"]), roster)
     assert table(tmp_path / "out.parquet") == expected and len(expected) > 100
 
 
@@ -306,3 +303,54 @@ def test_a_bad_destination_is_refused_before_any_server_is_asked(tmp_path, name,
     (tmp_path / "d.csv").mkdir()
     with pytest.raises(RitaError, match=message):
         export(None, tmp_path / name, quietly)
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_each_experiment_of_a_changing_project_has_its_own_export(tmp_path, suffix):
+    tables = first_tables(shards=2)
+    driver = Driver(tables)
+
+    def exported(name):
+        roster, files = (
+            roster_of(driver.shards, name, lambda: driver.history),
+            Files.of(tmp_path / f"out{suffix}"),
+        )
+        write_export(files, roster, driver.history, [])
+        with database() as db:
+            manifest = open_export(db, files)
+            rows, people = (
+                records(db.execute(f"FROM {each} ORDER BY 1, 2")) for each in ("exported_rows", "individuals")
+            )
+        assert rows == rows_from([each for each in driver.decisions if each["experiment"] == name], roster)
+        assert len(rows) > 20 and manifest.notes == []
+        return manifest, {person["individual"]: person for person in people}
+
+    drive(driver, tables, range(1, 5))
+    _, before = exported("length")
+    drive(driver, tables, range(5, 9))
+    driver.command("forget", individual=(gone := min(before)))
+    manifest, after = exported("length")  # It has been removed.
+    kept = [name for name in before if name in after]
+    assert manifest.ended_in == 3 and gone not in after and len(kept) >= len(before) - 5
+    assert [after[name]["total"] for name in kept] == [before[name]["total"] for name in kept]
+    assert manifest.log[-1].what == "remove"
+
+    assert exported("colour")[0].periods == 7
+    manifest, people = exported("hints")
+    offers = json.loads((tmp_path / f"out{suffix}.manifest.json").read_text())["offers"]
+    assert offers[2:] == [
+        {"name": "C", "first_period": 1, "removed_in": 4},
+        {"name": "D", "first_period": 3, "removed_in": None},
+    ]
+    assert manifest.guardrails["lessons"].measure == "sum"
+    assert {person["group"] for person in people.values()} == {"policy", "holdout", "former_holdout"}
+    assert {person["first_arm"] for person in people.values()} == set("ABCD")
+    assert not [name for name in people if name.startswith("outsider")]
+
+    driver.send(
+        {"individual": "new", "values": {"lessons": 4}, "arms": {"hints": "A"}},
+        {"individual": "new", "values": {"lessons": 3}},
+    )
+    driver.close(experiment="hints")
+    new = exported("hints")[1]["new"]
+    assert (new["lessons_total"], new["lessons_outcomes"], new["outcomes"]) == (7, 2, 0)

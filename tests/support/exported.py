@@ -4,6 +4,7 @@ import json
 
 from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
+from stream_rita.analysis.individuals import roster_of
 from stream_rita.core.formats.history import unpack_block
 from stream_rita.study.simulation import Closed, experiment_for, steps
 from stream_rita.study.worlds import Realisation
@@ -29,7 +30,9 @@ def simulate(world, attributes=lambda number, group: {"G": group}, **settings):
 
 
 def export_shard(path, shard, history):
-    write_export(Files.of(path), list(shard.experiments.values()), history, [])
+    write_export(
+        Files.of(path), roster_of([shard], part_of(shard).lifecycle.name, lambda: history), history, []
+    )
     return path
 
 

@@ -5,7 +5,7 @@ import msgspec
 from stream_rita.core.formats.packing import unpack
 from stream_rita.core.formats.snapshot import Chunk
 from stream_rita.core.records import Topic
-from stream_rita.core.state.assignment import ShardState
+from stream_rita.core.state.counts import ShardState
 
 
 class Past(msgspec.Struct, tag=0):
@@ -23,8 +23,9 @@ class Published(msgspec.Struct, tag=1):
 
 
 class Individuals(msgspec.Struct, tag=2):
-    """Some individuals or tombstones, of any shard."""
+    """Part of one shard, as in its snapshot."""
 
+    shard: int
     chunk: Chunk
 
 
