@@ -294,7 +294,7 @@ def test_a_bad_destination_is_refused_before_any_server_is_asked(tmp_path, name,
 
 
 def test_a_changing_project_goes_on_as_its_undisturbed_twin(live, tmp_path):
-    project, path = live(), tmp_path / "app.backup"
+    project, path = live(tables={"topics": {"partitions": 6}}), tmp_path / "app.backup"
     own, twins = first_tables(project.name, shards=3), first_tables(project.name)
     twin = Driver(twins)
     twin.apply(twins)
