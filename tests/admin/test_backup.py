@@ -115,8 +115,9 @@ def test_resharding_under_load_changes_no_decision(live, tmp_path):
             return decisions
 
         def close():
-            expected, published = command("boundary"), experiment.decisions()
-            assert {name: published[name][-1] for name in expected} == expected and len(expected) > 40
+            decided, published, expected = command("boundary"), experiment.decisions(), twin.histories
+            assert [published[name][-1] for name in decided] == [expected[name][-1] for name in decided]
+            assert len(decided) > 40
 
         worker = experiment.worker().ready()
         with app.relaying():
@@ -178,7 +179,7 @@ def unread(live):
         for period in range(3):
             # If these were sent again after a restore, they would be older than the boundary, and so late.
             now_s = time.time()
-            experiment.send({"individual": n, "value": hash(n) % 9 + period, "time": now_s} for n in names)
+            experiment.send({"individual": n, "value": int(n[1:]) % 9 * period, "time": now_s} for n in names)
             experiment.send([b"not json", {"type": "forget", "individual": f"u2{period}"}])
             experiment.command("override", individual=f"u1{period}", arm="A")
             experiment.boundary()

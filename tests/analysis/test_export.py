@@ -179,7 +179,7 @@ def test_the_rows_say_what_the_published_decisions_say(tmp_path, seed):
         driver.send({"type": "enroll", "individual": rng.choice(names)})
         if command := {5: ("pause", {}), 6: ("resume", {}), 10: ("end", {"arm": "best"})}.get(period):
             driver.command(command[0], **command[1])
-        driver.close(discard=period == 3)
+        driver.close(discard=period in (3, 11))
     roster = roster_of(driver.shards, driver.name, list)
     write_export(Files.of(tmp_path / "out.parquet"), roster, driver.history, [])
     expected = rows_from(driver.decisions, roster)
