@@ -23,8 +23,6 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.decoding import Vocabulary, vocabulary_of
-from stream_rita.core.events.fields import Refused
-from stream_rita.core.events.layers import reserve
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.project import Project, ProjectTable
@@ -147,12 +145,7 @@ class Config(BaseSettings):
                 "[experiments.NAME]"
             )
         source = self.source.recorded if self.source else None
-        settings = Settings(project, source, self.schedule, self.topics.retention_days)
-        try:
-            reserve(settings, {})
-        except Refused as refused:
-            raise ValueError(refused.problem.detail) from None
-        return settings
+        return Settings(project, source, self.schedule, self.topics.retention_days)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -130,7 +130,10 @@ class Driver:
     @property
     def part(self):
         """The first shard's part of the experiment with the project's name."""
-        return self.shards[0].experiments[self.name]
+        return self.part_of(self.name)
+
+    def part_of(self, experiment):
+        return self.shards[0].experiments[experiment]
 
     @property
     def fates(self):

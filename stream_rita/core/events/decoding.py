@@ -287,6 +287,8 @@ def reject_useless(events: Events, vocabulary: Vocabulary) -> None:
     for name, arms in events.arms.items():  # An exposure stands, unless its own experiment's value is bad.
         own = events.values.get(vocabulary.lifecycles[name].experiment.metric)
         useful |= valued & (arms >= 0) & (own.statuses != INVALID if own else True)
+    described = list(events.attributes)  # All experiments share these, so they stand whichever there are.
+    useful[described] = valued[described]
     useful[[*events.enrolls, *events.forgets]] = True
     if list(vocabulary.metrics) == [VALUE]:
         missing = bad_field("value", "is missing", "missing_field")
@@ -304,8 +306,7 @@ def reject_useless(events: Events, vocabulary: Vocabulary) -> None:
 def _of_use_to_nobody(events: Events, vocabulary: Vocabulary) -> Mask:
     """The records that name an unknown arm of every experiment that wants their values.
 
-    One with an id or attributes is never among them, because what is remembered of those must not depend on
-    which experiments there are.
+    One with an id is never among them, because the ids remembered must not depend on the experiments.
     """
     spoilt, wanted = np.zeros((2, len(events.individuals)), bool)
     for name, lifecycle in vocabulary.lifecycles.items():
@@ -313,7 +314,6 @@ def _of_use_to_nobody(events: Events, vocabulary: Vocabulary) -> Mask:
         spoilt |= unknown
         for metric in events.values.keys() & {lifecycle.experiment.metric, *lifecycle.experiment.guardrails}:
             wanted |= (events.values[metric].statuses == VALID) & ~unknown
-    wanted[list(events.attributes)] = True
     if events.ids is not None:
         wanted |= np.array([event_id not in (None, "") for event_id in events.ids])
     return spoilt & ~wanted

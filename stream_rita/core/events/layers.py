@@ -12,8 +12,11 @@ from stream_rita.core.project import buckets_of
 from stream_rita.core.settings import BUCKETS
 
 
-def reserve(settings: Settings, lifecycles: Mapping[str, Lifecycle]) -> dict[str, Ranges]:
-    """The ranges of every running experiment under these settings. What it had stays reserved, in order."""
+def reserve(settings: Settings, lifecycles: Mapping[str, Lifecycle], must_fit: bool) -> dict[str, Ranges]:
+    """The ranges of every running experiment under these settings. What it had stays reserved, in order.
+
+    Unless all `must_fit`, an experiment for which its layer has no room gets no more.
+    """
     running = {
         name: experiment
         for name, experiment in settings.project.experiments.items()
@@ -37,6 +40,8 @@ def reserve(settings: Settings, lifecycles: Mapping[str, Lifecycle]) -> dict[str
         if wanted > 0:
             free = np.flatnonzero(~taken[layer])[:wanted]
             if len(free) < wanted:
+                if not must_fit:
+                    continue
                 raise refusal(
                     f"the layer {layer} has {len(free) / BUCKETS:.2%} left, and {name} needs "
                     f"{wanted / BUCKETS:.2%} more. "

@@ -63,8 +63,9 @@ class Timeline(msgspec.Struct):
 
     @classmethod
     def at_start(cls, first_settings: Settings) -> Self:
+        """A file may overfill a layer with experiments that have ended, which only `.control` can tell."""
         timeline = cls(first_settings)
-        timeline._adopt(first_settings, None)
+        timeline._adopt(first_settings, None, layers_must_fit=False)
         return timeline
 
     @property
@@ -160,12 +161,12 @@ class Timeline(msgspec.Struct):
                 return End(ended, lifecycle.name)
         return None
 
-    def _adopt(self, settings: Settings, record: Record | None) -> None:
+    def _adopt(self, settings: Settings, record: Record | None, layers_must_fit: bool = True) -> None:
         """Takes in what holds at once. It changes nothing if it raises."""
         project, time_s = settings.project, record.timestamp_ms / 1000 if record else 0.0
         if changes := project.fixed_changes(self.project):
             raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
-        changed, ranges = [], reserve(settings, self.lifecycles)
+        changed, ranges = [], reserve(settings, self.lifecycles, layers_must_fit)
         for lifecycle in self.live:
             if lifecycle.name not in project.experiments:
                 if lifecycle.ended is None:

@@ -35,7 +35,7 @@ def test_it_recovers_the_population():
     model = model_of(played(VARIED.but(ability_sd=1, trend=0.2, shock_sd=1, individuals=2000)))
     assert np.sqrt(model.variance(NOISE)) * model.unit == pytest.approx(0.5, rel=0.05)
     assert np.sqrt(model.variance(ABILITY)) * model.unit == pytest.approx(1, rel=0.2)
-    assert np.sqrt(model.spreads.sum()) * model.unit == pytest.approx(0.5, rel=0.2)
+    assert np.sqrt(model.effect_variances.sum()) * model.unit == pytest.approx(0.5, rel=0.2)
     assert -np.diff(model.means) * model.unit == pytest.approx(0.2, abs=0.05)
     assert not model.upheaval
 
