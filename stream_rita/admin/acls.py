@@ -14,7 +14,7 @@ class Acl(NamedTuple):
 
 
 def least_acls(config: Config) -> dict[str, list[Acl]]:
-    """By role. Read and Write each imply Describe."""
+    """The rights of each role. Read and Write each imply Describe."""
     name = config.name
 
     def topics(suffixes: str, *operations: str) -> list[Acl]:

@@ -1,4 +1,4 @@
-"""Programs from PATH, or else installed once into the user's cache."""
+"""Finds programs on PATH, or else installs them once into the user's cache."""
 
 import asyncio
 import re
@@ -70,7 +70,8 @@ def maven_jars(name: str, *artifacts: str) -> Path:
 def install_once(name: str, install: Callable[[Path], None]) -> Path:
     """The cache directory `name`, filled by `install` unless an earlier call finished the job.
 
-    Conda packages hold their own absolute path, so a marker written last stands in for a rename.
+    Conda packages hold their own absolute path, so the directory cannot be renamed into place.
+    A marker file, written last, shows that it is complete.
     """
     target = _cache() / name
     marker = target / ".installed"

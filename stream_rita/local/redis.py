@@ -10,7 +10,7 @@ from stream_rita.local.workspace import Command
 class RedisServer(Server):
     """`settings` are redis.conf directives of one value each. Changes apply at the next start.
 
-    It takes no snapshots, so it restarts empty unless a client sent SAVE or a setting says otherwise.
+    It restarts empty, unless a client sent SAVE or a setting makes it save to disk.
     """
 
     name = "Redis"

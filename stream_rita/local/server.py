@@ -29,7 +29,7 @@ class Server(ABC):
     """As a context manager, starts on entry, and leaves neither process nor data on exit."""
 
     name: ClassVar[str]
-    # Read from the log, which needs no credentials and cannot come from a stranger on our port.
+    # Read from the log, which needs no credentials and cannot come from another process on our port.
     ready_line: ClassVar[str]
 
     def __init__(self) -> None:

@@ -90,7 +90,7 @@ def kill_while_recovering(trial):
         owner = trial.worker_that(LIVE, shard)
         trial.start_worker()
         trial.stop(owner)
-        if trial.rng.random() < 0.5:  # The heir then has the whole journal to replay.
+        if trial.rng.random() < 0.5:  # The heir must then recover from Kafka.
             trial.live.connection.stores[shard].delete()
         trial.wait_until(
             lambda: any(state_of(w, shard) in (RECOVERING, LIVE) for w in trial.workers), "an heir"

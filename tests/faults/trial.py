@@ -31,7 +31,7 @@ KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num
 
 
 class Setup(NamedTuple):
-    brokers: int = 0  # Of its own. With none, it uses a Kafka that it must not disturb.
+    brokers: int = 0  # How many the trial starts. With none, it uses the shared Kafka.
     redis_nodes: int = 1
     shards: int = 1
     workers: int = 2

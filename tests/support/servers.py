@@ -176,7 +176,7 @@ def redis_cluster(settings=None):
 
 
 def back_up(redis):
-    """Return a snapshot of a running Redis."""
+    """Return a dump of a running Redis."""
     send(redis, "SAVE")
     return take_dump(redis)
 

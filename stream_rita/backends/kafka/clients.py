@@ -1,4 +1,7 @@
-"""Makes librdkafka clients: our defaults, then the user's settings, then what the promises depend on."""
+"""Makes librdkafka clients, and turns their errors into ours.
+
+The user's settings override our defaults, but not the settings that the guarantees depend on.
+"""
 
 import difflib
 import re
@@ -17,13 +20,13 @@ T = TypeVar("T")
 _QUIET = {"log_level": 0, "client.id": "stream-rita", "reconnect.backoff.max.ms": 1000}
 _CONSUMER_DEFAULTS = {
     "fetch.queue.backoff.ms": 5,  # The default stalls a fast consumer for a second when its queue fills.
-    "fetch.wait.max.ms": 200,  # Also how long a partition that was just added or resumed can wait.
+    "fetch.wait.max.ms": 200,  # A partition that was just added or resumed can wait this long too.
     "fetch.error.backoff.ms": 100,
-    "queued.max.messages.kbytes": 2048,  # It caps a fetch too. Unpacked, small records take 25 times this.
+    "queued.max.messages.kbytes": 2048,  # Small records take 25 times this much memory once unpacked.
 }
 _CONSUMER_NEEDS = {
     "isolation.level": "read_committed",
-    "auto.offset.reset": "error",  # Anything else skips aged-out records in silence.
+    "auto.offset.reset": "error",  # Any other value would silently skip records that aged out.
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
     "enable.partition.eof": False,
@@ -33,7 +36,7 @@ _PRODUCER_DEFAULTS = {"compression.type": "lz4", "linger.ms": 20, "retry.backoff
 _PRODUCER_NEEDS = {
     "enable.idempotence": True,
     "acks": "all",
-    "partitioner": "murmur2_random",  # Java's.
+    "partitioner": "murmur2_random",  # The same as Java's, which is how keys map to shards.
     "allow.auto.create.topics": False,
 }
 # librdkafka has no call that lists its settings, so the hint for a misspelt one comes from the usual ones.
@@ -84,6 +87,8 @@ def kafka_errors(doing: str) -> Iterator[None]:
 
 
 class Clients:
+    """Holds an experiment's name and Kafka settings, and the last connection error of any of its clients."""
+
     def __init__(self, config: Config) -> None:
         self.name, self.shards = config.name, config.shards
         self._settings = config.kafka_settings
@@ -98,7 +103,7 @@ class Clients:
         return self._make(AdminClient, {}, {"allow.auto.create.topics": False})
 
     def consumer(self, group: str, defaults: dict[str, Any] | None = None, **needs: Any) -> Consumer:
-        """`needs` are librdkafka settings, with underscores for dots. So are a producer's."""
+        """`needs` are librdkafka settings that the user cannot override, with underscores for dots."""
         ours = {**_CONSUMER_NEEDS, "group.id": f"{self.name}.{group}", **needs}
         return self._make(Consumer, {**_CONSUMER_DEFAULTS, **(defaults or {})}, ours)
 
@@ -117,7 +122,7 @@ class Clients:
         settings = {**_QUIET, **defaults, **self._settings, "error_cb": note}
         settings.pop("transactional.id", None)
         if not self._settings.keys() & {"debug", "log_level"}:
-            # Even level 0 prints being fenced as FATAL, in plain text among our JSON. The queue is unread.
+            # Even at level 0, a fenced producer prints plain text among our JSON. Nobody reads this queue.
             settings["log.queue"] = True
         settings |= {key if callable(value) else key.replace("_", "."): value for key, value in needs.items()}
         try:

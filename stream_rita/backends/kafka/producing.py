@@ -1,4 +1,4 @@
-"""Produces records in bulk, with or without transactions. No failure is silent."""
+"""Produces records in bulk, with or without transactions, and raises if any is not delivered."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -45,7 +45,7 @@ def _when_there_is_room(producer: Producer, *record: Any, **options: Any) -> Non
 
 
 def _failures_only(note: Callable[[KafkaError], None]) -> dict[str, Any]:
-    """Settings that call back for failed records alone; a call for each good one would halve the rate."""
+    """Settings that report only failed records, because a callback for each record would halve the rate."""
 
     def on_delivery(error: KafkaError | None, _: Message) -> None:
         if error:
@@ -67,7 +67,7 @@ def _raise_failures(errors: list[KafkaError], servers: str, waiting: int = 0) ->
 
 
 class Sender:
-    """Writes to an experiment's input topics."""
+    """Holds a producer without transactions, which writes to an experiment's input topics."""
 
     def __init__(self, clients: Clients, timeout_s: float = 30.0) -> None:
         self._clients, self._timeout_s = clients, timeout_s
@@ -86,11 +86,11 @@ class Sender:
         _raise_failures(self._errors, self._clients.servers, waiting)
 
     def command(self, value: bytes) -> None:
-        """Sends a command after everything before it, and before everything that follows."""
+        """Sends a command that is dated after all that was sent before, and before all that follows."""
         self.flush()
         self.send("control", [None], [value])
         self.flush()
-        # The command covers its whole millisecond. That began before the broker answered, so this ends it.
+        # An outcome dated in the command's own millisecond counts as earlier, so let that millisecond pass.
         time.sleep(0.002)
 
 
@@ -102,7 +102,7 @@ class TransactionalProducer:
     """
 
     def __init__(self, clients: Clients, name: str, topics: Iterable[str], defaults: dict[str, Any]) -> None:
-        """The transactional id is `name` after the experiment's. `topics` are those that it will write."""
+        """The transactional id is `EXPERIMENT.name`. `topics` are those that it will write to."""
         self._clients, self._open = clients, False
         self._errors: list[KafkaError] = []
         self._producer = clients.producer(

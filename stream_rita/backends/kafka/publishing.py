@@ -32,6 +32,7 @@ BLOCKED_AFTER_S = 60.0  # How long to wait for another writer before saying what
 # Nobody aborts a writer's records until twice this long after fencing it. So if they stop being open within
 # this long of a commit, it was the commit that ended them, and there is no need to read them back.
 TRUSTED_FOR_S = 1.0
+_REPAIR_FOLLOWS = "It will be repaired before anything else is published."
 
 Offsets = dict[str, dict[int, int]]
 Holders = list[tuple[str, Message]]  # The first record of each open transaction, with its topic.
@@ -55,15 +56,15 @@ class Publisher:
         self.log, self.name, self._topics = log, name, tuple(topics)
         self._producer = TransactionalProducer(log.clients, name, self._topics, defaults)
         self._fenced_s = time.monotonic()
-        self._counts: dict[str, int] = {}  # Of partitions, when last asked.
-        self._starts: Offsets = {}
+        self._counts: dict[str, int] = {}  # How many partitions each topic had when last asked.
+        self._starts: Offsets = {}  # The high watermarks before the transaction's first write to each topic.
         self._spans: dict[str, Spans] = {}
-        self._unmeasured: set[str] = set()
+        self._unmeasured: set[str] = set()  # Topics that were written to since `_spans` was updated.
 
     # What differs between a shard and a relay
 
     def partitions(self, topic: str, count: int) -> Iterable[int]:
-        """Those that this writer can write to."""
+        """The partitions that this writer can write to, of a topic that has `count`."""
         return range(count)
 
     def signature(self, topic: str) -> dict[str, bytes]:
@@ -112,17 +113,10 @@ class Publisher:
         ends = {topic: {p: span[1] for p, span in spans.items()} for topic, spans in manifest.spans.items()}
         if hanging := self._wait_until_settled(ends):
             raise Unavailable(
-                f"Kafka acknowledged a commit, but left it hanging on {_places(hanging)}. "
-                "It will be repaired before anything else is published."
+                f"Kafka acknowledged a commit, but left it hanging on {_places(hanging)}. {_REPAIR_FOLLOWS}"
             )
         if time.monotonic() > began_s + TRUSTED_FOR_S:
-            for topic, spans in manifest.spans.items():
-                if aborted := self._unreadable(topic, spans, ends[topic]):
-                    for record in scan(self.log, topic, aborted, self._is_ours, first_only=True):
-                        raise Unavailable(
-                            f"A committed transaction was aborted on {_places([(topic, record)])}. "
-                            "It will be repaired before anything else is published."
-                        )
+            self._read_back(manifest, ends)
         return manifest
 
     def close(self) -> None:
@@ -165,6 +159,18 @@ class Publisher:
         if copied:
             self.commit()
             logger.warning("Completed an interrupted transaction.", writer=self.name, records=copied)
+
+    def _read_back(self, manifest: Manifest, ends: Offsets) -> None:
+        """Raises if a successor or an operator aborted records of this transaction while they hung."""
+        aborted = [
+            (topic, record)
+            for topic, spans in manifest.spans.items()
+            for record in scan(
+                self.log, topic, self._unreadable(topic, spans, ends[topic]), self._is_ours, first_only=True
+            )
+        ]
+        if aborted:
+            raise Unavailable(f"A committed transaction was aborted on {_places(aborted)}. {_REPAIR_FOLLOWS}")
 
     def _unreadable(self, topic: str, spans: Spans, ends: dict[int, int]) -> Spans:
         """The spans that have no committed record of ours between their start and `ends`."""
