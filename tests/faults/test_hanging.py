@@ -23,7 +23,7 @@ from stream_rita.backends.kafka.producing import TransactionalProducer
 from stream_rita.backends.kafka.publishing import Manifest
 from stream_rita.backends.kafka.relay_position import Bookmark, read_position, write_bookmarks
 from stream_rita.backends.kafka.relaying import Pending, RelayPublisher
-from stream_rita.backends.kafka.writer import ShardPublisher
+from stream_rita.backends.kafka.writer import JournalPublisher, ShardPublisher
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.local import KafkaServer, Servers, running
@@ -275,6 +275,21 @@ def a_hang_under_an_expired_id_needs_a_hand_and_loses_nothing(scene):
     scene.assert_published(b"first", b"hung", b"last")
 
 
+def a_restores_hang_is_left_for_the_restore(scene):
+    with closing(JournalPublisher(scene.log, "restore", 0)) as restore, pytest.raises(Crash):
+        restore.finish_last()
+        restore.write_all("decisions", KEYS, [b"restored"] * len(KEYS))
+        restore.write("journal", b"mark", partition=1)
+        scene.end_in_outage(restore, "commit")
+        restore.commit_with([b"mark"])
+    with pytest.raises(Unavailable, match="running `stream-rita restore` repairs it"):
+        scene.log.writer(0)
+    with closing(JournalPublisher(scene.log, "restore", 0)) as restore:
+        restore.finish_last()
+    scene.log.writer(0).close()
+    assert (scene.values("decisions"), scene.values("journal")) == ([b"restored"] * len(KEYS), [b"mark"] * 2)
+
+
 # A relay
 
 
@@ -351,6 +366,7 @@ SCENARIOS = {
     "a shared partition": (another_shards_records_are_left_alone, ["rejected"]),
     "an earlier release": (an_earlier_releases_hang_is_named_and_not_guessed_at, ["decisions"]),
     "an expired id": (a_hang_under_an_expired_id_needs_a_hand_and_loses_nothing, ["journal"]),
+    "a restore": (a_restores_hang_is_left_for_the_restore, ["decisions", "journal"]),
     "relay commit": (partial(a_relay_crashes_after_the_manifest, how="commit"), ["outcomes"]),
     "relay abort after the manifest": (
         partial(a_relay_crashes_after_the_manifest, how="abort"),

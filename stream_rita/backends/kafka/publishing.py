@@ -32,6 +32,7 @@ BLOCKED_AFTER_S = 60.0  # How long to wait for another writer before saying what
 # Nobody aborts a writer's records until twice this long after fencing it. So if they stop being open within
 # this long of a commit, it was the commit that ended them, and there is no need to read them back.
 TRUSTED_FOR_S = 1.0
+_COMMANDS = {"restore": "restore", "relay-restore": "restore"}
 _REPAIR_FOLLOWS = "It will be repaired before anything else is published."
 
 Offsets = dict[str, dict[int, int]]
@@ -220,8 +221,8 @@ class Publisher:
             return Unavailable(f"Records that were just written to {names} are no longer there.")
         record = holders[0][1]
         if writer := self.writer_of(record):
-            program = "relay" if writer.startswith("relay-") else "worker"
-            whose = f"It belongs to {writer}, and a running `stream-rita {program}` ends it."
+            command = _COMMANDS.get(writer, "relay" if writer.startswith("relay-") else "worker")
+            whose = f"It belongs to {writer}, and running `stream-rita {command}` repairs it."
         else:
             whose = "It belongs to another program or an earlier release; see docs/kafka.md."
         return Unavailable(

@@ -23,13 +23,56 @@ TRANSACTION_TIMEOUT_MS = 600_000
 _WRITTEN = [topic for topic in get_args(Topic) if topic not in ("outcomes", "control")]
 
 
-class ShardPublisher(Publisher):
+class JournalPublisher(Publisher):
+    """A publisher that keeps its manifests in one partition of the journal."""
+
+    def __init__(self, log: "KafkaLog", name: str, partition: int) -> None:
+        self._partition = partition
+        super().__init__(log, name, _WRITTEN, {**QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS})
+
+    def finish_last(self) -> None:
+        """Returns once the last transaction under this name is readable in full, or not at all."""
+        self.settle()
+        if manifest := self.last_manifest():
+            self.complete(manifest)
+
+    def commit_with(self, journal: list[bytes]) -> int:
+        """Commits what was written together with these entries, and returns the journal's next offset."""
+        for entry in journal[:-1]:
+            self.write("journal", entry, partition=self._partition)
+        manifest = {MANIFEST_HEADER: msgspec.json.encode(self.manifest())}
+        self.write("journal", journal[-1], manifest, partition=self._partition)
+        return self.commit().spans["journal"][self._partition][1] + 1  # The commit marker takes an offset.
+
+    def last_manifest(self) -> Manifest | None:
+        """The newest in the journal, even if it was aborted. It also covers the entry that carries it."""
+        for offset, headers in self._journal_backwards():
+            if headers.get(WRITER_HEADER) != self.name.encode():
+                break
+            if MANIFEST_HEADER in headers:
+                manifest = msgspec.json.decode(headers[MANIFEST_HEADER], type=Manifest)
+                spans = manifest.spans.setdefault("journal", {})
+                first, _ = spans.get(self._partition, (offset, offset))
+                spans[self._partition] = first, offset + 1
+                return manifest
+        return None
+
+    def _journal_backwards(self) -> Iterator[tuple[int, dict[str, bytes]]]:
+        """The offset and headers of each entry, committed or not."""
+        p, length = self._partition, 4
+        start, stop = self.log.starts("journal", [p])[p], self.log.ends("journal", [p])[p]
+        while stop > start:
+            records = scan(self.log, "journal", {p: (stop - length, stop)})
+            yield from reversed([(place_of(record)[1], headers_of(record)) for record in records])
+            stop, length = stop - length, 4 * length
+
+
+class ShardPublisher(JournalPublisher):
     """Knows which partitions a shard writes to, and which records there are its own."""
 
     def __init__(self, log: "KafkaLog", shard: int) -> None:
         self._shard, self._shards = shard, log.clients.shards
-        defaults = {**QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS}
-        super().__init__(log, f"shard-{shard}", _WRITTEN, defaults)
+        super().__init__(log, f"shard-{shard}", shard)
 
     def partitions(self, topic: str, count: int) -> Iterable[int]:
         match topic:
@@ -47,58 +90,30 @@ class ShardPublisher(Publisher):
         return {} if topic == "decisions" else super().signature(topic)
 
     def writer_of(self, record: Message) -> str | None:
-        if record.topic() != self.log.clients.topic("decisions"):
-            return super().writer_of(record)
+        if (signed := super().writer_of(record)) or record.topic() != self.log.clients.topic("decisions"):
+            return signed
         if self._follows_earlier_release:  # It left no manifest, so nothing proves its outcome.
             return None
         return f"shard-{murmur2(record.key() or b'', self._shards)}"
 
+    def commit_with(self, journal: list[bytes]) -> int:
+        self._follows_earlier_release = False
+        return super().commit_with(journal)
+
     @cached_property
     def _follows_earlier_release(self) -> bool:
         return any(WRITER_HEADER not in headers for _, headers in islice(self._journal_backwards(), 1))
-
-    def last_manifest(self) -> Manifest | None:
-        """The newest in the journal, even if it was aborted. It also covers the entry that carries it."""
-        for offset, headers in self._journal_backwards():
-            if WRITER_HEADER not in headers:
-                break
-            if MANIFEST_HEADER in headers:
-                manifest = msgspec.json.decode(headers[MANIFEST_HEADER], type=Manifest)
-                first, _ = manifest.spans.get("journal", {}).get(self._shard, (offset, offset))
-                manifest.spans["journal"] = {self._shard: (first, offset + 1)}
-                return manifest
-        return None
-
-    def _journal_backwards(self) -> Iterator[tuple[int, dict[str, bytes]]]:
-        """The offset and headers of each entry, committed or not."""
-        shard, length = self._shard, 4
-        start, stop = self.log.starts("journal", [shard])[shard], self.log.ends("journal", [shard])[shard]
-        while stop > start:
-            records = scan(self.log, "journal", {shard: (stop - length, stop)})
-            yield from reversed([(place_of(record)[1], headers_of(record)) for record in records])
-            stop, length = stop - length, 4 * length
-
-    def commit_with(self, journal: list[bytes]) -> int:
-        for entry in journal[:-1]:
-            self.write("journal", entry, partition=self._shard)
-        manifest = {MANIFEST_HEADER: msgspec.json.encode(self.manifest())}
-        self.write("journal", journal[-1], manifest, partition=self._shard)
-        self._follows_earlier_release = False
-        return self.commit().spans["journal"][self._shard][1] + 1  # The commit marker takes an offset.
 
 
 class KafkaWriter:
     """Holds a shard's publisher, and a consumer that reports its progress."""
 
     def __init__(self, log: "KafkaLog", shard: int) -> None:
-        """Returns once the shard's last transaction is readable in full, or not at all."""
         self._clients, self._shard = log.clients, shard
         self._publisher = ShardPublisher(log, shard)
         with ExitStack() as on_failure:
             on_failure.callback(self._publisher.close)
-            self._publisher.settle()
-            if manifest := self._publisher.last_manifest():
-                self._publisher.complete(manifest)
+            self._publisher.finish_last()
             on_failure.pop_all()
         self._progress = log.clients.consumer("progress")
 
