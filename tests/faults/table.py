@@ -220,7 +220,7 @@ def wait_for_snapshots(trial):
 
     def written():
         trailers = [latest_trailer(trial.live.connection.log, shard) for shard in range(trial.setup.shards)]
-        return all(trailers) and sum(sum(t.header.state.events.values()) for t in trailers) == trial.sent
+        return all(trailers) and sum(t.header.state.records for t in trailers) == trial.sent
 
     trial.wait_until(written, "the snapshots hold everything")
 
