@@ -1,6 +1,7 @@
 """Compares all that an experiment has published and stored with a run that had no faults."""
 
 import json
+from collections import Counter
 
 from stream_rita.core.records import Record, Records
 from tests.support.driver import Driver, without_serials
@@ -49,9 +50,13 @@ def stored_records(live):
 def assert_fault_free(live):
     """Call it with no input on its way. Returns the run that it was compared with."""
     expected = FaultFreeRun(live)
-    headers = live.checkpointed(len(expected.summaries), expected.fates.total())
+    periods = sum(summary["experiment"] == live.name for summary in expected.summaries)
+    headers = live.checkpointed(periods, expected.fates.total())
 
-    assert_same("decisions", live.decisions(), expected.histories)
+    decisions = (
+        grouped(each, "experiment", "individual") for each in (live.read("decisions"), expected.decisions)
+    )
+    assert_same("decisions", *decisions)
 
     summaries = live.read("periods")
     for summary in summaries:
@@ -60,23 +65,24 @@ def assert_fault_free(live):
 
     source = live.tables.get("source", {}).get("topic")  # What a relay rejects never reaches a shard.
     rejected = [rejection for rejection in live.read("rejected") if rejection["topic"] != source]
-    assert_same("rejected", by_source(rejected), by_source(expected.rejected))
+    places = (grouped(each, "topic", "partition", "offset") for each in (rejected, expected.rejected))
+    assert_same("rejected", *places)
 
     stores = (without_serials(each) for each in (stored_records(live), expected.stores[0]))
     assert_same("Redis", *stores)
-    for fate, count in expected.fates.items():
-        assert sum(header.state.fates(live.name).get(fate, 0) for header in headers) == count, fate
+    for name in expected.shards[0].experiments:
+        fates = sum((Counter(header.state.fates(name)) for header in headers), Counter())
+        assert fates == expected.fates_of(name), name
     assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"
     return expected
 
 
-def by_source(rejections):
-    grouped = {}
-    for rejection in rejections:
-        grouped.setdefault((rejection["topic"], rejection["partition"], rejection["offset"]), []).append(
-            rejection
-        )
-    return grouped
+def grouped(records, *fields):
+    """The records that agree on these fields, each group in the order published."""
+    groups = {}
+    for record in records:
+        groups.setdefault(tuple(record[field] for field in fields), []).append(record)
+    return groups
 
 
 def assert_same(what, found, expected):

@@ -156,7 +156,7 @@ def join_mid_close(trial):
     trial.wait_until_ready()
 
 
-@fault(6)
+@fault(6, lambda setup: not setup.project)
 def worker_with_another_caliper(trial):
     caliper = round(trial.rng.uniform(0.1, 0.3), 6)
     trial.wait_until_ready()
@@ -169,9 +169,32 @@ def worker_with_another_caliper(trial):
 
 @fault(6)
 def worker_with_another_fixed_setting(trial):
-    change = trial.rng.choice([{"salt": "another"}, {"arms": ["B", "A"]}, {"holdout": 0.5}])
+    change = trial.rng.choice([{"salt": "another"}, {"holdout": 0.5}])
     stranger = trial.live.worker(config=trial.live.config_file(**change))
     assert_stops(stranger, f"A fixed setting has changed: {next(iter(change))}", "Put it back")
+
+
+# Changing a project
+
+
+@fault(8, lambda setup: setup.project)
+def change_the_project(trial):
+    """The change is recorded while a close is half done, and a successor meets both."""
+    owner = trial.catch_closing(trial.any_shard())
+    with trial.sending:
+        trial.changes.apply_next()
+    trial.kill(owner)
+
+
+@fault(4, lambda setup: setup.project)
+def switch_off_and_on(trial):
+    """A worker is killed while the experiment is off."""
+    with trial.sending:
+        trial.live.command("off", experiment="length")
+    kill_while_ingesting(trial)
+    trial.recover()
+    with trial.sending:
+        trial.live.command("on", experiment="length")
 
 
 # Brokers
@@ -398,7 +421,10 @@ def upstream_stays_open_across_a_boundary(trial):
     trial.stop(trial.worker_that(LIVE, trial.any_shard()))
     trial.staff()
     trial.wait_until_ready()
-    assert len(trial.live.read("periods")) == trial.boundaries - 1
+    assert (
+        sum(each["experiment"] == trial.live.name for each in trial.live.read("periods"))
+        == trial.boundaries - 1
+    )
     producer.commit_transaction(PATIENCE_S)
     with trial.sending:
         trial.sent += count

@@ -10,8 +10,8 @@ from tests.faults.trial import Setup, trial_on
 
 QUICK = {
     "kills": (
-        Setup(shards=1, workers=2),
-        "kill_while_ingesting kill_while_closing kill_while_staging_a_checkpoint "
+        Setup(shards=1, workers=2, project=True),
+        "change_the_project kill_while_ingesting kill_while_closing kill_while_staging_a_checkpoint "
         "kill_while_folding_a_checkpoint kill_while_recovering recreate_outcomes",
     ),
     "membership": (
@@ -24,12 +24,14 @@ QUICK = {
         "restart_redis empty_redis restore_an_old_backup fill_redis hang_redis unread_input_ages_out",
     ),
     "cluster and upstream": (
-        Setup(redis_nodes=3, shards=4, workers=1),
-        "empty_one_cluster_node upstream_aborts upstream_stays_open_across_a_boundary add_partitions",
+        Setup(redis_nodes=3, shards=4, workers=1, project=True),
+        "empty_one_cluster_node change_the_project upstream_aborts "
+        "upstream_stays_open_across_a_boundary add_partitions",
     ),
     "snapshots": (
-        Setup(shards=2, workers=1),
-        "kill_while_writing_a_snapshot old_input_ages_out_and_redis_is_lost",
+        Setup(shards=2, workers=1, project=True),
+        "change_the_project kill_while_writing_a_snapshot change_the_project "
+        "switch_off_and_on old_input_ages_out_and_redis_is_lost",
     ),
     "broker": (Setup(brokers=1, shards=2, workers=1, relays=1), "restart_the_broker kill_the_broker"),
 }

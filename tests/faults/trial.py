@@ -17,6 +17,7 @@ from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.local import KafkaServer, RedisServer, Servers
 from tests.faults.checking import assert_fault_free
+from tests.faults.project import Changes, with_project_fields
 from tests.faults.relaying import RelayedApp, source_table
 from tests.support.live import Live
 from tests.support.servers import kafka_cluster, redis_cluster, wait_until
@@ -36,6 +37,7 @@ class Setup(NamedTuple):
     shards: int = 1
     workers: int = 2
     relays: int = 0
+    project: bool = False  # Whether it grows into several experiments.
 
 
 @contextmanager
@@ -71,6 +73,7 @@ class Trial:
         self.rng, self._load_rng = random.Random(f"faults {seed}"), random.Random(f"load {seed}")
         self.workers, self.relays = [], []  # Those that must be running.
         self.app = RelayedApp(live) if setup.relays else None
+        self.changes = Changes(live)
         self.sent = self.boundaries = self.compared = 0
         # Held while anything is sent, since a write in flight may fall on either side of a boundary.
         self.sending = threading.RLock()
@@ -86,6 +89,8 @@ class Trial:
         self._periods = Consumer(self.live.client_settings() | {"group.id": self.live.name, "log_level": 0})
         self._periods.assign([TopicPartition(f"{self.live.name}.periods", 0, 0)])
         self.send(BAD_RECORDS, keyed=False)
+        if self.setup.project:
+            self.changes.apply_next()
         self._load = self._pool.submit(self._keep_sending)
         self.recover()
 
@@ -124,7 +129,8 @@ class Trial:
         """Every spelling of an event, some bad, by regulars and a few newcomers. Each has its key."""
         rng, now_ms = self._load_rng, int(time.time()) * 1000
         names = [f"u{rng.randrange(REGULARS)}" if n % 10 else next(self._newcomers) for n in range(count)]
-        return [json.loads(random_record(rng, name, now_ms, ("A", "B"), forget=True)) for name in names]
+        events = [json.loads(random_record(rng, name, now_ms, ("A", "B"), forget=True)) for name in names]
+        return [with_project_fields(event, rng) for event in events] if self.setup.project else events
 
     def send_crowd(self):
         """Makes the next close and its checkpoint long enough to be caught."""
@@ -136,7 +142,7 @@ class Trial:
         with self.sending:
             if self.app:
                 self.wait_until(self.app.is_relayed, "the relay has caught up")
-            self.live.boundary()
+            self.live.boundary(experiment="*")
             self.boundaries += 1
 
     def _keep_sending(self):
@@ -165,7 +171,8 @@ class Trial:
 
     def wait_for_summaries(self):
         def published():
-            self._summarised += sum(not message.error() for message in self._periods.consume(100, 0))
+            summaries = (json.loads(m.value()) for m in self._periods.consume(100, 0) if not m.error())
+            self._summarised += sum(summary["experiment"] == self.live.name for summary in summaries)
             return self._summarised >= self.boundaries
 
         self.wait_until(published, f"period {self.boundaries} is summarised")
