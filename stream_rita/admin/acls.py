@@ -67,7 +67,8 @@ def acl_commands(config: Config) -> str:
     lines = [
         "# Add --command-config to log in as an administrator. No role may create topics: a worker that",
         "# misses some prints the commands that do. An app also needs Read on a consumer group of its own.",
-        "# Run `replay` as an operator who also has the app's rights, and `destroy` as an administrator.",
+        "# Run `replay` as an operator who also has the app's rights,",
+        "# and `restore` and `destroy` as an administrator.",
     ]
     for role, acls in least_acls(config).items():
         lines.append(f"# {role}")

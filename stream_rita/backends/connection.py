@@ -10,7 +10,7 @@ from stream_rita.backends.ports import Listing
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.config import Config
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Command, Settings
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.formats.directory import Directory
@@ -65,7 +65,7 @@ class Connection:
         """Where the experiment stands once the workers have read all of `.control`."""
         existing = self.log.describe()
         if missing := [self.log.clients.topic(topic) for topic in TOPICS if topic not in existing]:
-            raise RitaError(
+            raise Unavailable(  # A worker then starts over, and makes the topic again.
                 f"Kafka at {self.log.clients.servers} has no topic {missing[0]}. "
                 "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
             )

@@ -74,8 +74,8 @@ def check_reach(log: Log, project: Project, topic: Topic, offsets: dict[int, int
 def lost_snapshot(project: Project, shard: int) -> RitaError:
     return Gone(
         f"Neither Redis nor {project.name}.snapshots holds shard {shard}, and its journal does not "
-        f"go back "
-        f"to period 1. Put back a copy of Redis, or {_RESTORE}."
+        f"go back to period 1. If a restore was interrupted, run it again. Otherwise put back a copy of "
+        f"Redis, or {_RESTORE}."
     )
 
 
