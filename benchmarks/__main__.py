@@ -5,7 +5,7 @@ import os
 import platform
 from functools import partial
 
-from benchmarks import commands, ingest, latency, lookup, population, relay
+from benchmarks import commands, ingest, latency, lookup, population, projects, recovery, relay
 from stream_rita.local import local_servers
 
 PARTS = {
@@ -14,6 +14,11 @@ PARTS = {
     "million": population.measure,
     "ten-million": partial(population.measure, count=10_000_000),
     "ids": population.measure_ids,
+    "costs": population.measure_costs,
+    "recovery": recovery.measure,
+    "snapshots": recovery.measure_overhead,
+    "idle": projects.measure_idle,
+    "twenty": projects.measure_twenty,
     "latency": latency.measure,
     "lookup": lookup.measure,
     "relay": relay.measure,

@@ -14,8 +14,10 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from benchmarks import stage
+from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.core import draws
 from stream_rita.core.events.fields import iso_time
+from stream_rita.core.formats.journal import Step, unpack_entry
 
 EVENTS, INDIVIDUALS = 6_000_000, 200_000
 QUIX_EVENTS = 500_000  # It would take minutes over them all.
@@ -43,27 +45,30 @@ def run_job(python, job, experiment, count, **env):
     return float(done.stdout.split()[-1])
 
 
-def run_worker(experiment):
+def run_worker(experiment, **options):
     """From taking the shard to the commit of the last record, by the journal's own timestamps."""
     log = experiment.connection.log
     count = sum(log.ends("outcomes", range(log.describe()["outcomes"].partitions)).values())
-    worker = experiment.worker()
+    worker = experiment.worker(**options)
     stage.wait_for_records(worker, count)
     worker.stop()
-    stamps_ms = [message.timestamp()[1] for message in experiment.messages("journal")]
+    entries = [(unpack_entry(each.value()), each.timestamp()[1]) for each in experiment.messages("journal")]
+    span_ms = max(at_ms for entry, at_ms in entries if isinstance(entry, Step)) - entries[0][1]
 
     # Only the inputs stay, so that the next run starts from nothing.
     experiment.empty_redis()
-    outputs = [f"{experiment.name}.{topic}" for topic in ("journal", "decisions", "periods", "rejected")]
+    outputs = [f"{experiment.name}.{topic}" for topic in set(TOPICS) - {"outcomes", "control"}]
     for deleted in log.admin.delete_topics(outputs).values():
         deleted.result()
     stage.wait_for(lambda: len(log.describe()) == 2)
-    return count / (stamps_ms[-1] - stamps_ms[0]) * 1000
+    return count / span_ms * 1000
 
 
 def rich_shape(experiment, names):
     """With a UUID for an id, the individual's real arm, and an ISO time."""
-    first = draws.first_arms(draws.seeds_of(experiment.name, names), 2).tolist()
+    first = draws.draw_arms(
+        draws.seeds_of(experiment.name, names), draws.FIRST_DRAW, draws.even_ppm(len(names), 2)
+    ).tolist()
     arms, start_s = {name: b"AB"[arm] for name, arm in zip(names, first, strict=True)}, time.time() - 86_400
 
     def rich(name, value, number):

@@ -9,8 +9,9 @@ import redis
 from confluent_kafka import Producer
 
 from benchmarks import stage
+from benchmarks.ingest import run_worker
 from stream_rita.backends.watching import Tail
-from stream_rita.core.events.repeats import REMEMBERED_IDS
+from stream_rita.core.events.repeats import FEWEST_IDS
 
 MILLION = 1_000_000
 
@@ -20,7 +21,7 @@ def bare_produce(experiment, names):
     decision = (
         b'{"individual":"%b","period":2,"arm":"A","probability":%.6f,"probabilities":{"A":%.6f,"B":%.6f},'
         b'"reason":"policy","switched":false,"previous":{"period":1,"arm":"A","probability":0.5,'
-        b'"response":%.3f,"rank":%.7f,"outcomes":1}}'
+        b'"response":%.3f,"rank":%.7f,"outcomes":1},"experiment":"hints"}'
     )
     shares = np.random.default_rng(3).random(len(names)).tolist()
     values = [decision % (name.encode(), p, p, 1 - p, p, p) for name, p in zip(names, shares, strict=True)]
@@ -37,7 +38,7 @@ def bare_produce(experiment, names):
 
 def respond(experiment, worker, names, count):
     """One outcome from each of the first `count`, applied and checkpointed."""
-    before = sum(worker.metric("rita_events_total"))
+    before = stage.records_of(worker)
     stage.send(experiment, names, np.random.default_rng(4).permutation(count))
     stage.wait_for_records(worker, before + count)
     stage.wait_for_redis(worker)
@@ -70,21 +71,41 @@ def report_memory(worker, store, empty, count):
 
 
 def measure_ids(servers, _, count=500_000):
-    """Memory once every individual's ring of event ids is full."""
+    """Memory once every individual has sent as many event ids as are always remembered."""
     names, store = stage.names_of(count, uuids=True), redis.Redis.from_url(servers.redis_url)
 
     def with_id(name, value, number):
         return b'{"individual":"%b","value":%.3f,"id":%d}' % (name.encode(), value, number)
 
     with stage.experiment_on(servers) as experiment:
-        stage.note(f"{count:,} UUIDs, with {REMEMBERED_IDS} event ids each")
+        stage.note(f"{count:,} UUIDs, with {FEWEST_IDS} event ids each")
         worker = experiment.worker().ready()
         empty = memory_of(worker, store)
-        stage.send(experiment, names, np.tile(np.arange(count), REMEMBERED_IDS), with_id)
-        stage.wait_for_records(worker, count * REMEMBERED_IDS)
+        stage.send(experiment, names, np.tile(np.arange(count), FEWEST_IDS), with_id)
+        stage.wait_for_records(worker, count * FEWEST_IDS)
         stage.timed_close(experiment)
         stage.wait_for_redis(worker)
         report_memory(worker, store, empty, count)
+
+
+def measure_costs(servers, _, count=500_000, pairs=25_000):
+    """What one client can cause with an event id, or by forgetting and enrolling one name again and again."""
+    with stage.experiment_on(servers) as experiment:
+        worker = experiment.worker().ready()
+        respond(experiment, worker, stage.names_of(count), count)
+        before = stage.peak_bytes(worker)
+        experiment.send([{"individual": "u000000001", "value": 1, "id": "e-1"}])
+        stage.wait_for_records(worker, count + 1)
+        stage.wait_for_redis(worker)
+        stage.report(f"Peak with {count:,} individuals", before / 2**20, "MiB")
+        stage.report("  after one event with an id", stage.peak_bytes(worker) / 2**20, "MiB")
+    for label, name_of in (("distinct names", "u{}".format), ("one name", lambda _: "u1")):
+        with stage.experiment_on(servers) as experiment:
+            kinds = ("forget", "enroll")
+            experiment.send({"type": kind, "individual": name_of(n)} for n in range(pairs) for kind in kinds)
+            stage.report(
+                f"{2 * pairs:,} forgets and enrolments, {label}", 2 * pairs / run_worker(experiment), "s", 2
+            )
 
 
 def measure(servers, repeats, count=MILLION):
@@ -126,7 +147,7 @@ def measure(servers, repeats, count=MILLION):
             stage.wait_for_redis(worker)
             worker.stop()
             worker = experiment.worker()
-            restarts.append(stage.wait_for(lambda started=worker: started.get("/readyz")[0] == 200, 0.05))
+            restarts.append(stage.seconds_to_ready(worker))
         stage.report(f"Restart to ready, {label}", restarts, "s", 2)
 
         for how in (signal.SIGTERM, signal.SIGKILL) if count == MILLION else ():

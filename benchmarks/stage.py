@@ -6,11 +6,13 @@ import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from stream_rita.backends.watching import Summaries
 from stream_rita.core.events.commands import Boundary
@@ -21,8 +23,8 @@ CHUNK = 100_000
 
 
 @contextmanager
-def experiment_on(servers, partitions=12, **settings):
-    tables = {"kafka": SHIPPED_SESSIONS, "topics": {"partitions": partitions}}
+def experiment_on(servers, partitions=12, tables=None, **settings):
+    tables = {"kafka": SHIPPED_SESSIONS, "topics": {"partitions": partitions}} | (tables or {})
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Live(servers, Path(folder), tables, **settings)) as made,
@@ -62,7 +64,20 @@ def wait_for(condition, every_s=0.01, timeout_s=900):
 
 
 def wait_for_records(worker, count):
-    wait_for(lambda: sum(worker.metric("rita_events_total")) >= count, every_s=1)
+    wait_for(lambda: records_of(worker) >= count, every_s=1)
+
+
+def records_of(worker):
+    """Every experiment counts each record, so this takes the one that has counted most."""
+    counts = Counter()
+    for family in text_string_to_metric_families(worker.get("/metrics")[1]):
+        for sample in family.samples if family.name == "rita_events" else ():
+            counts[sample.labels["experiment"]] += sample.value
+    return max(counts.values(), default=0)
+
+
+def seconds_to_ready(worker):
+    return wait_for(lambda: worker.get("/readyz")[0] == 200, 0.05)
 
 
 def wait_for_redis(worker):
@@ -70,14 +85,15 @@ def wait_for_redis(worker):
 
 
 def timed_close(experiment):
-    """Seconds from sending a boundary to reading its summary."""
+    """Seconds from sending a boundary for every experiment to reading the last summary."""
     connection = experiment.connection
     with closing(Summaries(connection)) as summaries:
-        period = connection.timeline().of(None).period
+        periods = {each.name: each.period for each in connection.timeline().live}
         time.sleep(0.5)  # Lets the reader connect.
         began = time.perf_counter()
-        connection.command(Boundary(period))
-        summaries.wait_for(period)
+        connection.command(Boundary(periods=periods))
+        for name, period in periods.items():
+            summaries.wait_for(name, period)
         return time.perf_counter() - began
 
 

@@ -93,7 +93,10 @@ class Process:
 
 
 class Live:
-    """`settings` go in `[experiment]`, and `tables` adds to the other tables of the config."""
+    """`settings` go in `[experiment]`, and `tables` adds to the other tables of the config.
+
+    If `tables` has `experiments`, the config is in the long form, and only `name` and `shards` are settings.
+    """
 
     def __init__(self, servers, directory, tables=None, **settings):
         self.servers, self.directory, self.processes = servers, directory, []
@@ -117,7 +120,13 @@ class Live:
     def config_file(self, tables=None, **changes):
         """A config of this experiment, with some `[experiment]` settings changed or some tables replaced."""
         path = self.directory / f"{self.name}-{uuid.uuid4().hex[:4]}.toml"
-        tables = {"experiment": self.settings | changes} | self.tables | (tables or {})
+        settings, tables = self.settings | changes, self.tables | (tables or {})
+        if "experiments" in tables:
+            tables = {
+                "project": {key: settings[key] for key in ("name", "shards") if key in settings}
+            } | tables
+        else:
+            tables = {"experiment": settings} | tables
         path.write_text("".join(f"{name} = {toml(table)}\n" for name, table in tables.items()))
         return path
 
