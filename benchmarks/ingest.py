@@ -66,9 +66,7 @@ def run_worker(experiment, **options):
 
 def rich_shape(experiment, names):
     """With a UUID for an id, the individual's real arm, and an ISO time."""
-    first = draws.draw_arms(
-        draws.seeds_of(experiment.name, names), draws.FIRST_DRAW, draws.even_ppm(len(names), 2)
-    ).tolist()
+    first = draws.first_arms(draws.seeds_of(experiment.name, names), 2).tolist()
     arms, start_s = {name: b"AB"[arm] for name, arm in zip(names, first, strict=True)}, time.time() - 86_400
 
     def rich(name, value, number):
