@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import redis.connection
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Field,
     SecretStr,
@@ -34,25 +35,41 @@ USUAL_PARTITIONS = 12
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
-class RedisConfig(Table):
-    url: SecretStr = SecretStr("redis://localhost:6379/0")
+def _checked_redis_url(url: SecretStr) -> SecretStr:
+    try:
+        options = redis.connection.parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
+        parts = urlsplit(url.get_secret_value())
+        if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query.split("=")[0]:
+            raise ValueError  # A raw / # or ? ended the host early, inside the password.
+    except ValueError:  # Its message can quote a piece of the password.
+        raise ValueError(
+            "give a URL such as redis://host:6379/0 or rediss://:password@host:6379/0, "
+            "with special characters in the password percent-encoded"
+        ) from None
+    if "decode_responses" in options:
+        raise ValueError("take decode_responses out of it, as the project's records are binary")
+    return url
 
-    @field_validator("url")
-    @classmethod
-    def _is_redis_url(cls, url: SecretStr) -> SecretStr:
-        try:
-            options = redis.connection.parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
-            parts = urlsplit(url.get_secret_value())
-            if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query.split("=")[0]:
-                raise ValueError  # A raw / # or ? ended the host early, inside the password.
-        except ValueError:  # Its message can quote a piece of the password.
+
+RedisUrl = Annotated[SecretStr, AfterValidator(_checked_redis_url)]
+
+
+class RedisConfig(Table):
+    """With sentinels, they give the primary's host and port, and `url` gives everything else."""
+
+    url: RedisUrl = SecretStr("redis://localhost:6379/0")
+    sentinels: tuple[RedisUrl, ...] = ()
+    sentinel_service: str = ""
+
+    @model_validator(mode="after")
+    def _sentinel_is_complete(self) -> Self:
+        if bool(self.sentinels) != bool(self.sentinel_service):
             raise ValueError(
-                "give a URL such as redis://host:6379/0 or rediss://:password@host:6379/0, "
-                "with special characters in the password percent-encoded"
-            ) from None
-        if "decode_responses" in options:
-            raise ValueError("take decode_responses out of it, as the experiment's records are binary")
-        return url
+                "give both sentinels and sentinel_service, the name that they monitor, or neither"
+            )
+        if self.sentinels and self.url.get_secret_value().startswith("unix:"):
+            raise ValueError("sentinels give a host and a port, so url must start with redis:// or rediss://")
+        return self
 
 
 class TopicsConfig(Table):

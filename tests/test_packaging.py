@@ -22,7 +22,9 @@ def test_no_message_or_page_installs_the_project_by_name():
 
 def test_no_extra_names_the_project_and_the_test_extra_repeats_those_that_it_needs():
     assert [each for extra in EXTRAS.values() for each in extra if re.match(NAME, each, re.IGNORECASE)] == []
-    assert {*EXTRAS["study"], *EXTRAS["avro"]} <= set(EXTRAS["test"])
+    assert {each for name in EXTRAS.keys() - {"bench", "lint"} for each in EXTRAS[name]} <= set(
+        EXTRAS["test"]
+    )
 
 
 def test_every_dependency_states_a_lowest_version():

@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stream_rita.backends.connection import Connection
-from stream_rita.backends.kafka.topics import DAY_MS, Days, retention_ms
+from stream_rita.backends.kafka.topic_definitions import DAY_MS, Days
+from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Change

@@ -4,7 +4,8 @@ import time
 from typing import Literal, NamedTuple
 
 from stream_rita.backends.connection import Connection, refuse_fixed_changes
-from stream_rita.backends.kafka.topics import DAY_MS, EXPIRING, retention_ms
+from stream_rita.backends.kafka.topic_definitions import DAY_MS, EXPIRING
+from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.core.draws import tombstone_of
 from stream_rita.core.errors import Unavailable

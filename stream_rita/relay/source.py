@@ -1,7 +1,7 @@
 """The app's own topic, which the relay only ever reads."""
 
 from stream_rita.backends.kafka.log import TOPICS, KafkaLog
-from stream_rita.backends.kafka.relay_position import BOOKMARKS
+from stream_rita.backends.kafka.topic_definitions import BOOKMARKS
 from stream_rita.backends.ports import TopicInfo
 from stream_rita.config import Config, SourceConfig
 from stream_rita.core.errors import RitaError

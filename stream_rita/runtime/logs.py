@@ -5,17 +5,18 @@ import sys
 import structlog
 
 
-def set_up_logs(experiment: str) -> None:
+def set_up_logs(project: str) -> None:
     """Logs go to standard error: one JSON object a line, or aligned text on a terminal."""
 
-    def name_experiment(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
-        return {**event, "experiment": experiment}
+    def name_project(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+        # As in the metrics, what belongs to no experiment has the project's name in both fields.
+        return {**event, "project": project, "experiment": event.get("experiment") or project}
 
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("iso"),
-            name_experiment,
+            name_project,
             structlog.processors.format_exc_info,  # Without local variables, which hold users' data.
             structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
         ],

@@ -4,7 +4,8 @@ import json
 
 from typer.testing import CliRunner
 
-from stream_rita.backends.kafka.topics import DAY_MS, EXPIRING, retention_ms
+from stream_rita.backends.kafka.topic_definitions import DAY_MS, EXPIRING
+from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.cli import app
 from stream_rita.core.errors import RitaError
 

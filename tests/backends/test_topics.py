@@ -1,13 +1,29 @@
-"""The settings of the topics: new ones, those that existed before the first worker, and those changed
-later.
-"""
+"""The settings of the topics: new ones, those that a platform team made, and those changed later."""
+
+import re
+import shlex
+from types import SimpleNamespace
 
 import pytest
+import yaml
 from confluent_kafka import KafkaError
 from confluent_kafka.admin import NewTopic
+from msgspec.structs import replace
 
-from stream_rita.backends.kafka.topics import DAY_MS, Topics
+from stream_rita.admin.individuals import erased_by_s
+from stream_rita.backends.kafka import topics
+from stream_rita.backends.kafka.log import TOPICS
+from stream_rita.backends.kafka.relay_position import create_bookmarks, delete_bookmarks
+from stream_rita.backends.kafka.topic_definitions import (
+    DAY_MS,
+    create_commands,
+    every_topic,
+    strimzi_resources,
+)
+from stream_rita.backends.kafka.topics import Topics
 from stream_rita.core.errors import RitaError
+from stream_rita.replica.continuity import current_topics
+from stream_rita.worker.watch import TopicWatch
 
 KEPT = ("control", "journal", "periods", "snapshots", "history")
 
@@ -81,3 +97,56 @@ def test_without_the_right_to_lift_it_only_a_limit_on_what_never_expires_is_refu
     create(second, {"control": stamped})
     with pytest.raises(RitaError, match=f"--entity-name {second.name}.control --add-config retention.ms=-1"):
         second.connection.prepare()
+
+
+@pytest.mark.parametrize("value", ["absent", None])
+def test_a_broker_may_leave_out_every_setting(live, monkeypatch, value):
+    settings_of = topics._settings_of
+    blank = SimpleNamespace(value=None)
+    monkeypatch.setattr(
+        topics, "_settings_of", lambda found: settings_of({} if value else dict.fromkeys(found, blank))
+    )
+    experiment = live()
+    connection = experiment.connection
+    create(experiment, {"outcomes": {}})
+    connection.prepare()
+    assert connection.topics.settings() == {topic: {} for topic in TOPICS}
+    watch = TopicWatch(connection)
+    watch.look()
+    assert watch.retention_s is None
+    assert erased_by_s(connection, replace(connection.config.settings, retention_days=1.0)) is None
+
+
+def defined_by_commands(config):
+    for words in map(shlex.split, create_commands(config, every_topic(config)).splitlines()):
+        options = list(zip(words[4::2], words[5::2], strict=True))
+        settings = dict(value.split("=") for option, value in options if option == "--config")
+        given = dict(options)
+        yield given["--topic"], int(given["--partitions"]), int(given["--replication-factor"]), settings
+
+
+def test_topics_made_from_the_printed_definitions_need_no_change(live, monkeypatch):
+    experiment = live(shards=2, tables={"topics": {"retention_days": 3, "replication": 1}})
+    config, log = experiment.connection.config, experiment.connection.log
+    defined = list(defined_by_commands(config))
+    specs = [each["spec"] for each in yaml.safe_load_all(strimzi_resources(every_topic(config)))]
+    assert [(s["topicName"], s["partitions"], s["replicas"], s["config"]) for s in specs] == defined
+    experiment.connection.topics.create([NewTopic(*shape, config=settings) for *shape, settings in defined])
+    experiment.wait_until(lambda: len(log.describe_named([name for name, *_ in defined])) == len(defined))
+
+    for change in ("create", "_alter"):
+        monkeypatch.setattr(Topics, change, lambda *asked: pytest.fail(f"It asked for {asked[1:]}."))
+    experiment.connection.prepare()
+    current_topics(log, config.settings.project, {})
+    create_bookmarks(log, config)
+    assert delete_bookmarks(log)
+    expect(experiment, 3, 3, 3)
+
+
+def test_strimzi_resources_have_distinct_names_that_kubernetes_allows():
+    projects = ["my-app", "My-App", "my_app", "app-", "_", "1e3", "x" * 100]
+    topics = [NewTopic(f"{project}.outcomes", 1, config={"a": "b"}) for project in projects]
+    names = {each["metadata"]["name"] for each in yaml.safe_load_all(strimzi_resources(topics))}
+    label = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+    assert len(names) == len(projects) and all(re.fullmatch(rf"{label}(\.{label})*", name) for name in names)
+    assert "my-app.outcomes" in names

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
+from stream_rita.backends.kafka.msk import REGION, with_iam
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 
@@ -42,8 +43,9 @@ _PRODUCER_NEEDS = {
 # librdkafka has no call that lists its settings, so the hint for a misspelt one comes from the usual ones.
 _USUAL_SETTINGS = (
     "bootstrap.servers client.id compression.type linger.ms sasl.mechanism sasl.password sasl.username "
-    "security.protocol session.timeout.ms ssl.ca.location ssl.certificate.location ssl.key.location"
+    "security.protocol session.timeout.ms ssl.ca.location ssl.certificate.location ssl.key.location " + REGION
 )
+_TRANSACTION_TIMEOUT = "transaction.timeout.ms"
 _DENIED = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
@@ -86,6 +88,14 @@ def kafka_errors(doing: str) -> Iterator[None]:
         raise failure(cause.args[0], doing) from None
 
 
+def _longest_wait_ms(settings: dict[str, str]) -> int:
+    """librdkafka refuses a transaction timeout that is shorter than any of these settings."""
+    timeouts = ("message.timeout.ms", "delivery.timeout.ms", "socket.timeout.ms")
+    margins_ms = dict.fromkeys(timeouts, 0) | dict.fromkeys(("linger.ms", "queue.buffering.max.ms"), 1000)
+    given = [key for key in margins_ms if settings.get(key, "").isdecimal()]
+    return max((int(settings[key]) + margins_ms[key] for key in given), default=0)
+
+
 class Clients:
     """Holds an experiment's name and Kafka settings, and the last connection error of any of its clients."""
 
@@ -121,12 +131,16 @@ class Clients:
 
         settings = {**_QUIET, **defaults, **self._settings, "error_cb": note}
         settings.pop("transactional.id", None)
+        if _TRANSACTION_TIMEOUT in defaults.keys() - self._settings.keys():
+            settings[_TRANSACTION_TIMEOUT] = max(
+                defaults[_TRANSACTION_TIMEOUT], _longest_wait_ms(self._settings)
+            )
         if not self._settings.keys() & {"debug", "log_level"}:
             # Even at level 0, a fenced producer prints plain text among our JSON. Nobody reads this queue.
             settings["log.queue"] = True
         settings |= {key if callable(value) else key.replace("_", "."): value for key, value in needs.items()}
         try:
-            return kind(settings)
+            return kind(with_iam(settings))
         except KafkaException as error:
             message = error.args[0].str()
             if unknown := re.match(r'No such configuration property: "(.*)"', message):

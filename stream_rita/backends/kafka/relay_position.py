@@ -14,24 +14,21 @@ from typing import Any, Self
 import msgspec
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 from confluent_kafka.admin import ConfigResource, ResourceType
-from confluent_kafka.cimpl import NewTopic
 
 from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, KafkaLog, error_code
 from stream_rita.backends.kafka.producing import PATIENCE_S
 from stream_rita.backends.kafka.publishing import Publisher
 from stream_rita.backends.kafka.ranges import read_range
+from stream_rita.backends.kafka.topic_definitions import BOOKMARKS, bookmarks_topic
 from stream_rita.backends.kafka.topics import Topics
 from stream_rita.backends.ports import TopicInfo
+from stream_rita.backends.topic_ids import UNKNOWN_ID, same_topic
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 
 GROUP = "relay"
-BOOKMARKS = "bookmarks"
 FATES = ("copied", "skipped", "no_arm", "rejected")
-UNKNOWN_ID = "A" * 22  # Kafka's zero id, which a broker without topic ids reports.
-# Only a closed segment is compacted, and by default one stays open for a week.
-_TOPIC_SETTINGS = {"cleanup.policy": "compact", "segment.ms": str(4 * 3_600_000)}
 
 
 class Counts(msgspec.Struct, frozen=True):
@@ -58,7 +55,7 @@ class Bookmark(msgspec.Struct, frozen=True):
 
     def is_in(self, topic: TopicInfo) -> bool:
         """False if the topic has since been deleted and made again."""
-        return self.topic_id == topic.id or UNKNOWN_ID in (self.topic_id, topic.id)
+        return same_topic(self.topic_id, topic.id)
 
     def next_offset(self, topic: TopicInfo) -> int:
         return self.offset if self.is_in(topic) else 0
@@ -137,9 +134,7 @@ def create_bookmarks(log: KafkaLog, config: Config) -> None:
     """Creates the topic, or checks that the one which exists keeps its records."""
     name = log.clients.topic(BOOKMARKS)
     if not log.describe_named([name]):
-        Topics(log, config).create(
-            [NewTopic(name, 1, config.topics.replication or -1, config=_TOPIC_SETTINGS)]
-        )
+        Topics(log, config).create([bookmarks_topic(config)])
         log.offsets(name, [0], "end")  # Waits for its leader.
         return
     resource = ConfigResource(ResourceType.TOPIC, name)

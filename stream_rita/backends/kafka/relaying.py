@@ -18,7 +18,8 @@ from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.backends.kafka.log import KafkaLog
 from stream_rita.backends.kafka.producing import PATIENCE_S
 from stream_rita.backends.kafka.publishing import Holders, Manifest, Publisher
-from stream_rita.backends.kafka.relay_position import BOOKMARKS, GROUP, Bookmark
+from stream_rita.backends.kafka.relay_position import GROUP, Bookmark
+from stream_rita.backends.kafka.topic_definitions import BOOKMARKS
 
 # A transaction is open only while a batch is written, so a relay that holds one up this long has failed.
 ABANDONED_AFTER_S = 8.0

@@ -1,37 +1,47 @@
-"""Creates an experiment's topics, and keeps the topic settings that the promises rest on."""
+"""Creates a project's topics, and keeps the topic settings that the promises rest on."""
 
 import time
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from textwrap import indent
+from typing import NamedTuple
 
 import structlog
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
 from stream_rita.backends.kafka.clients import Denied, failure, kafka_errors
 from stream_rita.backends.kafka.log import REQUEST_TIMEOUT_S, TOPICS, KafkaLog, error_code
+from stream_rita.backends.kafka.topic_definitions import (
+    BY_BROKER,
+    BY_SHARD,
+    DAY_MS,
+    DEFAULT_RETENTION_DAYS,
+    EXPIRING,
+    STAMPED,
+    TIMESTAMPS,
+    Days,
+    create_commands,
+    new_topic,
+    retention_settings,
+    wanted_settings,
+)
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.records import Topic
 
-Days = float | Literal["unlimited"]
-
-DEFAULT_RETENTION_DAYS = 30.0
-DAY_MS = 86_400_000
-# Kafka's retention removes the records of these. Workers trim `.control`, `.journal` and `.snapshots`
-# themselves, because only they know what a snapshot covers.
-EXPIRING: tuple[Topic, ...] = ("outcomes", "decisions", "rejected")
-_REJECTED_RETENTION_DAYS = 7.0
-_SEGMENTS = 10  # Kafka deletes whole segments, so a record can outlive its retention by the span of one.
-_UNLIMITED = -1
-_STAMPED: tuple[Topic, ...] = ("outcomes", "control")
-_RECOVERED_FROM: tuple[Topic, ...] = (*_STAMPED, "journal", "snapshots")
-_BY_SHARD: tuple[Topic, ...] = ("journal", "snapshots", "history")
-_TIMESTAMPS, _BY_BROKER = "message.timestamp.type", "LogAppendTime"
+_RECOVERED_FROM: tuple[Topic, ...] = (*STAMPED, "journal", "snapshots")
 _CREATION_PATIENCE_S = 30
 _PASSING = (KafkaError.REQUEST_TIMED_OUT, KafkaError.NOT_CONTROLLER, KafkaError.UNKNOWN_TOPIC_OR_PART)
+# Too high a replication factor is not among these, because more brokers may be starting.
+_REFUSED_FOR_GOOD = (
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.INVALID_PARTITIONS,
+    KafkaError.INVALID_REQUEST,
+    KafkaError.TOPIC_EXCEPTION,
+)
 
 logger = structlog.get_logger()
 
@@ -41,16 +51,21 @@ class Setting(NamedTuple):
     chosen: bool  # Whether it is set on the topic, and is not the brokers' default.
 
 
-Found = dict[Topic, dict[str, Setting]]
+Found = dict[Topic, dict[str, Setting]]  # A broker may leave out any setting.
 
 
 def retention_ms(found: Mapping[str, Setting]) -> int | None:
-    """A topic's retention by time, or None if it is unlimited."""
-    return value if (value := int(found["retention.ms"].value)) >= 0 else None
+    """A topic's retention by time, or None if it is unlimited or the brokers do not say."""
+    limit_ms = int(found["retention.ms"].value) if "retention.ms" in found else -1
+    return limit_ms if limit_ms >= 0 else None
+
+
+def _has_chosen_retention(found: Mapping[str, Setting]) -> bool:
+    return "retention.ms" in found and found["retention.ms"].chosen
 
 
 class Topics:
-    """The experiment's topics, as its config and its recorded settings say that they should be."""
+    """The project's topics, as its config and its recorded settings say that they should be."""
 
     def __init__(self, log: KafkaLog, config: Config) -> None:
         self._log, self._config = log, config
@@ -62,7 +77,7 @@ class Topics:
             return
         found = self.settings()  # A topic that replaces a deleted one follows those that are there.
         days = self._chosen_days(found) or self.first_days(found)
-        new_topics = [self._new_topic(topic, days) for topic in missing]
+        new_topics = [new_topic(self._config, topic, days) for topic in missing]
         self.create(new_topics)
         # Brokers hear of a topic a moment after the controller has made it.
         deadline = time.monotonic() + _CREATION_PATIENCE_S
@@ -77,15 +92,28 @@ class Topics:
 
     def create(self, new_topics: list[NewTopic]) -> None:
         answers = self._log.admin.create_topics(new_topics, request_timeout=_CREATION_PATIENCE_S)
-        for name, answer in answers.items():
-            if error_code(answer) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-                raise Denied(
-                    f"{name} does not exist, and Kafka does not let this user create it. Have the "
-                    f"topics made:\n" + "\n".join(map(self._create_command, new_topics))
-                )
-            if error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
-                with kafka_errors(f"creating {name}"):
-                    answer.result()
+        codes = {name: error_code(answer) for name, answer in answers.items()}
+        failed = [
+            each for each in new_topics if codes[each.topic] not in (None, KafkaError.TOPIC_ALREADY_EXISTS)
+        ]
+        if not failed:
+            return
+        name, commands = failed[0].topic, indent(create_commands(self._config, failed), "  ")
+        try:
+            answers[name].result()
+        except KafkaException as raised:
+            error = raised.args[0]
+        if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise Denied(
+                f"{name} does not exist, and Kafka does not let this user create it. "
+                f"Have the topics made:\n{commands}"
+            )
+        if error.code() in _REFUSED_FOR_GOOD:
+            raise RitaError(
+                f"Kafka refuses to create {name}: {error.str().rstrip('.')}. "
+                f"Change [topics] to meet that rule, or have the topics made:\n{commands}"
+            )
+        raise failure(error, f"creating {name}")
 
     def delete(self) -> list[str]:
         """Deletes those that exist, and returns their names."""
@@ -105,7 +133,7 @@ class Topics:
         def ask() -> Found:
             answers = log.admin.describe_configs(list(resources.values()), request_timeout=REQUEST_TIMEOUT_S)
             return {
-                topic: {key: _setting_of(entry) for key, entry in answers[resource].result().items()}
+                topic: _settings_of(answers[resource].result())
                 for topic, resource in resources.items()
                 if topic in _RECOVERED_FROM
                 or error_code(answers[resource]) != KafkaError.TOPIC_AUTHORIZATION_FAILED
@@ -114,16 +142,16 @@ class Topics:
         return log.request(ask, "reading the topics' settings") if resources else {}
 
     def first_days(self, found: Found) -> Days:
-        """The retention that a new experiment records."""
+        """The retention that a new project records."""
         return self._config.topics.retention_days or self._chosen_days(found) or DEFAULT_RETENTION_DAYS
 
     def refuse_compacted(self, found: Found) -> None:
         for topic in _RECOVERED_FROM:
-            if "compact" in found[topic]["cleanup.policy"].value:
+            policy = found.get(topic, {}).get("cleanup.policy")
+            if policy and "compact" in policy.value:
                 raise RitaError(
                     f"{self._log.clients.topic(topic)} is compacted, which drops records that the "
-                    f"worker needs. "
-                    f"Run:\n{self._alter_command(topic, {'cleanup.policy': 'delete'})}"
+                    f"worker needs. Run:\n{self._alter_command(topic, {'cleanup.policy': 'delete'})}"
                 )
 
     def mend(self, found: Found, recorded: Settings | None) -> None:
@@ -133,7 +161,7 @@ class Topics:
         """
         days = recorded.retention_days if recorded else self.first_days(found)
         for topic, settings in found.items():
-            wanted = _wanted_settings(topic, days or "unlimited")
+            wanted = wanted_settings(topic, days or "unlimited")
             # From format 1 no retention is recorded, so whatever was chosen for the topic stands.
             open_ended = days is None and topic in EXPIRING
             wrong = {
@@ -143,12 +171,10 @@ class Topics:
                 and _is_wrong(key, settings[key], value)
                 and not (open_ended and key.endswith(".ms") and settings[key].chosen)
             }
-            if topic == "rejected" and settings["retention.ms"].chosen:  # Nothing depends on its records.
+            if topic == "rejected" and _has_chosen_retention(settings):  # Nothing depends on its records.
                 continue
-            if topic not in (
-                *_RECOVERED_FROM,
-                "history",
-            ):  # No worker reads these, so their users may compact them.
+            # No worker reads the other topics, so their users may compact them.
+            if topic not in (*_RECOVERED_FROM, "history"):
                 wrong.pop("cleanup.policy", None)
             if "retention.ms" not in wrong:
                 wrong.pop("segment.ms", None)
@@ -157,7 +183,7 @@ class Topics:
 
     def set_retention(self, days: Days) -> None:
         for topic in EXPIRING:
-            settings = _retention_settings(topic, days)
+            settings = retention_settings(topic, days)
             if error := self._alter(topic, settings):
                 raise self._refusal(topic, settings, error, "get its new retention")
 
@@ -165,11 +191,11 @@ class Topics:
         name = self._log.clients.topic(topic)
         if (error := self._alter(topic, wanted)) is None:
             logger.warning("Changed a topic's settings.", topic=name, found=found, now=wanted)
-            time.sleep(0.5 * (_TIMESTAMPS in wanted))  # Brokers apply it shortly after the controller has.
-        elif _TIMESTAMPS in wanted:
-            need = f"use {_BY_BROKER}, because periods are cut by the brokers' clock"
+            time.sleep(0.5 * (TIMESTAMPS in wanted))  # Brokers apply it shortly after the controller has.
+        elif TIMESTAMPS in wanted:
+            need = f"use {BY_BROKER}, because periods are cut by the brokers' clock"
             raise self._refusal(topic, wanted, error, need)
-        elif topic in ("control", *_BY_SHARD) or (
+        elif topic in ("control", *BY_SHARD) or (
             topic == "outcomes" and wanted.keys() - {"retention.ms", "segment.ms"}
         ):
             raise self._refusal(topic, wanted, error, "keep every record for as long as the worker needs it")
@@ -178,18 +204,10 @@ class Topics:
             logger.warning(str(self._refusal(topic, wanted, error, "get the experiment's retention")))
 
     def _chosen_days(self, found: Found) -> Days | None:
-        if "outcomes" not in found or not found["outcomes"]["retention.ms"].chosen:
+        if not _has_chosen_retention(found.get("outcomes", {})):
             return None
         limit_ms = retention_ms(found["outcomes"])
         return "unlimited" if limit_ms is None else limit_ms / DAY_MS
-
-    def _new_topic(self, topic: Topic, days: Days) -> NewTopic:
-        config = self._config
-        partitions = dict.fromkeys(_BY_SHARD, config.shards)
-        partitions |= {"outcomes": config.partitions, "decisions": config.partitions}
-        replicas = config.topics.replication or -1  # The brokers' default.
-        name = self._log.clients.topic(topic)
-        return NewTopic(name, partitions.get(topic, 1), replicas, config=_wanted_settings(topic, days))
 
     def _alter(self, topic: Topic, settings: Mapping[str, str]) -> KafkaError | None:
         """Returns the brokers' refusal, if any. Raises if they do not answer."""
@@ -213,15 +231,6 @@ class Topics:
             + self._alter_command(topic, settings)
         )
 
-    def _create_command(self, topic: NewTopic) -> str:
-        replicas = f" --replication-factor {topic.replication_factor}" * (topic.replication_factor > 0)
-        return (
-            f"  kafka-topics.sh --bootstrap-server {self._log.clients.servers} --create --topic "
-            f"{topic.topic} "
-            f"--partitions {topic.num_partitions}{replicas}"
-            + "".join(f" --config {key}={value}" for key, value in (topic.config or {}).items())
-        )
-
     def _alter_command(self, topic: Topic, settings: Mapping[str, str]) -> str:
         clients, setting = self._log.clients, ",".join(f"{key}={value}" for key, value in settings.items())
         return (
@@ -230,23 +239,12 @@ class Topics:
         )
 
 
-def _setting_of(entry: ConfigEntry) -> Setting:
-    return Setting(str(entry.value), ConfigSource(entry.source) == ConfigSource.DYNAMIC_TOPIC_CONFIG)
-
-
-def _wanted_settings(topic: Topic, days: Days) -> dict[str, str]:
-    settings = {"cleanup.policy": "delete"} | _retention_settings(topic, days)
-    return settings | ({_TIMESTAMPS: _BY_BROKER} if topic in _STAMPED else {})
-
-
-def _retention_settings(topic: Topic, days: Days) -> dict[str, str]:
-    if topic == "rejected":  # It may be limited by size too.
-        days = _REJECTED_RETENTION_DAYS if isinstance(days, str) else min(days, _REJECTED_RETENTION_DAYS)
-    settings = {"retention.ms": _UNLIMITED} | ({} if topic == "rejected" else {"retention.bytes": _UNLIMITED})
-    if topic in EXPIRING and not isinstance(days, str):
-        limit_ms = max(round(days * DAY_MS), 1)
-        settings |= {"retention.ms": limit_ms, "segment.ms": max(limit_ms // _SEGMENTS, 1000)}
-    return {key: str(value) for key, value in settings.items()}
+def _settings_of(entries: Mapping[str, ConfigEntry]) -> dict[str, Setting]:
+    return {
+        key: Setting(entry.value, ConfigSource(entry.source) == ConfigSource.DYNAMIC_TOPIC_CONFIG)
+        for key, entry in entries.items()
+        if entry.value is not None
+    }
 
 
 def _is_wrong(key: str, found: Setting, wanted: str) -> bool:

@@ -1,4 +1,4 @@
-"""Connects to Redis, on one server or a cluster, and explains its errors."""
+"""Connects to Redis, on one server, a cluster or through Sentinel, and explains its errors."""
 
 import time
 from collections.abc import Iterator
@@ -8,10 +8,12 @@ from typing import Any
 import redis
 import structlog
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.exceptions import AuthenticationError, NoPermissionError, RedisClusterException, RedisError
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 
-from stream_rita.config import Config
+from stream_rita.config import Config, RedisConfig
 from stream_rita.core.errors import RitaError, Unavailable
 
 TIMEOUT_S = 10.0
@@ -26,7 +28,16 @@ def redis_errors() -> Iterator[None]:
     """Turns redis-py's errors into `Unavailable`, with the remedy."""
     try:
         yield
-    except (AuthenticationError, NoPermissionError) as error:
+    except MasterNotFoundError:  # Its message can quote the sentinels' passwords.
+        raise Unavailable(
+            "No sentinel knows a working primary. If that outlasts a failover, check redis.sentinel_service, "
+            "and the addresses and passwords in redis.sentinels."
+        ) from None
+    except NoPermissionError as error:
+        raise Unavailable(
+            f"Redis refused us ({error}). Grant the user in redis.url the rights that docs/servers.md lists."
+        ) from None
+    except AuthenticationError as error:
         raise Unavailable(f"Redis refused us ({error}). Check the user and password in redis.url.") from None
     except redis.OutOfMemoryError:
         raise Unavailable("Redis is full. Raise its maxmemory, or free some of it.") from None
@@ -51,20 +62,39 @@ def connect_redis(config: Config, timeout_s: float = TIMEOUT_S) -> Client:
     }
     with redis_errors():
         try:
-            # One retry replaces a connection that a restart closed. Every command of ours is safe to repeat.
-            pool = _FailoverPool.from_url(
-                url, retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **options
-            )
+            pool = _pool_of(config.redis, options)
             connection = pool.get_connection()
         except TypeError:
-            raise RitaError("redis.url has an option after `?` that redis-py does not know.") from None
-        clustered = _describe_server(connection).get(b"mode") == b"cluster"
+            raise RitaError(
+                "A URL under [redis] has an option after `?` that redis-py does not know."
+            ) from None
+        mode = _describe_server(connection).get(b"mode")
         pool.release(connection)
-        if not clustered:
+        if mode == b"sentinel":
+            raise RitaError(
+                "redis.url leads to a sentinel. Put it in redis.sentinels, and set redis.sentinel_service."
+            )
+        if mode != b"cluster":
             return redis.Redis.from_pool(pool)
         pool.disconnect()
         # A cluster redirects its clients after a failover, so it needs no pool of ours.
         return redis.RedisCluster.from_url(url, require_full_coverage=False, **options)
+
+
+def _pool_of(config: RedisConfig, options: dict[str, Any]) -> redis.ConnectionPool:
+    url = config.url.get_secret_value()
+    # One retry replaces a connection that a restart closed. Every command of ours is safe to repeat.
+    retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
+    if not config.sentinels:
+        return _FailoverPool.from_url(url, retry=retry, **options)
+    sentinel = Sentinel([])
+    # From URLs, so that each has its own password and TLS options.
+    sentinel.sentinels = [
+        redis.Redis.from_url(each.get_secret_value(), retry=retry, **options) for each in config.sentinels
+    ]
+    options = options | parse_url(url)  # type: ignore[no-untyped-call]
+    uses_tls = options.pop("connection_class", None) is redis.SSLConnection
+    return _SentinelPool(config.sentinel_service, sentinel, ssl=uses_tls, retry=retry, **options)  # type: ignore[no-untyped-call]
 
 
 class _FailoverPool(redis.ConnectionPool):
@@ -79,20 +109,25 @@ class _FailoverPool(redis.ConnectionPool):
         connection = super().get_connection(*arguments, **options)
         try:
             with suppress(redis.ConnectionError):  # It is closed now, and the next command opens it again.
-                _close_if_outdated(connection)
+                _reopen_if_outdated(connection)
         except BaseException:
             self.release(connection)
             raise
         return connection
 
 
-def _close_if_outdated(connection: Any) -> None:
+class _SentinelPool(_FailoverPool, SentinelConnectionPool):
+    """Asks the sentinels for the primary each time that it opens a connection."""
+
+
+def _reopen_if_outdated(connection: Any) -> None:
     now_s = time.monotonic()
     opened_s, checked_s = getattr(connection, "rita_times", (now_s, now_s))
     if now_s >= checked_s + CHECK_ROLE_EVERY_S:
         checked_s = now_s
         if now_s >= opened_s + RECONNECT_EVERY_S or _describe_server(connection).get(b"role") == b"replica":
             connection.disconnect()
+            connection.connect()  # A command would reopen it too, but without asking the sentinels.
             opened_s = now_s
     connection.rita_times = opened_s, checked_s
 
@@ -122,6 +157,6 @@ def refuse_eviction(client: Client) -> None:
     for policy in policies:
         if policy.startswith("allkeys"):
             raise RitaError(
-                f"Redis has maxmemory-policy {policy}, which can evict an experiment's state. "
+                f"Redis has maxmemory-policy {policy}, which can evict a project's state. "
                 "Set it to noeviction or to a volatile- policy."
             )
