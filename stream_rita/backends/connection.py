@@ -53,11 +53,15 @@ class Connection:
     def _control(self) -> ControlFollower:
         return ControlFollower(self.log, self.config.settings, lambda: self.stores[0].inspect([])[0])
 
-    def prepare(self) -> Timeline:
-        """Creates missing topics, mends their settings, and returns where the experiment stands."""
+    def prepare(self, watched: bool = False) -> Timeline:
+        """Creates missing topics, mends their settings, and returns where the experiment stands.
+
+        A compacted topic may have lost records, so it is refused unless it was `watched` until just now.
+        """
         self.topics.create_missing()
         found, timeline = self.topics.settings(), self.timeline()
-        self.topics.refuse_compacted(found)
+        if not watched:
+            self.topics.refuse_compacted(found)
         self.topics.mend(found, timeline.recorded)
         return timeline
 

@@ -121,9 +121,18 @@ class Store(Protocol):
         """This checkpoint's records, in chunks. Raises Moved if the store no longer holds just that."""
 
     def write(
-        self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes
+        self,
+        stamp: Stamp,
+        base: Stamp | None,
+        chunks: Iterable[Fields],
+        header: bytes,
+        notice: bytes,
+        listing: Listing | None = None,
     ) -> None:
-        """Applies changes to checkpoint `base`, or replaces everything if it is None. All or nothing."""
+        """Applies changes to checkpoint `base`, or replaces everything if it is None. All or nothing.
+
+        It first directs lookups to `listing`, so that they know every arm that a record names.
+        """
 
     def direct(self, listing: Listing) -> None:
         """Gives lookups this directory, unless they have a later one. Anyone may."""

@@ -32,8 +32,10 @@ def read_snapshot(log: Log, shard: Shard, trailer: Trailer) -> Iterator[None]:
     """
     pieces = list[Piece]()
     shard.reserve(trailer.header.keys)
+    found = None
     for record in _records(log, shard.number, trailer.start):
         if isinstance(record, Trailer):
+            found = record
             break
         if record:
             pieces.append(record)
@@ -41,6 +43,8 @@ def read_snapshot(log: Log, shard: Shard, trailer: Trailer) -> Iterator[None]:
                 snapshot.add_chunk(shard, snapshot.join_pieces(pieces))
                 pieces = []
         yield
+    if found is None or found.header.position != trailer.header.position:
+        raise Unavailable("The snapshots topic was emptied or made again while a snapshot was read.")
     if shard.keys != trailer.header.keys:
         raise _incomplete(shard.number)
 

@@ -107,8 +107,9 @@ class Checkpoints:
         return self._listed
 
     def _send(self, write: _Write) -> None:
-        self._store.direct(write.listing)  # First, so that lookups know every arm that a record names.
-        self._store.write(write.stamp, write.base, write.changes.chunks(), write.header, write.notice)
+        self._store.write(
+            write.stamp, write.base, write.changes.chunks(), write.header, write.notice, write.listing
+        )
 
     def _probe(self, stamp: Stamp, keys: int) -> None:
         if not self._store.is_ready(stamp, keys):

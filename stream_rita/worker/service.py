@@ -21,6 +21,7 @@ from stream_rita.worker.background import Background
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 from stream_rita.worker.settings import record_settings
+from stream_rita.worker.upgrade import is_undecided
 from stream_rita.worker.waits import Waits
 from stream_rita.worker.watch import TopicWatch, keep_lookups_directed
 
@@ -68,6 +69,7 @@ class Worker(Service):
         self._watch = TopicWatch(Connection(config))
         self._owned: dict[int, _Owned] = {}
         self._settled = False  # Whether the group has finished sharing out the shards since this one joined.
+        self._unrecorded = False  # Whether recording its file's settings waits for an upgrade.
         self._topic_ids: dict[str, str] = {}  # Empty until this process has once been ready to join.
 
     @property
@@ -120,7 +122,12 @@ class Worker(Service):
 
     def _take_part(self, connection: Connection, membership: Membership) -> None:
         scheduler, watching = Scheduler(connection), Background().submit(self._watch.run, self.waits)
-        directing = Background().submit(keep_lookups_directed, Connection(self.config), self._watch.stopping)
+        directing = Background().submit(
+            keep_lookups_directed,
+            Connection(self.config),
+            self._watch.stopping,
+            lambda: any(runner.gauges for runner in self.runners),
+        )
         trimmed_s, all_owned = time.monotonic(), False
         while not self.stopping.is_set():
             self._beat_s = time.monotonic()
@@ -136,6 +143,9 @@ class Worker(Service):
                     running.result()
             for runner in self.runners:
                 runner.retention_s = self.retention_s
+            if self._unrecorded and self.is_ready() and not is_undecided(connection.log):
+                record_settings(connection, connection.timeline())
+                self._unrecorded = False
             if 0 in self._owned and not self._watch.trouble:
                 scheduler.tend(time.time())
             held_up = scheduler.waiting_for if 0 in self._owned else None
@@ -159,12 +169,13 @@ class Worker(Service):
             upgrading = any(header.rules < RULES_VERSION for header in headers)
             for topic in {"decisions", "periods", *(() if upgrading else ("history",))} - found.keys():
                 logger.warning("A topic was deleted, and goes on without its past records.", topic=topic)
-        if not starting:  # Compaction fails a write at once, often before the watch has turned it off again.
-            TopicWatch(connection).look()
-        timeline = connection.prepare()
+        # Compaction fails a write at once, often before the watch has turned it off again.
+        timeline = connection.prepare(watched=not starting)
         topics = continuity.current_topics(log, project, {})
         # Only once in a process: after that, a record that differs is newer than this worker's file.
-        if starting or timeline.recorded is None:
+        if starting and is_undecided(log):  # The previous release would reject the record.
+            self._unrecorded = True
+        elif starting or timeline.recorded is None:
             timeline = record_settings(connection, timeline)
         first = timeline.first_settings
         refuse_fixed_changes(self.config, first.project)  # Another worker may have been first.

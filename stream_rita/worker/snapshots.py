@@ -78,6 +78,7 @@ class Snapshots:
         if self._latest is None or self._clock() < self._trim_at_s:
             return
         number, (shortest_s, longest_s) = self._replica.shard.number, _TRIM_EVERY_S
+        every_s = min(max(self._recorded_retention_s / 10, shortest_s), longest_s)
         try:
             # Readers see a commit a little after it returns, and must always find one whole snapshot.
             if self._log.stable_ends("snapshots", [number]) != self._log.ends("snapshots", [number]):
@@ -90,9 +91,10 @@ class Snapshots:
             if self._recorded_retention_s < math.inf:
                 self._trim_inputs(self._latest.header)
         except Unavailable as error:
-            self.trouble, every_s = f"Old records are not deleted, so forgotten ids stay. {error}", 30.0
+            self.trouble = f"Old records are not deleted, so forgotten ids stay. {error}"
+            every_s = min(every_s, 30.0)
         else:
-            self.trouble, every_s = None, min(max(self._recorded_retention_s / 10, shortest_s), longest_s)
+            self.trouble = None
         self._trim_at_s = self._clock() + every_s
 
     @property

@@ -61,6 +61,11 @@ def recover_and_compare(replica: Replica) -> Iterator[Progress]:
         yield from _compare(replica, np.unique(np.concatenate(hashes)))
 
 
+def is_undecided(log: Log) -> bool:
+    """Whether the upgrade can still be refused, so that the previous release must be able to go on."""
+    return (last := read_last(log, "journal", 0)) is not None and last.value[0] == OLDEST_FORMAT
+
+
 def wait_for_other_shards(replica: Replica, store: Store, first_settings: Settings) -> Iterator[Progress]:
     """The previous release cannot read what this one writes, so no shard writes until all have been compared.
 

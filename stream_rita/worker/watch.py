@@ -1,6 +1,7 @@
 """Watches Kafka for a worker: whether it answers, and whether the topics still have the right settings."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from stream_rita.backends.connection import Connection
@@ -13,11 +14,17 @@ WATCH_EVERY_S = 3.0
 DIRECT_EVERY_S = 0.5
 
 
-def keep_lookups_directed(connection: Connection, stopping: threading.Event) -> None:
-    """Brings each command to the lookups at once, however far behind the shards are."""
+def keep_lookups_directed(
+    connection: Connection, stopping: threading.Event, is_live: Callable[[], bool]
+) -> None:
+    """Brings each command to the lookups at once, however far behind the shards are.
+
+    It leaves an empty Redis, or an earlier release's, as it is until a recovery has succeeded.
+    """
     while not stopping.wait(DIRECT_EVERY_S):
         with suppress(RitaError):  # The shards and the `TopicWatch` say what is wrong with either server.
-            connection.direct_lookups()
+            if is_live() or any(store.directed_to() for store in connection.stores):
+                connection.direct_lookups()
 
 
 class TopicWatch:

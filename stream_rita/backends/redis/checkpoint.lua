@@ -53,6 +53,10 @@ end
 if action == 'stage' then
   redis.call('RPUSH', staged, ARGV[4])
 elseif action == 'seal' then
+  -- Redis may have lost the directory since it was written, and an older one does not fit these records.
+  if ARGV[7] and (get('control') ~= ARGV[7] or tonumber(get('control_offset')) < tonumber(ARGV[8])) then
+    return 'interrupted'
+  end
   redis.call('HSET', head, 'sealed_header', ARGV[5], 'sealed_notice', ARGV[6])
   if ARGV[4] == '' then redis.call('UNLINK', records) end
 end

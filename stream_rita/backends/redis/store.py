@@ -87,8 +87,16 @@ class RedisStore:
             yield chunk if isinstance(chunk, dict) else dict(zip(chunk[::2], chunk[1::2], strict=True))
 
     def write(
-        self, stamp: Stamp, base: Stamp | None, chunks: Iterable[Fields], header: bytes, notice: bytes
+        self,
+        stamp: Stamp,
+        base: Stamp | None,
+        chunks: Iterable[Fields],
+        header: bytes,
+        notice: bytes,
+        listing: Listing | None = None,
     ) -> None:
+        if listing:
+            self.direct(listing)
         name, based_on = msgspec.json.encode(stamp), msgspec.json.encode(base) if base else b""
         while (state := self._run("begin", name, based_on, stamp.journal_id, stamp.epoch)) == "unsettled":
             self.settle()
@@ -98,7 +106,7 @@ class RedisStore:
         for keys, values in chunks:
             self._run("stage", name, staged, _length_prefixed(keys, values))
             staged += 1
-        self._run("seal", name, staged, based_on, header, notice)
+        self._run("seal", name, staged, based_on, header, notice, *(listing[:2] if listing else ()))
         self.settle()
 
     def is_ready(self, stamp: Stamp, keys: int) -> bool:

@@ -66,6 +66,12 @@ def ppm_of(ppm: Ints, arms: Ints) -> Ints:
     return own
 
 
+def probabilities_by_arm(lifecycle: Lifecycle, ppm: list[int]) -> dict[str, float]:
+    """Of the arms on offer, and of any removed arm that the draw could have given. They add up to 1."""
+    ids = dict.fromkeys([*lifecycle.offered, *(arm for arm, share in enumerate(ppm) if share)])
+    return {lifecycle.offers[arm].name: ppm[arm] / CERTAIN for arm in ids}
+
+
 @cache
 def _probabilities_type(arm_names: tuple[str, ...]) -> Any:
     """Encodes like a dict from arm to probability, and is three times quicker to build."""
@@ -131,7 +137,7 @@ class Decisions:
 
     def encode(self) -> Iterator[Messages]:
         lifecycle = self.lifecycle
-        names, offered = np.array(lifecycle.arm_names, object), lifecycle.offered
+        names = np.array(lifecycle.arm_names, object)
         for start in range(0, len(self), _CHUNK):
             part = slice(start, start + _CHUNK)
             individuals, ppm = self.individuals[part].tolist(), self.ppm[part]
@@ -141,13 +147,19 @@ class Decisions:
                 repeat(self.period),
                 names[self.arms[part]].tolist(),
                 (ppm_of(ppm, self.arms[part]) / CERTAIN).tolist(),
-                map(_probabilities_type(lifecycle.experiment.arms), *(ppm.T[offered] / CERTAIN).tolist()),
+                self._probabilities(ppm),
                 _REASONS[self.reasons[part]].tolist(),
                 self.switched[part].tolist(),
                 self._previous(names, part),
                 repeat(lifecycle.name),
             )
             yield individuals, list(map(_encode, decisions))
+
+    def _probabilities(self, ppm: Ints) -> Iterator[Any]:
+        lifecycle, offered = self.lifecycle, self.lifecycle.offered
+        if len(offered) < ppm.shape[1] and np.delete(ppm, offered, axis=1).any():
+            return map(probabilities_by_arm, repeat(lifecycle), ppm.tolist())
+        return map(_probabilities_type(lifecycle.experiment.arms), *(ppm.T[offered] / CERTAIN).tolist())
 
     def _previous(self, names: Array, part: slice) -> Iterator[Previous | None]:
         if self.previous is None:

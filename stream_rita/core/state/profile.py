@@ -8,6 +8,7 @@ import msgspec
 from stream_rita.core import draws
 from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.checkpoint import restore
+from stream_rita.core.formats.outputs import probabilities_by_arm
 from stream_rita.core.shard import Shard
 from stream_rita.core.state.counts import ShardState
 from stream_rita.core.state.members import Group, Reason, guardrail_prefixes
@@ -71,7 +72,7 @@ def _profile(part: ExperimentPart, individual: str) -> Profile:
         arm=names[stored["arm"]],
         period=stored["period"],
         probability=stored["ppm"][stored["arm"]] / draws.CERTAIN,
-        probabilities={names[arm]: stored["ppm"][arm] / draws.CERTAIN for arm in lifecycle.offered},
+        probabilities=probabilities_by_arm(lifecycle, stored["ppm"]),
         reason=Reason(stored["reason"]).name,
         switched=stored["arm"] != stored["previous_arm"],
         previous_arm=names[stored["previous_arm"]],
