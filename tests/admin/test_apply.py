@@ -31,8 +31,8 @@ def test_only_apply_goes_back_to_an_earlier_file(live):
     )
     owner = experiment.worker().ready()
     shown = run(later, "apply", "--dry-run")
-    assert "0.1 -> 0.2  (once period 1 closes)" in shown and "Nothing was changed." in shown
-    assert recorded().experiment.caliper == 0.1
+    assert "0.1 -> 0.2  (from the next boundary)" in shown and "Nothing was changed." in shown
+    assert recorded().project.only_experiment().caliper == 0.1
     assert "Recorded." in run(later, "apply")
     assert run(later, "apply") == "The recorded settings are those of the file.\n"
     assert "Error: A fixed setting has changed" in run(experiment.config_file(salt="other"), "apply")
@@ -44,12 +44,12 @@ def test_only_apply_goes_back_to_an_earlier_file(live):
         assert "This file has settings that were replaced" in worker.log
     assert len(experiment.read("control")) == commands == 2
     experiment.boundary()
-    assert experiment.checkpointed(1)[0].state.timeline.experiment.caliper == 0.2
+    assert experiment.checkpointed(1)[0].state.timeline.of(None).experiment.caliper == 0.2
 
     changes = json.loads(run(earlier, "apply", "--json"))["changes"]
-    assert changes == [{"setting": "experiment.caliper", "old": 0.2, "new": 0.1}]
+    assert changes == [{"setting": f"experiments.{experiment.name}.caliper", "old": 0.2, "new": 0.1}]
     experiment.boundary()
-    assert experiment.checkpointed(2)[0].state.timeline.experiment.caliper == 0.1
+    assert experiment.checkpointed(2)[0].state.timeline.of(None).experiment.caliper == 0.1
 
 
 def test_apply_changes_the_retention_but_deletes_nothing_that_no_snapshot_covers(live):

@@ -89,12 +89,12 @@ def test_idle_and_ended_experiments_outlast_the_retention_with_no_worker_and_no_
         experiment.send(outcomes(NAMES * 2))
         experiment.checkpointed(1, 60)
     ended.command("end", arm="A")
-    ended.wait_until(lambda: ended.connection.headers()[0].state.ended_in)
+    ended.wait_until(lambda: ended.connection.headers()[0].state.experiments[ended.name].ended_in)
     before = list(map(records_of, experiments))
     assert ended.processes[0].stop() == 0
     # A worker that is killed writes no last snapshot, so it must have written one as it fell idle.
     log = idle.connection.log
-    idle.wait_until(lambda: sum(latest_trailer(log, 0).header.state.events.values()) == 60)
+    idle.wait_until(lambda: latest_trailer(log, 0).header.state.records == 60)
     idle.processes[0].kill()
 
     for experiment in experiments:
@@ -105,7 +105,7 @@ def test_idle_and_ended_experiments_outlast_the_retention_with_no_worker_and_no_
     for experiment, records in zip(experiments, before, strict=True):
         (header,) = experiment.checkpointed(1, 60)
         assert records_of(experiment) == records
-        assert header.state.timeline.ended == ("A" if experiment is ended else None)
+        assert header.state.timeline.of(None).ended == ("A" if experiment is ended else None)
     idle.boundary()
     assert idle.summaries(2)[1]["ranked"] == 20
 

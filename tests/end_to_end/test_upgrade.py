@@ -14,14 +14,14 @@ from unittest.mock import patch
 
 import pytest
 
+from stream_rita import Client
 from stream_rita.admin.individuals import look_for
 from stream_rita.backends.history import read_history
-from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.core.formats.packing import RULES_VERSION
-from stream_rita.core.state.profile import profile_of
+from stream_rita.core.state.profile import profiles_of
 from tests.support.driver import Driver
 from tests.support.history import check_history
-from tests.support.live import PATIENCE_S, changed_program
+from tests.support.live import PATIENCE_S, changed_program, toml
 
 RELEASE = "b53427d"
 NAMES = [f"u{number}" for number in range(40)]
@@ -144,11 +144,13 @@ class Upgrade:
         headers = self.checkpointed()
         assert live.decisions() == self.model.histories
         assert len(live.summaries(len(self.model.summaries))) == len(self.model.summaries)
-        assert [each.state.events for each in headers] == [each.state.events for each in self.model.shards]
+        assert [each.state.fates(live.name) for each in headers] == [
+            each.state.fates(live.name) for each in self.model.shards
+        ]
         assert look_for(live.connection, "u0").status == "forgotten"
         for name in ENROLLED:
             known = look_for(live.connection, name)
-            assert profile_of(known.header.state, name, known.record) == self.model.profile(name)
+            assert profiles_of(known.header.state, name, known.record)[live.name] == self.model.profile(name)
         records = {
             key: x for store in live.connection.stores for part in store.scan() for key, x in part.items()
         }
@@ -169,6 +171,31 @@ def retentions(experiment):
     return {topic: found[topic]["retention.ms"].value for topic in ("outcomes", "decisions", "rejected")}
 
 
+def grow(upgrade, client):
+    """It becomes a project. The app sends what it sent before, and its client keeps the short form."""
+    live, name = upgrade.live, upgrade.live.name
+    own = {key: x for key, x in live.settings.items() if key not in ("name", "measure")}
+    added = {"arms": ["short", "long"], "metric": "value", "enroll": "outcome"}
+    tables = live.tables | {
+        "project": {"name": name},
+        "metrics": {"value": {"measure": "mean"}, "lessons": {"measure": "sum"}},
+        "experiments": {name: own | {"metric": "value", "enroll": "outcome"}, "length": added},
+    }
+    (path := live.directory / "project.toml").write_text(
+        "".join(f"{key} = {toml(x)}\n" for key, x in tables.items())
+    )
+    changes = live.json("apply", config=path)["changes"]
+    assert [change["setting"] for change in changes] == ["metrics.lessons", "experiments.length"]
+    upgrade.outcomes()
+    upgrade.command("boundary")
+    upgrade.checkpointed()
+    assert live.decisions() == upgrade.model.histories
+    assert sorted(
+        each["individual"] for each in live.read("decisions") if each.get("experiment") == "length"
+    ) == sorted(ENROLLED)
+    assert client.arms(ENROLLED) == {individual: upgrade.model.arm(individual) for individual in ENROLLED}
+
+
 def test_after_a_clean_stop_nothing_is_lost_or_shortened_and_no_lookup_is_wrong(live, released):
     experiment = live(holdout=0.2, min_ranked=2)
     upgrade = Upgrade(experiment, released)
@@ -177,7 +204,7 @@ def test_after_a_clean_stop_nothing_is_lost_or_shortened_and_no_lookup_is_wrong(
 
     arms, lookups = (
         {name: upgrade.model.arm(name) for name in ENROLLED},
-        Lookups(experiment.connection.config, 30),
+        Client.from_config(experiment.path, lookup_timeout_s=30),
     )
     command = [sys.executable, "-c", f"{released}\n{OLD_APP}", experiment.path, *ENROLLED]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as app:
@@ -196,6 +223,7 @@ def test_after_a_clean_stop_nothing_is_lost_or_shortened_and_no_lookup_is_wrong(
         assert len(before) >= len(ENROLLED)
         assert [{column: row[column] for column in before[0]} for row in after] == before
     upgrade.check()
+    grow(upgrade, lookups)
     experiment.run("verify")
 
 
@@ -221,7 +249,8 @@ def test_after_a_kill_half_way_through_a_close_that_brings_new_settings(live, re
     experiment.worker(config=experiment.config_file(**changes))
     upgrade.wait()
     assert all(
-        each.state.timeline.experiment.bounds == (0.3, 0.7) for each in experiment.connection.headers()
+        each.state.timeline.of(None).experiment.bounds == (0.3, 0.7)
+        for each in experiment.connection.headers()
     )
     upgrade.check()
 
@@ -233,7 +262,7 @@ def test_with_redis_empty_and_interrupted_half_way(live, released):
     experiment.empty_redis()
     interrupted = experiment.worker(program=changed_program(DIE, DIE_BEFORE_THE_SNAPSHOT))
     assert interrupted.process.wait(PATIENCE_S) == -signal.SIGKILL
-    assert experiment.messages("history")
+    assert experiment.messages("history", isolation="read_uncommitted")
     experiment.worker()
     upgrade.check()
 
@@ -263,5 +292,6 @@ def test_input_that_the_new_rules_read_differently_is_refused_and_the_remedy_wor
     experiment.worker()
     upgrade.wait()
     known = look_for(experiment.connection, "u5")
-    assert profile_of(known.header.state, "u5", known.record).lifetime.outcomes == 146
+    assert profiles_of(known.header.state, "u5", known.record)[experiment.name].lifetime.outcomes == 146
     assert experiment.decisions() == published and not experiment.read("rejected")
+    experiment.wait_until(lambda: experiment.connection.recorded().source)  # Only now is the file recorded.

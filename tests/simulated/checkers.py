@@ -11,13 +11,16 @@ from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.draws import tombstone_of
 from stream_rita.core.events.repeats import ENTRY
+from stream_rita.core.events.timeline import timeline_of
 from stream_rita.core.formats import journal, snapshot
 from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK, take_changes
+from stream_rita.core.formats.directory import Directory, Notice
 from stream_rita.core.formats.format1 import unpack_header
 from stream_rita.core.formats.history import History, unpack_block
 from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Records
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.lookup import ArmReader
 from stream_rita.core.state.profile import shard_of_one
 from tests.support.driver import first_settings, without_serials
 from tests.support.history import check_history
@@ -149,6 +152,44 @@ def check_store_history(history, experiment, shard, states):
             for key in wholes[0][1].keys() | records.keys():
                 allowed = [whole.get(key) for _, whole in wholes]
                 assert records.get(key) in allowed, "A ready shard has a missing or wrong record."
+
+
+def directory_at(broker, experiment, offset):
+    commands = broker.topics["control"][0].committed(0, offset)
+    return Directory.of(timeline_of(commands, first_settings(experiment)))
+
+
+def check_lookups(broker, history, experiment, shard, model):
+    """A ready shard's directory is never behind its records, and together they give only published arms."""
+    published, seen = defaultdict(set), set()
+    for each in map(json.loads, model.published["decisions"]):
+        published[each["individual"], each["experiment"]].add(
+            (each["period"], each["arm"], each["probability"])
+        )
+    directory_of = lru_cache(lambda offset: directory_at(broker, experiment, offset))
+    for head, records in (stored(state, experiment, shard) for state in history):
+        if b"notice" not in head or b"directory" not in head:
+            continue
+        offset, header = int(head[b"control_offset"]), head.get(b"sealed_header") or head[b"header"]
+        if seen == (seen := seen | {(offset, header)}):
+            continue
+        directory = unpack(head[b"directory"], Directory, "The directory")
+        assert directory == directory_of(offset), "The directory is not what the commands give."
+        assert directory == directory_of(max(offset, header_of(header).position.control)), (
+            "The directory is behind the records."
+        )
+        reader = ArmReader(directory, unpack(head[b"notice"], Notice, "The notice"))
+        names = [key.decode() for key in records if not key.startswith(TOMBSTONE_MARK)]
+        rows, values = range(len(directory.lifecycles)), [records[name.encode()] for name in names]
+        for name, arms in zip(
+            names, reader.arms(names, values, [rows] * len(names), [None] * len(names)), strict=True
+        ):
+            for lifecycle, arm in zip(directory.lifecycles, arms, strict=True):
+                assert arm in lifecycle.experiment.arms, "A lookup gave an arm that is not on offer."
+                if lifecycle.is_off or arm.probability is None:
+                    assert (arm, arm.probability) == (lifecycle.experiment.default_arm, None)
+                elif arm.reason in ("policy", "caliper"):  # The others need not be published yet, or at all.
+                    assert (arm.period, arm, arm.probability) in published[name, lifecycle.name]
 
 
 def snapshots_in(partition, start=0, end=None):
@@ -306,6 +347,7 @@ def check(broker, history, experiment, upstream):
             assert final == expected, f"The final store differs from {against}."
     for shard in shards:
         check_store_history(history, experiment, shard, models["its journal"].states[shard])
+        check_lookups(broker, history, experiment, shard, models["its journal"])
         check_snapshots(broker, shard, models["its journal"].states[shard])
     check_history_topic(broker, history, experiment, models["its journal"])
     check_trims(broker)

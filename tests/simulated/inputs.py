@@ -9,6 +9,8 @@ from tests.support.streams import BAD_RECORDS, random_record
 
 
 class Upstream:
+    COMMANDS = 3, 9  # The fewest and the most, on average.
+
     def __init__(self, rng, broker, experiment, retention_days):
         self._rng, self._broker, self._experiment = rng, broker, experiment
         self._retention_days = retention_days
@@ -28,7 +30,7 @@ class Upstream:
         rng, broker = self._rng, self._broker
         self._command(Settings(experiment=self._experiment, retention_days=self._retention_days).encode())
         command_share = rng.choice([0.1, 0.2, 0.5])
-        for _ in range(int(rng.randint(3, 9) / command_share)):
+        for _ in range(int(rng.randint(*self.COMMANDS) / command_share)):
             draw = rng.random()
             self._dated ^= bool(self._clock_errors_ms) and rng.random() < 0.2
             if draw < command_share:
@@ -56,7 +58,7 @@ class Upstream:
         rng, broker = self._rng, self._broker
         name, count = rng.choice(self.names), len(broker.topics["outcomes"])
         partition = shard_of(name, count) if self._keyed else rng.randrange(count)
-        value = random_record(rng, name, broker.now_ms, self._experiment.arms, forget=True)
+        value = self._event(name)
         if rng.random() < 0.05:
             value = json.dumps({"type": rng.choice(["forget", "enroll"]), "individual": name}).encode()
         if rng.random() < 0.04:
@@ -66,6 +68,9 @@ class Upstream:
         else:
             self.ordered &= self._homes.setdefault(name, partition) == partition
         broker.append("outcomes", partition, value, self._transaction(), self._date())
+
+    def _event(self, name):
+        return random_record(self._rng, name, self._broker.now_ms, self._experiment.arms, forget=True)
 
     def _date(self):
         return self._broker.now_ms + self._rng.choice(self._clock_errors_ms) if self._dated else None

@@ -12,6 +12,7 @@ from greenlet import getcurrent, greenlet
 
 from stream_rita.admin import verify
 from stream_rita.backends import inbox
+from stream_rita.backends.ports import Listing
 from stream_rita.backends.redis.store import RedisStore
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats import checkpoint, journal, outputs, packing, snapshot
@@ -21,6 +22,7 @@ from tests.frozen.archive import FOLDER, Archive, Stack
 from tests.simulated import checkers
 from tests.simulated.inputs import Sequel, Upstream
 from tests.simulated.log import Broker, MemoryLog
+from tests.simulated.project import ProjectUpstream
 from tests.simulated.store import Client, Server
 from tests.support.driver import first_settings
 from tests.support.streams import random_settings
@@ -93,7 +95,7 @@ class Simulation:
         self.broker, self.server = Broker(rng, shards * rng.randint(1, 3), shards), Server()
         self._retention_s = rng.choice([None, 2, 5, 15])
         days = self._retention_s / 86_400 if self._retention_s else "unlimited"
-        self.upstream = Upstream(rng, self.broker, self.experiment, days)
+        self.upstream = (Upstream if seed % 3 else ProjectUpstream)(rng, self.broker, self.experiment, days)
 
     def _check(self):
         checkers.check(self.broker, self.server.history, self.experiment, self.upstream)
@@ -216,6 +218,8 @@ class Simulation:
         for _ in self.upstream.send():
             for _ in range(rng.randint(0, 2 * turns_per_record)):
                 self._take_turn(rng.choice([1, 1, 5, 50, 300]))
+                if rng.random() < 0.02:
+                    self._direct_lookups()
                 if self.turn == verify_at:
                     self._verify()
         for _ in range(rng.choice([30, 100]) * self.experiment.shards):
@@ -300,6 +304,15 @@ class Simulation:
         self._processes.remove(process)
         self._abandoned.append(process)
 
+    def _direct_lookups(self):
+        """As a command or a worker's own thread does, from the end of `.control`. It can be slow about it."""
+        process, control = Process(self, faulty=False), self.broker.topics["control"][0]
+        directory = checkers.directory_at(self.broker, self.experiment, control.stable_end)
+        listing = Listing("control", control.stable_end, packing.pack(directory))
+        process.drive(process.store(shard).direct(listing) for shard in range(self.experiment.shards))
+        process.frozen_until = self.turn + self.rng.choice([0, 0, 30])
+        self._processes.append(process)
+
     def _verify(self):
         """Beside the workers and their faults, it must find no difference."""
         process = Process(self, faulty=False)
@@ -352,6 +365,7 @@ def simulate(seed):
         (snapshots, "LEAST_WORK", rng.choice([1, 1_000, 1_000_000])),
         (snapshots, "IDLE_AFTER_S", rng.choice([0.2, 5.0])),
         (snapshots, "_REST", 0),  # A snapshot takes seconds on the simulated clock.
+        (runner, "LONGEST_TRANSACTION_S", rng.choice([0, 2.0, 1e9])),
         (verify, "READ_ATTEMPTS", 3),
         (runner, "logger", silent),
         (checkpoints, "logger", silent),

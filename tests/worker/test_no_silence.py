@@ -15,12 +15,12 @@ NO_MORE_SNAPSHOTS = "from stream_rita.worker import snapshots; snapshots.IDLE_AF
 OTHER_RULES = {
     "a close": "from stream_rita.core.policies import rita; rita.UNTRIED_RANK = 0.9",
     "a first arm": (
-        "from stream_rita.core import draws; first = draws.first_arms\n"
-        "draws.first_arms = lambda *given: 1 - first(*given)"
+        "from stream_rita.core import draws; draw = draws.draw_arms\n"
+        "draws.draw_arms = lambda *given: 1 - draw(*given)"
     ),
     "a command": (
-        "from stream_rita.core.shard import Shard; put = Shard._put\n"
-        "Shard._put = lambda self, rows, arms, *rest: put(self, rows, 1 - arms, *rest)"
+        "from stream_rita.core.experiment.part import ExperimentPart; put = ExperimentPart.put\n"
+        "ExperimentPart.put = lambda self, slots, arms, *rest: put(self, slots, 1 - arms, *rest)"
     ),
 }
 # Holds some shards in their recovery while the file exists.
@@ -93,7 +93,7 @@ def test_topic_settings_that_change_under_a_worker_are_mended_and_nothing_is_mis
     experiment.wait_until(send_until_mended)
     experiment.summaries(len(experiment.read("periods")) + 2)
     (header,) = experiment.checkpointed(records=sent)
-    assert header.state.events == {"applied": sent}
+    assert header.state.fates(experiment.name) == {"applied": sent}
 
 
 @contextmanager
