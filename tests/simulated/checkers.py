@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, takewhile
 
 from msgspec.structs import replace
@@ -136,8 +136,9 @@ def check_published(broker, model, against):
         # An added partition splits an individual's records, and Kafka keeps no order between partitions.
         expected = streams(topic, model.published[topic])
         for key, values in chain.from_iterable(streams(topic, each).items() for each in partitions):
-            remaining = iter(expected[key])
-            assert all(value in remaining for value in values), f".{topic} is not in the order of {against}."
+            remaining = defaultdict(partial(iter, expected[key]))  # No order holds between experiments.
+            in_order = all(value in remaining[json.loads(value).get("experiment")] for value in values)
+            assert in_order, f".{topic} is not in the order of {against}."
 
 
 def check_store_history(history, experiment, shard, states):
