@@ -23,16 +23,25 @@ def init(
     print_acls: Annotated[
         bool, typer.Option("--print-acls", help="Write nothing, and list the Kafka rights that it needs.")
     ] = False,
+    print_topics: Annotated[
+        Literal["commands", "strimzi"] | None,
+        typer.Option(help="Write nothing, and print the topics' definitions in this form."),
+    ] = None,
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Write a commented config."""
     from stream_rita.admin.acls import acl_commands
+    from stream_rita.backends.kafka.topic_definitions import definitions
     from stream_rita.config import config_from, load_config
 
     arm_names = [arm.strip() for arm in arms.split(",")]
     checked = config_from(tomllib.loads(config_text(name, measure or "mean", arm_names, kafka, redis)))
-    if print_acls:
-        typer.echo(acl_commands(load_config(config) if config.exists() else checked))
+    if print_acls or print_topics:
+        described = load_config(config) if config.exists() else checked
+        if print_topics:
+            typer.echo(definitions(described, print_topics))
+        if print_acls:
+            typer.echo(acl_commands(described))
         return
     write_new(config, config_text(name, measure, arm_names, kafka, redis))
     step = "start" if measure else "choose a measure in it, and start"

@@ -9,6 +9,7 @@ import yaml
 from confluent_kafka import KafkaError
 from confluent_kafka.admin import NewTopic
 from msgspec.structs import replace
+from typer.testing import CliRunner
 
 from stream_rita.admin.individuals import erased_by_s
 from stream_rita.backends.kafka import topics
@@ -16,11 +17,10 @@ from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.kafka.relay_position import create_bookmarks, delete_bookmarks
 from stream_rita.backends.kafka.topic_definitions import (
     DAY_MS,
-    create_commands,
-    every_topic,
     strimzi_resources,
 )
 from stream_rita.backends.kafka.topics import Topics
+from stream_rita.cli import app
 from stream_rita.core.errors import RitaError
 from stream_rita.replica.continuity import current_topics
 from stream_rita.worker.watch import TopicWatch
@@ -117,8 +117,12 @@ def test_a_broker_may_leave_out_every_setting(live, monkeypatch, value):
     assert erased_by_s(connection, replace(connection.config.settings, retention_days=1.0)) is None
 
 
-def defined_by_commands(config):
-    for words in map(shlex.split, create_commands(config, every_topic(config)).splitlines()):
+def printed(experiment, form):
+    return CliRunner().invoke(app, ["init", "--print-topics", form, "--config", str(experiment.path)]).stdout
+
+
+def defined_by_commands(experiment):
+    for words in map(shlex.split, printed(experiment, "commands").splitlines()):
         options = list(zip(words[4::2], words[5::2], strict=True))
         settings = dict(value.split("=") for option, value in options if option == "--config")
         given = dict(options)
@@ -128,8 +132,8 @@ def defined_by_commands(config):
 def test_topics_made_from_the_printed_definitions_need_no_change(live, monkeypatch):
     experiment = live(shards=2, tables={"topics": {"retention_days": 3, "replication": 1}})
     config, log = experiment.connection.config, experiment.connection.log
-    defined = list(defined_by_commands(config))
-    specs = [each["spec"] for each in yaml.safe_load_all(strimzi_resources(every_topic(config)))]
+    defined = list(defined_by_commands(experiment))
+    specs = [each["spec"] for each in yaml.safe_load_all(printed(experiment, "strimzi"))]
     assert [(s["topicName"], s["partitions"], s["replicas"], s["config"]) for s in specs] == defined
     experiment.connection.topics.create([NewTopic(*shape, config=settings) for *shape, settings in defined])
     experiment.wait_until(lambda: len(log.describe_named([name for name, *_ in defined])) == len(defined))

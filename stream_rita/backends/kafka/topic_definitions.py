@@ -68,6 +68,11 @@ def retention_settings(topic: Topic, days: Days) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items()}
 
 
+def definitions(config: Config, form: Literal["commands", "strimzi"]) -> str:
+    topics = every_topic(config)
+    return create_commands(config, topics) if form == "commands" else strimzi_resources(topics)
+
+
 def create_commands(config: Config, topics: Iterable[NewTopic]) -> str:
     lines = []
     for topic in topics:
