@@ -24,7 +24,7 @@ from tests.faults.trial import Setup, trial_on
 ROUND_LENGTH = 10
 SETUPS = [
     Setup(*counts, project=project)
-    for *counts, project in itertools.product((0, 1, 3), (1, 3), (1, 2, 4), (1, 2, 3), (False, True))
+    for *counts, project in itertools.product((0, 1, 3), (1, 2, 3), (1, 2, 4), (1, 2, 3), (False, True))
 ]
 
 

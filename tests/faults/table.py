@@ -13,10 +13,13 @@ from typing import NamedTuple
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic
 
+from stream_rita import Client
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.backends.snapshots import latest_trailer
+from stream_rita.local.server import HOST
 from tests.faults.checking import stored_records
 from tests.faults.trial import ATTEMPTS, LIVE, PATIENCE_S, RECOVERING, freeze, state_of, thaw
+from tests.support.sentinel import is_linked
 from tests.support.servers import back_up, restore, send
 
 
@@ -270,6 +273,11 @@ def delete_snapshots_and_history(trial):
 # Redis
 
 
+def without_sentinels(setup):
+    """Sentinels would turn these faults into failovers."""
+    return setup.redis_nodes != 2
+
+
 def node_of(trial, shard):
     if len(trial.redis_nodes) == 1:
         return trial.redis_nodes[0]
@@ -288,7 +296,7 @@ def noticed(trial, text):
     trial.wait_until(lambda: any(text in w.log[start:] for w, start in said.items()), f"one says {text!r}")
 
 
-@fault(8)
+@fault(8, without_sentinels)
 def restart_redis(trial):
     node = node_of(trial, trial.any_shard())
     restore(node, back_up(node))
@@ -301,7 +309,7 @@ def empty_redis(trial):
     thaw(owner)
 
 
-@fault(6, lambda setup: setup.redis_nodes > 1)
+@fault(6, lambda setup: setup.redis_nodes == 3)
 def empty_one_cluster_node(trial):
     node = node_of(trial, trial.any_shard())
     if trial.rng.random() < 0.5:
@@ -323,14 +331,14 @@ def old_backup(trial):
     return shard, node, backup
 
 
-@fault(6)
+@fault(6, without_sentinels)
 def restore_an_old_backup(trial):
     _, node, backup = old_backup(trial)
     restore(node, backup)
     trial.wait_for_checkpoints()
 
 
-@fault(6)
+@fault(6, without_sentinels)
 def take_over_from_an_old_backup(trial):
     shard, node, backup = old_backup(trial)
     trial.kill(trial.worker_that(LIVE, shard))
@@ -356,7 +364,7 @@ def wait_until_steady(trial):
     trial.wait_until(steady, "the shards are shared out")
 
 
-@fault(8)
+@fault(8, without_sentinels)
 def fill_redis(trial):
     wait_until_steady(trial)
     node = node_of(trial, trial.any_shard())
@@ -366,7 +374,7 @@ def fill_redis(trial):
     send(node, "CONFIG", "SET", "maxmemory", 0)
 
 
-@fault(6)
+@fault(6, without_sentinels)
 def hang_redis(trial):
     wait_until_steady(trial)
     node = node_of(trial, trial.any_shard())
@@ -375,7 +383,7 @@ def hang_redis(trial):
     node.process.send_signal(signal.SIGCONT)
 
 
-@fault(2)
+@fault(2, without_sentinels)
 def redis_away_for_a_minute(trial):
     wait_until_steady(trial)
     node = node_of(trial, trial.any_shard())
@@ -386,6 +394,26 @@ def redis_away_for_a_minute(trial):
             trial.close_period()
             time.sleep(5)
     restore(node, backup)
+
+
+@fault(4, lambda setup: setup.redis_nodes == 2)
+def sentinel_fails_over(trial):
+    """The primary dies under load, with a period that its replica never got."""
+    primary, replica = trial.watched.roles()
+    client = Client.from_config(trial.live.path, lookup_timeout_s=5)
+    trial.wait_until(lambda: client.arm("c0"), "lookups answer")
+    send(replica, "CONFIG", "SET", "masterauth", "wrong")  # So that it cannot link again.
+    send(primary, "CLIENT", "KILL", "TYPE", "replica")
+    trial.close_period()
+    trial.wait_for_checkpoints()
+    assert not is_linked(replica)
+    primary.kill()
+    trial.watched.wait_for_promotion(replica)
+    trial.wait_for_checkpoints()  # With no boundary to prompt it.
+    trial.wait_until(lambda: client.arm("c0").period > trial.boundaries, "lookups read the new primary")
+    send(replica, "CONFIG", "SET", "masterauth", "")
+    primary.start()
+    send(primary, "REPLICAOF", HOST, replica.port)  # The sentinels would do this, some seconds later.
 
 
 # Input

@@ -20,6 +20,7 @@ from tests.faults.checking import assert_fault_free
 from tests.faults.project import Changes, with_project_fields
 from tests.faults.relaying import RelayedApp, source_table
 from tests.support.live import Live
+from tests.support.sentinel import redis_with_sentinels
 from tests.support.servers import kafka_cluster, redis_cluster, wait_until
 from tests.support.streams import BAD_RECORDS, random_record, random_settings
 
@@ -33,7 +34,7 @@ KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num
 
 class Setup(NamedTuple):
     brokers: int = 0  # How many the trial starts. With none, it uses the shared Kafka.
-    redis_nodes: int = 1
+    redis_nodes: int = 1  # Two are a primary and a replica under Sentinel, and three are a cluster.
     shards: int = 1
     workers: int = 2
     relays: int = 0
@@ -49,16 +50,21 @@ def trial_on(setup, shared_bootstrap, directory, seed):
             bootstrap = brokers[0].bootstrap
         elif setup.brokers:
             bootstrap, brokers = stack.enter_context(kafka_cluster({"broker.session.timeout.ms": 4000}))
+        watched = None
         if setup.redis_nodes == 1:
             nodes = [stack.enter_context(RedisServer())]
+        elif setup.redis_nodes == 2:
+            watched = stack.enter_context(redis_with_sentinels())
+            nodes = watched.nodes
         else:
             nodes = stack.enter_context(redis_cluster()).nodes
         settings = random_settings(seed, name=None, salt=f"seed {seed}", shards=setup.shards)
         settings["name"] = name = f"t{uuid.uuid4().hex[:10]}"
         tables = {"kafka": KAFKA} | ({"source": source_table(name)} if setup.relays else {})
+        tables |= {"redis": watched.table} if watched else {}
         live = Live(Servers(bootstrap, nodes[0].url), directory, tables, **settings)
         stack.enter_context(closing(live))
-        trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed)))
+        trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed, watched)))
         try:
             trial.begin()
             yield trial
@@ -68,7 +74,8 @@ def trial_on(setup, shared_bootstrap, directory, seed):
 
 
 class Trial:
-    def __init__(self, live, setup, brokers, redis_nodes, seed):
+    def __init__(self, live, setup, brokers, redis_nodes, seed, watched=None):
+        self.watched = watched  # The sentinels, if any.
         self.live, self.setup, self.brokers, self.redis_nodes = live, setup, brokers, redis_nodes
         self.rng, self._load_rng = random.Random(f"faults {seed}"), random.Random(f"load {seed}")
         self.workers, self.relays = [], []  # Those that must be running.
