@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 
 from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, listed_fates
 from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.events.ticks import next_tick_s
 from stream_rita.core.state.counts import ShardState
 from stream_rita.worker.runner import Gauges
-from stream_rita.worker.schedule import next_tick_s
 from stream_rita.worker.service import Worker
 from stream_rita.worker.waits import Waits
 

@@ -6,8 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from stream_rita.core.events.commands import Settings
+from stream_rita.core.events.ticks import ticks_after
 from stream_rita.core.settings import Schedule
-from stream_rita.worker.schedule import Scheduler, ticks_after
+from stream_rita.worker.schedule import Scheduler
 
 AMSTERDAM = "Europe/Amsterdam"
 
