@@ -1,5 +1,6 @@
 """The Python client, which reads arms from Redis and sends events to Kafka."""
 
+import math
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -10,20 +11,22 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 
+from stream_rita.backends.checking import EventCheck, doubt_about
 from stream_rita.backends.kafka import Clients
 from stream_rita.backends.kafka.outbox import Outbox
 from stream_rita.backends.redis.lookups import Lookups, Question, arms_in
 from stream_rita.config import Config, load_config
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.decoding import decode_events, problems_of
+from stream_rita.core.events.decoding import problems_of
 from stream_rita.core.events.fields import individual_of
 from stream_rita.core.state.lookup import Arm
 
 Individual = TypeVar("Individual", bound=str | int)
+Attributes = Mapping[str, str | float | bool | None]
 
 
 class Client:
-    """An app's connections to one experiment. Make one and share it: it is safe across threads and forks.
+    """An app's connections to one project. Make one and share it: it is safe across threads and forks.
 
     Every method raises `Unavailable` when trying again may work, and `RitaError` when it will not.
     """
@@ -34,6 +37,7 @@ class Client:
             raise RitaError("A timeout is a number of seconds above 0.")
         self._config, self._send_timeout_s = config, send_timeout_s
         self._lookups = Lookups(config, lookup_timeout_s)
+        self._check = EventCheck(config, self._lookups)
         # By process id, because a forked child needs its own.
         self._outboxes: dict[int, Outbox] = {}
         self._locks: dict[int, threading.Lock] = {}
@@ -42,25 +46,62 @@ class Client:
     def from_config(
         cls, path: str | Path, *, lookup_timeout_s: float = 1.0, send_timeout_s: float = 10.0
     ) -> Self:
-        """Reads the experiment's TOML file and the environment. Each server is reached on first use."""
+        """Reads the project's TOML file and the environment. Each server is reached on first use."""
         return cls(load_config(path), lookup_timeout_s, send_timeout_s)
 
-    def arm(self, individual: str | int) -> Arm:
-        """The individual's current arm. For a newcomer, it is the arm that they will be enrolled on."""
-        name = individual_of(individual)
-        return self.arms([name])[name]
+    def arm(
+        self, individual: str | int, experiment: str | None = None, *, attributes: Attributes | None = None
+    ) -> Arm:
+        """The individual's current arm. For a newcomer, it is the arm that they will enter on.
 
-    def arms(self, individuals: Iterable[Individual]) -> dict[Individual, Arm]:
+        Without `experiment`, it is the one with the project's name. `attributes` decide who is eligible.
+        """
+        (arm,) = self._ask(individual, [experiment], attributes).values()
+        return arm
+
+    def all_arms(self, individual: str | int, *, attributes: Attributes | None = None) -> dict[str, Arm]:
+        """The individual's arm in every experiment, by the experiment's name, in one round trip."""
+        return self._ask(individual, None, attributes)
+
+    def arms(
+        self,
+        individuals: Iterable[Individual],
+        experiment: str | None = None,
+        *,
+        attributes: Mapping[Individual, Attributes] | None = None,
+    ) -> dict[Individual, Arm]:
         """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
         if isinstance(individuals, str | bytes):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
-        names = {individual: individual_of(individual) for individual in individuals}
-        answers = self._lookups.answer(list(map(Question, names.values())))
+        wanted, given = [experiment], attributes or {}
+        if not all(isinstance(each, Mapping) for each in given.values()):
+            raise RitaError('`arms` takes attributes by individual, such as {"u1": {"course": "fr"}}.')
+        questions = {who: _question(who, wanted, given.get(who)) for who in individuals}
+        answers = self._lookups.answer(list(questions.values()))
         return {
             individual: arm
-            for individual, answer in zip(names, answers, strict=True)
+            for individual, answer in zip(questions, answers, strict=True)
             for arm in arms_in(answer).values()
         }
+
+    def expose(
+        self,
+        individual: str | int,
+        arms: Mapping[str, str],
+        *,
+        attributes: Attributes | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Says which arms the app has delivered, by experiment, and so enters the individual in them.
+
+        An `Arm` without a probability came from outside its experiment, and is left out.
+        """
+        given = _table("arms", arms) or {}
+        inside = {name: arm for name, arm in given.items() if getattr(arm, "probability", arm) is not None}
+        if inside:  # Without arms it would be a plain enrolment, which brings back someone forgotten.
+            self._send(
+                individual, wait, type="enroll", arms=inside, attributes=_table("attributes", attributes)
+            )
 
     def record(
         self,
@@ -72,25 +113,47 @@ class Client:
         id: str | int | None = None,
         wait: bool = True,
     ) -> None:
-        """Sends an outcome, and returns once Kafka holds it.
+        """Sends an outcome of the metric `value`, and returns once Kafka holds it.
 
         `arm` is what the app delivered. An `id` makes it safe to send again after an error. With
         `wait=False` the outcome is only queued: a failure is then logged, and raised by `flush` or `close`.
         """
         self._send(individual, wait, value=value, arm=arm, time=time, id=id)
 
+    def record_values(
+        self,
+        individual: str | int,
+        values: Mapping[str, float],
+        *,
+        arms: Mapping[str, str] | None = None,
+        attributes: Attributes | None = None,
+        time: datetime | float | str | None = None,
+        id: str | int | None = None,
+        wait: bool = True,
+    ) -> None:
+        """As `record`, with a value for each of several metrics, and an arm for each of several
+        experiments.
+        """
+        tables = {"values": values, "arms": arms, "attributes": attributes}
+        fields = {name: _table(name, given) for name, given in tables.items()}
+        for metric, value in (fields["values"] or {}).items():
+            # JSON would have it as null, which the worker takes for no value.
+            if isinstance(value, float | np.floating) and not math.isfinite(value):
+                raise RitaError(f"Nothing was sent: `values.{metric}` is {value}; send a finite number.")
+        self._send(individual, wait, **fields, time=time, id=id)
+
     def enroll(
         self,
         individual: str | int,
-        attributes: Mapping[str, str | float | bool | None] | None = None,
+        attributes: Attributes | None = None,
         *,
         wait: bool = True,
     ) -> None:
         """Enrols someone before their first outcome, or again after `forget`."""
-        self._send(individual, wait, type="enroll", attributes=dict(attributes) if attributes else None)
+        self._send(individual, wait, type="enroll", attributes=_table("attributes", attributes))
 
     def forget(self, individual: str | int) -> None:
-        """Removes their state, and drops their later outcomes."""
+        """Removes them from every experiment, and drops their later outcomes."""
         self._send(individual, True, type="forget")
 
     def flush(self) -> None:
@@ -109,14 +172,19 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _ask(
+        self, individual: str | int, experiments: list[str | None] | None, attributes: Attributes | None
+    ) -> dict[str, Arm]:
+        return arms_in(self._lookups.answer([_question(individual, experiments, attributes)])[0])
+
     def _send(self, individual: str | int, wait: bool, **fields: Any) -> None:
         name = individual_of(individual)
         event = {"individual": name} | {key: value for key, value in fields.items() if value is not None}
-        try:
-            payload = _encode(event)
-        except (TypeError, ValueError) as error:
-            raise RitaError(f"Nothing was sent: {error}.") from None
-        if problems := problems_of(decode_events([payload], np.zeros(1, np.int64), self._config.vocabulary)):
+        payload = _encoded(event)
+        problems = problems_of(events := self._check.decode([payload]))
+        if problems and (doubt := doubt_about(events)):
+            problems = problems_of(self._check.decode_afresh([payload], doubt))
+        if problems:
             raise RitaError(f"Nothing was sent: {problems[0].detail}.")
         self._outbox().send(name, payload, wait)
 
@@ -129,6 +197,29 @@ class Client:
                 outbox = self._outboxes[process] = Outbox(Clients(self._config), self._send_timeout_s)
         del earlier  # Dropping a broken outbox flushes it, which must not hold up the other threads.
         return outbox
+
+
+def _question(
+    individual: str | int, experiments: list[str | None] | None, attributes: Attributes | None
+) -> Question:
+    if experiments and not isinstance(experiments[0], str | None):
+        raise RitaError("`experiment` is an experiment's name.")
+    table = _table("attributes", attributes)
+    # Through JSON, so that a lookup compares the same values as the worker will.
+    return Question(individual_of(individual), experiments, table and msgspec.json.decode(_encoded(table)))
+
+
+def _table(name: str, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if given is not None and not hasattr(given, "keys"):
+        raise RitaError(f"`{name}` is a dict by name, not a {type(given).__name__}.")
+    return None if given is None else dict(given) or None
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    try:
+        return _encode(fields)
+    except (TypeError, ValueError) as error:
+        raise RitaError(f"Nothing was sent: {error}.") from None
 
 
 def _plain(value: Any) -> Any:

@@ -97,9 +97,10 @@ class SourceConfig(Source):
 
 
 class ServeConfig(Table):
-    token: Annotated[SecretStr, Field(min_length=1)] | None = None
+    token: Annotated[SecretStr, Field(min_length=1)] | None = None  # For lookups.
+    events_token: Annotated[SecretStr, Field(min_length=1)] | None = None  # Without it, no events are taken.
 
-    @field_validator("token")
+    @field_validator("token", "events_token")
     @classmethod
     def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
         """A secret from a file often ends in a line break, which no request could match."""

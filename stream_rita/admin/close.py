@@ -1,4 +1,4 @@
-"""Closes the open period on an operator's command."""
+"""Closes open periods on an operator's command."""
 
 import time
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from stream_rita.backends.watching import NoWorker, Summaries, wait_for_checkpoi
 from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import ALL, Boundary
+from stream_rita.core.events.timeline import Timeline
 
 _SAY_AFTER_S, _SAY_EVERY_S = 1.0, 10.0
 
@@ -34,25 +35,18 @@ def close_periods(
 
     It first waits for the relay, if a mapping is recorded, and tells `say` now and then what it waits for.
     """
-    connection.prepare()
     with closing(Summaries(connection)) as summaries:
         # Read after the tail is open, or the summary of someone else's boundary could be missed.
         timeline = connection.timeline()
-        periods = {
-            each.name: each.period
-            for each in (timeline.live if experiment == ALL else [timeline.of(experiment)])
-        }
+        lifecycles = timeline.live if experiment == ALL else [timeline.of(experiment)]
+        periods = {each.name: each.period for each in lifecycles}
         if timeline.source and not without_relay:
             _wait_for_relay(connection, timeline.source.topic, periods, say)
         connection.command(Boundary(periods=periods, discard=discard or None))
         unfinished = [Closed(name, period, None) for name, period in periods.items()]
         try:
-            for name, period in periods.items() if discard else ():
-                if connection.timeline().lifecycles[name].discarded < period:
-                    raise RitaError(
-                        f"Another boundary closed period {period} of {name} first, so it was not discarded. "
-                        "Run this again only if the period that is now open should be discarded."
-                    )
+            if discard:
+                _check_discarded(connection.timeline(), periods)
             if not wait or not connection.log.workers():
                 return unfinished
             closed = [
@@ -62,6 +56,15 @@ def close_periods(
             return unfinished
     wait_for_checkpoints(connection, periods)
     return closed
+
+
+def _check_discarded(timeline: Timeline, periods: dict[str, int]) -> None:
+    for name, period in periods.items():
+        if timeline.lifecycles[name].discarded < period:
+            raise RitaError(
+                f"Another boundary closed period {period} of {name} first, so it was not discarded. "
+                "Run this again only if the period that is now open should be discarded."
+            )
 
 
 def _wait_for_relay(

@@ -31,10 +31,10 @@ def wait_for_worker(connection: Connection) -> None:
 class Tail:
     """Follows every partition of an output topic."""
 
-    def __init__(self, connection: Connection, topic: Topic, from_start: bool = False) -> None:
+    def __init__(self, connection: Connection, topic: Topic) -> None:
         self._log = log = connection.log
         partitions = range(log.describe([topic])[topic].partitions)
-        self._inbox = Inbox(log.reader(topic), (log.starts if from_start else log.ends)(topic, partitions))
+        self._inbox = Inbox(log.reader(topic), log.ends(topic, partitions))
 
     def until(self, done: Callable[[], bool]) -> Iterator[list[bytes]]:
         """Yields values as they come. It waits as long as a worker is running, and raises if none is."""
@@ -71,9 +71,7 @@ class Summaries(Tail):
 
 
 def wait_for_checkpoints(connection: Connection, periods: Mapping[str, int]) -> None:
-    """Waits briefly for checkpoints of these experiments' closes, so that the next `show` or `status` sees
-    it.
-    """
+    """Waits briefly until Redis holds these closes, so that the next `show`, `status` or lookup sees them."""
     deadline = time.monotonic() + CHECKPOINT_PATIENCE_S
     with suppress(Unavailable):
         while time.monotonic() < deadline:

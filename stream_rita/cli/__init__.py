@@ -15,10 +15,12 @@ from stream_rita.cli import (
     destroy,
     export,
     init,
+    override,
     relay,
     replay,
     report,
     restore,
+    run,
     serve,
     show,
     simulate,
@@ -38,6 +40,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     init.init,
+    run.run,
     worker.worker,
     relay.relay,
     serve.serve,
@@ -50,7 +53,7 @@ for command in (
     controls.resume,
     controls.off,
     controls.on,
-    controls.override,
+    override.override,
     controls.forget,
     controls.end,
     backup.backup,
@@ -72,4 +75,13 @@ def main() -> None:
         app(prog_name="stream-rita")
     except RitaError as error:
         typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        if error.name not in ("duckdb", "rattler"):
+            raise
+        typer.echo(
+            f"Error: This command needs {error.name}, which the image leaves out. "
+            "Run it from a plain install, or see docs/deploy.md for the `tools` image.",
+            err=True,
+        )
         sys.exit(1)

@@ -7,6 +7,7 @@ from stream_rita.cli.common import (
     ConfigOption,
     ExperimentOption,
     JsonOption,
+    chosen,
     connect,
     describe_period,
     print_json,
@@ -29,7 +30,7 @@ def close(
     from stream_rita.admin.close import close_periods
     from stream_rita.core.events.commands import ALL
 
-    if every and experiment:
+    if every and experiment is not None:
         raise typer.BadParameter("give either --experiment or --all")
 
     with progress_bars() as bars:
@@ -39,12 +40,15 @@ def close(
             remedy = "If none runs, start `stream-rita relay`, or press Ctrl-C and pass --without-relay."
             bars.console.print(waiting_for, remedy, markup=False, highlight=False, soft_wrap=True)
 
-        closed = close_periods(
-            connect(config), ALL if every else experiment, discard, wait, without_relay, say
-        )
+        connection = connect(config)
+        timeline = connection.prepare()
+        which = ALL if every else chosen(timeline, experiment).name
+        closed = close_periods(connection, which, discard, wait, without_relay, say)
     if as_json:
         print_json(closed if every else closed[0])
         return
+    if not closed:
+        typer.echo("The project has no experiments to close.")
     for each in closed:
         which = f"period {each.period}" + f" of {each.experiment}" * bool(every or experiment)
         if each.summary:

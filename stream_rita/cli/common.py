@@ -1,17 +1,23 @@
 """The options and the output that commands share."""
 
-from collections.abc import Iterable, Iterator
+import difflib
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stream_rita.core.errors import RitaError
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
     from stream_rita.backends.connection import Connection
     from stream_rita.core.closing.summary import Summary
+    from stream_rita.core.events.lifecycle import Lifecycle
+    from stream_rita.core.events.timeline import Timeline
 
 DEFAULT_CONFIG = Path("rita.toml")
 ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The project's TOML file.")]
@@ -29,6 +35,26 @@ def connect(config: Path) -> "Connection":
     from stream_rita.config import load_config
 
     return Connection(load_config(config))
+
+
+def chosen(timeline: "Timeline", name: str | None, removed_too: bool = False) -> "Lifecycle":
+    """The experiment that --experiment names. Without it, the one with the project's name."""
+    project = timeline.project.name
+    lifecycle = timeline.lifecycles.get(project if name is None else name)
+    if lifecycle and (removed_too or not lifecycle.removed):
+        return lifecycle
+    known = list(timeline.lifecycles if removed_too else timeline.project.experiments)
+    if not known:
+        raise RitaError(f"{project} has no experiments. Add one to its file, and run `stream-rita apply`.")
+    if name is None:
+        raise RitaError(f"Say which experiment of {project} with --experiment: {listed(known)}.")
+    if lifecycle:
+        raise RitaError(f"{name} was removed from {project}. Only its report and export are left.")
+    nearest = difflib.get_close_matches(name[:100], known, 1, cutoff=0)[0]
+    raise RitaError(
+        f"{project} has no experiment {name[:100]!r}; the nearest is {nearest}. "
+        "If it is new in the file, run `stream-rita apply` first."
+    )
 
 
 def checked_individual(individual: str) -> str:
@@ -60,9 +86,23 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def spelled(setting: Any) -> str:
+    """A setting's value, much as the file has it."""
+    return "not set" if setting is None else printable(json.dumps(setting, ensure_ascii=False))
+
+
 def aligned(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(f"{label:{width}}  {text}" for label, text in rows.items())
+    return table(list(rows.items()))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def listed(texts: Sequence[str], most: int = 10) -> str:
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(map(printable, texts[:most])) + rest
 
 
 def shares(counts: dict[str, int]) -> str:

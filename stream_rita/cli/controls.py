@@ -1,5 +1,6 @@
 """The operator's commands. Each is one record on `.control`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,7 @@ from stream_rita.cli.common import (
     ExperimentOption,
     JsonOption,
     checked_individual,
+    chosen,
     connect,
     print_json,
     printable,
@@ -17,12 +19,11 @@ from stream_rita.cli.common import (
 from stream_rita.core.errors import RitaError, Unavailable
 
 if TYPE_CHECKING:
-    from stream_rita.admin.individuals import Status
     from stream_rita.backends.connection import Connection
-    from stream_rita.core.events.commands import Command
+    from stream_rita.core.events.commands import Command, End, Off, On, Pause, Resume
+    from stream_rita.core.events.timeline import Timeline
 
-_CANNOT_TELL = " Redis cannot say just now whether they are enrolled or were forgotten."
-Individual = Annotated[str, typer.Argument(callback=checked_individual)]
+CANNOT_TELL = " Redis cannot say just now whether they are enrolled or were forgotten."
 
 
 def pause(
@@ -31,8 +32,9 @@ def pause(
     """Stop learning. Everyone keeps their arm, and responses are still published."""
     from stream_rita.core.events.commands import Pause
 
-    _send(
-        connect(config),
+    _send_to(
+        config,
+        experiment,
         Pause(experiment),
         as_json,
         "Paused: closes learn nothing until `stream-rita resume`.",
@@ -45,7 +47,7 @@ def resume(
     """Learn again from the next close."""
     from stream_rita.core.events.commands import Resume
 
-    _send(connect(config), Resume(experiment), as_json, "Resumed.")
+    _send_to(config, experiment, Resume(experiment), as_json, "Resumed.")
 
 
 def off(
@@ -57,8 +59,9 @@ def off(
     """Give everyone the default arm at once, whether or not a worker is running."""
     from stream_rita.core.events.commands import Off
 
-    _send(
-        connect(config),
+    _send_to(
+        config,
+        experiment,
         Off(experiment, why),
         as_json,
         "Off: everyone gets the default arm until `stream-rita on`.",
@@ -71,64 +74,44 @@ def on(
     """Give everyone their own arm back, after `off`."""
     from stream_rita.core.events.commands import On
 
-    _send(connect(config), On(experiment), as_json, "On: everyone has their own arm back.")
-
-
-def override(
-    individual: Individual,
-    arm: Annotated[str | None, typer.Argument()] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Hand them back to the experiment.")] = False,
-    config: ConfigOption = DEFAULT_CONFIG,
-    experiment: ExperimentOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Keep one individual on an arm, whatever else holds."""
-    from stream_rita.core.events.commands import Override
-
-    if clear == (arm is not None):
-        raise typer.BadParameter("give either an ARM or --clear")
-    connection, who = connect(config), printable(individual)
-    status = _status_of(connection, individual)
-    if status == "forgotten":
-        raise RitaError(f"Nothing was sent: {who} was forgotten. An `enroll` event brings them back.")
-    if arm is None:
-        done = (
-            f"{who} is not enrolled, so there is no override to clear."
-            if status == "unknown"
-            else f"{who} is no longer overridden."
-        )
-    else:
-        notes = {"enrolled": "", "unknown": " They were not enrolled, and now are.", None: _CANNOT_TELL}
-        done = f"{who} stays on {printable(arm)}.{notes[status]}"
-    _send(connection, Override(individual, arm, experiment), as_json, done, individual_was=status)
+    _send_to(config, experiment, On(experiment), as_json, "On: everyone has their own arm back.")
 
 
 def forget(
-    individual: Individual, config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False
+    individual: Annotated[str, typer.Argument(callback=checked_individual)],
+    config: ConfigOption = DEFAULT_CONFIG,
+    as_json: JsonOption = False,
 ) -> None:
-    """Remove an individual's state, and drop their later outcomes."""
-    from stream_rita.admin.individuals import erased_by_s
+    """Remove an individual from every experiment, and drop their later outcomes."""
+    from msgspec import Raw
+
+    from stream_rita.admin.overrides import statuses_of
+    from stream_rita.backends.individuals import erased_by_s
     from stream_rita.core.events.commands import Forget
     from stream_rita.core.events.fields import iso_time
 
     connection, who = connect(config), printable(individual)
-    recorded, status = connection.timeline().recorded, _status_of(connection, individual)
+    timeline, status = connection.timeline(), statuses_of(connection, [individual])[individual]
     found = {
         "enrolled": f"Forgetting {who}.",
         "forgotten": f"{who} was already forgotten.",
         "unknown": f"{who} is not enrolled, so check the id's spelling. Any later outcomes are dropped.",
-        None: f"Forgetting {who}.{_CANNOT_TELL}",
+        None: f"Forgetting {who}.{CANNOT_TELL}",
     }[status]
-    gone_by = None if (time_s := erased_by_s(connection, recorded)) is None else iso_time(time_s)
+    gone_by = None if (time_s := erased_by_s(connection, timeline.recorded)) is None else iso_time(time_s)
     erasure = (
         f"With a worker running, no topic will hold the id after {gone_by}, unless the app sends it again."
         if gone_by
         else "Kafka keeps their records for good. To let them expire, set retention_days under [topics], "
         "and run `stream-rita apply`."
     )
-    _send(
-        connection, Forget(individual), as_json, f"{found} {erasure}", individual_was=status, gone_by=gone_by
-    )
+    connection.command(command := Forget(individual))
+    if as_json:
+        period = own.period if (own := timeline.lifecycles.get(timeline.project.name)) else None
+        facts = {"period": period, "individual_was": status, "gone_by": gone_by}
+        print_json({"sent": Raw(command.encode()), **facts})
+    else:
+        typer.echo(f"{found} {erasure}")
 
 
 def end(
@@ -140,50 +123,57 @@ def end(
     """End the experiment for good, and give everyone their final arm."""
     from stream_rita.core.events.commands import End
 
-    _send(
-        connect(config),
+    _send_to(
+        config,
+        experiment,
         End(arm, experiment),
         as_json,
         "Ended. Keep a worker running, so that newcomers get the final arm.",
     )
 
 
-def _status_of(connection: "Connection", individual: str) -> "Status | None":
-    """None if Redis cannot say, which must not hold a command back."""
-    from stream_rita.admin.individuals import look_for
+def _send_to(
+    config: Path, experiment: str | None, command: "Pause | Resume | Off | On | End", as_json: bool, done: str
+) -> None:
+    """Sends a command that is for one experiment as a whole."""
+    from msgspec import Raw
 
-    try:
-        return look_for(connection, individual).status
-    except Unavailable:
-        return None
+    from stream_rita.core.events.commands import End, Off, On, Pause, Resume
+
+    connection = connect(config)
+    timeline = connection.timeline()
+    lifecycle = chosen(timeline, experiment)
+    if lifecycle.ended is not None and isinstance(command, Pause | Resume):
+        raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
+    refuse_if_rejected(timeline, command)
+    connection.command(command)
+    if isinstance(command, Off | On):
+        _tell_lookups(connection)
+    if isinstance(command, On) and not lifecycle.is_off:
+        done = "It was not off, so nothing changes."
+    elif isinstance(command, Resume | End) and lifecycle.is_off:
+        done += " The experiment is off, so everyone gets the default arm until `stream-rita on`."
+    if as_json:
+        print_json({"sent": Raw(command.encode()), "period": lifecycle.period})
+    else:
+        typer.echo(done)
 
 
-def _send(connection: "Connection", command: "Command", as_json: bool, done: str, **facts: object) -> None:
-    import msgspec
-
-    from stream_rita.core.events.commands import Off, On, Pause, Resume
+def refuse_if_rejected(timeline: "Timeline", command: "Command") -> None:
+    """Whatever the worker would reject is refused here, where somebody is looking."""
     from stream_rita.core.events.fields import Problem
     from stream_rita.core.records import Record
 
-    timeline = connection.timeline()
-    name = getattr(command, "experiment", None)
-    lifecycle = timeline.lifecycles.get(name or timeline.project.name)
-    if lifecycle and lifecycle.ended is not None and isinstance(command, Pause | Resume):
-        raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
-    # Whatever the worker would reject is refused here, where somebody is looking.
     if isinstance(problem := timeline.accept(Record(0, 0, 0, command.encode())), Problem):
         raise RitaError(f"Nothing was sent: {problem.detail}.")
-    connection.command(command)
-    if isinstance(command, Off | On):
-        try:
-            connection.direct_lookups()
-        except Unavailable as error:
-            raise RitaError(
-                f"The command is recorded, but lookups have not heard of it. {error} A running worker "
-                f"tells them "
-                "once Redis is back; without one, run this again."
-            ) from None
-    if as_json:
-        print_json({"sent": msgspec.Raw(command.encode()), "period": lifecycle and lifecycle.period, **facts})
-    else:
-        typer.echo(done)
+
+
+def _tell_lookups(connection: "Connection") -> None:
+    """A worker would do it too, but the kill switch must work without one."""
+    try:
+        connection.direct_lookups()
+    except Unavailable as error:
+        raise RitaError(
+            f"The command is recorded, but lookups have not heard of it. {error} "
+            "A running worker tells them once Redis is back; without one, run this again."
+        ) from None

@@ -14,7 +14,7 @@ def destroy(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the experiment's topics, its relay's offsets and its Redis keys, for good."""
+    """Delete the project's topics, its relay's offsets and its Redis keys, for good."""
     from stream_rita.backends.kafka.relay_position import delete_bookmarks, delete_relay_group
     from stream_rita.backends.redis.client import connect_redis
     from stream_rita.backends.redis.store import RedisStore
@@ -31,7 +31,7 @@ def destroy(
         raise RitaError(f"Workers are still running {name}, so nothing was deleted. Stop them first.")
     if not delete_relay_group(connection.log):
         raise RitaError(f"Relays are still feeding {name}, so nothing was deleted. Stop them first.")
-    # Every possible shard, in case this config's count is not the one that the experiment had.
+    # Every possible shard, in case this config's count is not the one that the project had.
     keys = sum(RedisStore(client, name, shard).delete() for shard in range(MOST_SHARDS))
     topics = delete_bookmarks(connection.log) + connection.topics.delete()
     if as_json:

@@ -1,4 +1,4 @@
-"""The `replay` command, which sends an experiment a simulated world or a log file."""
+"""The `replay` command, which sends experiments a simulated world or a log file."""
 
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +10,8 @@ from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
     JsonOption,
+    aligned,
+    chosen,
     connect,
     counted,
     print_json,
@@ -47,13 +49,19 @@ def replay(
     period: Annotated[str, typer.Option(help="File: a period's length, in s, m, h, d or w.")] = "1d",
     time_format: Annotated[str | None, typer.Option(help="File: such as %d/%m/%Y, if ambiguous.")] = None,
     rate: Annotated[float | None, typer.Option(min=0.01, help="The most outcomes to send a second.")] = None,
-    append: Annotated[bool, typer.Option("--append", help="Add to an experiment with outcomes.")] = False,
+    append: Annotated[bool, typer.Option("--append", help="Add to a project with outcomes.")] = False,
+    experiment: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An experiment to feed. It may be repeated.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Feed every experiment.")] = False,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Feed the experiment a simulated world, or a real log."""
+    """Feed experiments a simulated world, or a real log."""
     if (file is None) == (world is None):
         raise typer.BadParameter("give either a FILE or --world")
+    if every and experiment:
+        raise typer.BadParameter("give either --experiment or --all")
     refuse_idle_options(context, _FILE_OPTIONS if world else _WORLD_OPTIONS, "--world" if world else "a FILE")
     from stream_rita.backends.watching import wait_for_worker
     from stream_rita.study.logfile import read_log
@@ -61,12 +69,14 @@ def replay(
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 
     connection = connect(config)
+    timeline = connection.prepare()
+    wanted = dict.fromkeys(timeline.project.experiments if every else experiment or ())
+    names = [chosen(timeline, name).name for name in wanted] or [chosen(timeline, None).name]
     if world is not None:
         realisation = Realisation(PAPER_WORLDS[world].but(individuals=individuals, periods=periods), seed)
-        connection.prepare()
         # Wait before sending, or a second try would find that the experiment already has outcomes.
         wait_for_worker(connection)
-        with closing(Feed(connection, rate, append)) as feed:
+        with closing(Feed(connection, rate, append, names)) as feed:
             result = play_world(feed, realisation, events_per_period)
     elif file is not None:
         typer.echo(f"Reading {file}.", err=True)
@@ -81,7 +91,7 @@ def replay(
                 period=period,
                 time_format=time_format,
             )
-        with closing(Feed(connection, rate, append)) as feed:
+        with closing(Feed(connection, rate, append, names)) as feed:
             result = _play_log(feed, log)
     if as_json:
         print_json(vars(result) | {"note": None if world else NO_BENEFIT})
@@ -90,7 +100,7 @@ def replay(
 
 
 def play_world(feed: "Feed", realisation: "Realisation", outcomes_each: int) -> "Progress":
-    from stream_rita.study.replay import replay_world
+    from stream_rita.study.replay_world import replay_world
 
     periods = realisation.world.periods
     with progress_bars() as bars:
@@ -107,30 +117,35 @@ def play_world(feed: "Feed", realisation: "Realisation", outcomes_each: int) -> 
 def _figures(progress: "Progress") -> str:
     summary = progress.summary
     assert summary is not None
+    if progress.experiments > 1:
+        return f"{progress.experiments} experiments, mean gain {progress.gain:+.2f}"
     on_arms = shares({name: arm.enrolled for name, arm in summary.arms.items()})
     return f"{on_arms}, switch rate {summary.switch_rate or 0:.3f}, gain {progress.gain:+.2f}"
 
 
 def _play_log(feed: "Feed", log: "OutcomeLog") -> "Progress":
-    from stream_rita.study.replay import replay_log
+    from stream_rita.study.replay_log import replay_log
 
     with progress_bars() as bars:
         sent = bars.add_task("Outcomes sent", total=len(log.values))
-        closed = bars.add_task("Periods closed", total=len(log.boundary_times_ms))
+        closed = bars.add_task("Periods closed", total=len(log.boundary_times_ms) * len(feed.lifecycles))
         feed.on_sent = lambda count: bars.update(sent, completed=count)
         return replay_log(feed, log, lambda _: bars.advance(closed))
 
 
 def describe_result(result: "Progress") -> str:
+    over_all = f", counted in each of {result.experiments} experiments" * (result.experiments > 1)
     lines = [
         f"Sent {counted_noun(result.outcomes, 'outcome')} and closed "
         f"{counted_noun(result.periods, 'period')} in {result.seconds:.1f} s: "
         f"{result.outcomes_per_second:,.0f} outcomes a second ({result.sent_per_second:,.0f} while sending).",
-        f"Records: {counted(result.events)}."
+        f"Records{over_all}: {counted(result.events)}."
         if result.events
         else "Run `stream-rita status` to follow the worker.",
         NO_BENEFIT
         if result.gain is None
         else f"Gain over the RCT baseline: {result.gain:+.2f} per individual.",
     ]
+    if result.gains and len(result.gains) > 1:
+        lines.append(aligned({f"  {name}": f"{gain:+.2f}" for name, gain in result.gains.items()}))
     return "\n".join(lines)

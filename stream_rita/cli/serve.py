@@ -7,7 +7,7 @@ from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, Por
 def serve(
     config: ConfigOption = DEFAULT_CONFIG, port: PortOption = 8016, host: HostOption = "127.0.0.1"
 ) -> None:
-    """Answer lookups over HTTP, in OpenFeature's OFREP. Also serves /healthz and /readyz."""
+    """Answer lookups over HTTP, in OpenFeature's OFREP. Also serves /v1/events, /healthz and /readyz."""
     from stream_rita.config import load_config
     from stream_rita.runtime.logs import set_up_logs
     from stream_rita.runtime.process import stop_on_signals

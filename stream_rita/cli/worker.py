@@ -13,7 +13,7 @@ def worker(
     port: PortOption = 9464,
     host: HostOption = "127.0.0.1",
 ) -> None:
-    """Run the experiment, or stand by. Serves /metrics, /healthz and /readyz."""
+    """Run the project's experiments, or stand by. Serves /metrics, /healthz and /readyz."""
     from stream_rita.config import load_config
     from stream_rita.runtime.process import run_process
     from stream_rita.worker.metrics import WorkerCollector

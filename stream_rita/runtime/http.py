@@ -35,7 +35,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another --port.") from None
+        raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another port.") from None
 
 
 async def serve_http(

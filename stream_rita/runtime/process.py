@@ -22,13 +22,13 @@ def stop_on_signals(stopping: threading.Event) -> None:
         signal.signal(number, lambda *_: stopping.set())
 
 
-def run_process(service: Service, collector: Collector, experiment: str, host: str, port: int) -> NoReturn:
+def run_process(service: Service, collector: Collector, project: str, host: str, port: int) -> NoReturn:
     """Runs the service until SIGINT or SIGTERM, and then gives it `STOP_PATIENCE_S` to finish.
 
     The deadline is there because librdkafka can hang while a client closes. Exiting early loses nothing.
     """
     stop_on_signals(service.stopping)
-    set_up_logs(experiment)
+    set_up_logs(project)
     serve_monitoring(host, port, collector, service)
     # A batch makes thousands of short-lived objects, which the garbage collector would scan many times.
     gc.set_threshold(200_000)

@@ -1,1 +1,1 @@
-"""`stream-rita serve`: the HTTP service that tells an app which arm an individual is on."""
+"""`stream-rita serve`: the HTTP service that tells an app which arm an individual is on, and takes events."""

@@ -8,7 +8,6 @@ import structlog
 
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.lookups import Answer, Lookups, Question, arms_in
-from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.state.lookup import Arm
 
@@ -21,8 +20,7 @@ logger = structlog.get_logger()
 class Reader:
     """Holds a queue and a thread for each shard, so that a shard whose Redis node hangs delays no other."""
 
-    def __init__(self, config: Config) -> None:
-        lookups = Lookups(config, REDIS_TIMEOUT_S)
+    def __init__(self, lookups: Lookups) -> None:
         self._queues = [_ShardQueue(lookups, shard) for shard in range(lookups.shards)]
 
     async def arms(self, question: Question) -> dict[str, Arm]:

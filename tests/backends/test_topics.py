@@ -11,7 +11,7 @@ from confluent_kafka.admin import NewTopic
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from stream_rita.admin.individuals import erased_by_s
+from stream_rita.backends.individuals import erased_by_s
 from stream_rita.backends.kafka import topics
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.kafka.relay_position import create_bookmarks, delete_bookmarks

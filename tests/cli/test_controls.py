@@ -8,8 +8,7 @@ from redis import Redis
 from typer.testing import CliRunner
 
 from stream_rita import Client, RitaError, Unavailable
-from stream_rita.admin import status
-from stream_rita.backends import watching
+from stream_rita.backends import status, watching
 from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.cli import app

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from stream_rita.admin.individuals import _BROKER_CHECK_S
+from stream_rita.backends.individuals import _BROKER_CHECK_S
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.local import KafkaServer, Servers

@@ -15,8 +15,8 @@ from unittest.mock import patch
 import pytest
 
 from stream_rita import Client
-from stream_rita.admin.individuals import look_for
 from stream_rita.backends.history import read_history
+from stream_rita.backends.individuals import look_for
 from stream_rita.core.formats.packing import RULES_VERSION
 from stream_rita.core.state.profile import profiles_of
 from tests.support.driver import Driver

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from stream_rita.admin.close import close_periods
-from stream_rita.admin.status import read_status
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.relay_wait import RelayWait
+from stream_rita.backends.status import read_status
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.mapping.source import Source

@@ -7,7 +7,6 @@ import pytest
 from confluent_kafka import OFFSET_END, ConsumerGroupTopicPartitions, Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
-from stream_rita.admin.status import read_status
 from stream_rita.backends.kafka.relay_position import (
     delete_bookmarks,
     delete_relay_group,
@@ -15,6 +14,7 @@ from stream_rita.backends.kafka.relay_position import (
     restore_position,
 )
 from stream_rita.backends.kafka.relay_wait import RelayWait
+from stream_rita.backends.status import read_status
 from stream_rita.core.errors import RitaError
 from stream_rita.relay.preview import preview
 from tests.relay.app import done

@@ -1,14 +1,15 @@
-"""Sends the Python client's events to Kafka, from any thread of one process."""
+"""Sends an app's events to Kafka, for the Python client and for `serve`."""
 
 import ctypes
 import logging
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.util import Finalize
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from stream_rita.backends.kafka.clients import Clients, Denied, failure
+from stream_rita.backends.kafka.clients import Clients, Denied, failure, kafka_errors
 from stream_rita.core.errors import Unavailable
 
 _POLL_S = 0.002  # Short, because another thread's poll may deliver our report without waking this one.
@@ -112,6 +113,41 @@ class Outbox:
             queue.log_failures()
         if reports and reports[0]:
             raise queue.explain(reports[0])
+
+    def start_sending(
+        self, keys: list[str], values: list[bytes], done: Callable[[Unavailable | None], None]
+    ) -> None:
+        """Queues some records without blocking.
+
+        A later `poll` calls `done` once Kafka has answered for all.
+        """
+        queue, left, errors = self._queue, len(keys), list[KafkaError]()
+
+        def on_delivery(error: KafkaError | None, _: Message) -> None:
+            nonlocal left
+            left -= 1
+            if error:
+                errors.append(error)
+            if not left:
+                done(queue.explain(errors[0], len(errors)) if errors else None)
+
+        try:
+            for key, value in zip(keys, values, strict=True):
+                queue.producer.produce(queue.topic, value, key, on_delivery=on_delivery)
+        except BufferError:
+            raise queue.explain(KafkaError(KafkaError._QUEUE_FULL), len(keys)) from None
+        except KafkaException as error:
+            self.broken = error.args[0].code() == KafkaError._FATAL
+            raise queue.explain(error.args[0], len(keys)) from None
+
+    def poll(self) -> None:
+        """Takes Kafka's answers so far, without blocking."""
+        try:
+            with kafka_errors("writing"):
+                self._queue.producer.poll(0)
+        except Unavailable as fatal:
+            self.broken = True
+            logger.error("%s", fatal)
 
     def flush(self) -> None:
         try:

@@ -117,9 +117,7 @@ class ArmReader:
 
             def attributes_of(pairs: Ints) -> list[Attributes]:
                 askers = whose[pairs].tolist()
-                merged = {
-                    who: {**decoded_attributes(stored[who]), **(contexts[who] or {})} for who in set(askers)
-                }
+                merged = {who: _merged(stored[who], contexts[who]) for who in set(askers)}
                 return [merged[who] for who in askers]
 
             names = np.fromiter(individuals, object, len(individuals))[whose]
@@ -142,6 +140,12 @@ _PENDING = Arm("", 0, None, "")
 
 def _default(lifecycle: Lifecycle, reason: str) -> Arm:
     return Arm(lifecycle.experiment.default_arm, lifecycle.period, None, reason)
+
+
+def _merged(stored: bytes, context: Attributes | None) -> Attributes:
+    """A null in the context leaves the stored attribute, as it does in an event."""
+    given = {key: value for key, value in (context or {}).items() if value is not None}
+    return {**decoded_attributes(stored), **given}
 
 
 def _read(record: bytes) -> tuple[dict[int, Current], bytes]:

@@ -1,7 +1,8 @@
-"""Gathers an experiment's status from its checkpoints, its topics and the relay's position."""
+"""Gathers a project's status from its checkpoints, its topics and the relay's position."""
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 
 import msgspec
 
@@ -10,15 +11,18 @@ from stream_rita.backends.kafka import KafkaLog, relay_position
 from stream_rita.backends.kafka.clients import Denied
 from stream_rita.core.closing.summary import Summary, listed_fates
 from stream_rita.core.events.commands import Change
+from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.counts import ShardState
 
 
 class ShardStatus(msgspec.Struct):
     shard: int
     owner: str | None  # The host of the worker that runs it.
-    period: int | None  # This and the age are None while Redis has no checkpoint.
-    checkpoint_age_s: float | None
+    period: int | None  # None unless its checkpoint has the experiment that was asked for.
+    checkpoint_age_s: float | None  # None while Redis has no checkpoint.
     lag: int
 
 
@@ -30,82 +34,105 @@ class RelayStatus(msgspec.Struct):
     problem: str | None = None  # Why there is no lag to show, as a sentence.
 
 
-class Status(msgspec.Struct):
-    """What `status --json` prints."""
+class ExperimentStatus(msgspec.Struct):
+    """Its state follows `.control`, and its counts are those of the last checkpoints."""
 
     experiment: str
     period: int
     paused: bool
     ended: str | None
-    workers: int
+    off: bool
     enrolled: int
     arms: dict[str, int]
     records: int  # The sum of `events`.
     events: dict[str, int]
+    outside: dict[str, int]  # The records with the fate `outside`, by cause.
+    misexposed: int  # Those among them that named an arm other than the default.
+    last_period: Summary | None
+    settings: Experiment
+    coming_settings: Experiment | None
+
+
+class Status(msgspec.Struct):
+    project: str
+    workers: int
+    records: int
     rejections: dict[str, int]
     commands: dict[str, int]
     lag: int  # Offsets of `.outcomes` past the checkpoints.
     shards: list[ShardStatus]
-    last_period: Summary | None
-    settings: Experiment
-    coming_settings: Experiment | None
     relay: RelayStatus | None  # None while no mapping is recorded.
     mapping: Source | None
     coming_changes: list[Change]  # Every setting that changes at the next boundary.
     retention_days: float | str | None  # None if the topics keep the retention that they had.
+    experiments: dict[str, ExperimentStatus]
 
 
-def read_status(connection: Connection, name: str | None = None) -> Status:
+def read_status(connection: Connection, experiment: str | None = None) -> Status:
+    """Each shard's `period` is that of `experiment`, or else of the one with the project's name."""
     log, timeline, headers = connection.log, connection.timeline(), connection.headers()
-    lifecycle, workers = timeline.of(name), log.workers()
-    experiment = lifecycle.experiment
+    project, workers = timeline.project, log.workers()
     partitions = range(log.describe(["outcomes"])["outcomes"].partitions)
     starts, ends = log.starts("outcomes", partitions), log.ends("outcomes", partitions)
     owners = {shard: host for host, owned in workers for shard in owned}
 
-    shards, events, rejections, arms = [], Counter[str](), Counter[str](), Counter[str]()
+    shards = []
     for number, header in enumerate(headers):
         read_to = starts | (header.position.outcomes if header else {})
-        lag = sum(max(0, ends[p] - read_to[p]) for p in partitions[number :: experiment.shards])
-        period = (
-            stored.period
-            if header and (stored := header.state.timeline.lifecycles.get(lifecycle.name))
-            else None
-        )
+        lag = sum(max(0, ends[p] - read_to[p]) for p in partitions[number :: project.shards])
+        stored = header.state.timeline.lifecycles.get(experiment or project.name) if header else None
         age_s = round(max(0.0, time.time() - header.time_s), 1) if header else None
-        shards.append(ShardStatus(number, owners.get(number), period, age_s, lag))
-        if header:
-            rejections.update(header.state.rejections)
-        if header and (own := header.state.experiments.get(lifecycle.name)):
-            events.update(header.state.fates(lifecycle.name))
-            arms.update(dict(zip(lifecycle.arm_names, own.on_arm, strict=False)))
+        shards.append(ShardStatus(number, owners.get(number), stored.period if stored else None, age_s, lag))
+    states = [header.state for header in headers if header]
+    rejections = _added(state.rejections for state in states)
     # The timeline counts an override of someone forgotten as applied, because only their shard knows.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
     recorded = timeline.recorded or timeline.first_settings
-    first = headers[0].state.experiments.get(lifecycle.name) if headers[0] else None
     return Status(
-        experiment=experiment.name,
-        period=lifecycle.period,
-        paused=lifecycle.paused,
-        ended=lifecycle.ended,
+        project=project.name,
         workers=len(workers),
-        enrolled=arms.total(),
-        arms={arm: arms[arm] for arm in experiment.arms},
-        records=events.total(),
-        events=listed_fates(events),
+        records=sum(state.records for state in states),
         rejections=dict(rejections),
         commands=dict(+commands),
         lag=sum(shard.lag for shard in shards),
         shards=shards,
-        last_period=first.summary if first else None,
-        settings=experiment,
-        coming_settings=timeline.coming(lifecycle),
         relay=_relay_status(log, timeline.source.topic) if timeline.source else None,
         mapping=timeline.source,
         coming_changes=recorded.changes_from(timeline.in_force),
         retention_days=recorded.retention_days,
+        experiments={each.name: _experiment_status(timeline, each, states) for each in timeline.live},
     )
+
+
+def _experiment_status(
+    timeline: Timeline, lifecycle: Lifecycle, states: list[ShardState]
+) -> ExperimentStatus:
+    name = lifecycle.name
+    states = [state for state in states if name in state.experiments]
+    parts = [state.experiments[name] for state in states]
+    events = _added(state.fates(name) for state in states)
+    arms = _added(dict(zip(lifecycle.arm_names, part.on_arm, strict=False)) for part in parts)
+    return ExperimentStatus(
+        experiment=name,
+        period=lifecycle.period,
+        paused=lifecycle.paused,
+        ended=lifecycle.ended,
+        off=lifecycle.is_off,
+        enrolled=arms.total(),
+        arms={arm: arms[arm] for arm in lifecycle.experiment.arms},
+        records=events.total(),
+        events=listed_fates(events),
+        outside=dict(_added(part.outside for part in parts)),
+        misexposed=sum(part.misexposed for part in parts),
+        last_period=next((part.summary for part in parts if part.summary), None),
+        settings=lifecycle.experiment,
+        coming_settings=timeline.coming(lifecycle),
+    )
+
+
+def _added(counts: Iterable[dict[str, int]]) -> Counter[str]:
+    return sum(map(Counter, counts), Counter[str]())
 
 
 def _relay_status(log: KafkaLog, topic: str) -> RelayStatus:

@@ -1,0 +1,34 @@
+"""The `run` command, which starts every service of a project on one machine."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption
+from stream_rita.cli.relay import relay
+from stream_rita.cli.serve import serve
+from stream_rita.cli.worker import worker
+
+
+def run(
+    config: ConfigOption = DEFAULT_CONFIG,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port of lookups.")] = 8016,
+    worker_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the worker's metrics.")] = 9464,
+    relay_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the relay's metrics.")] = 9465,
+    host: HostOption = "127.0.0.1",
+) -> None:
+    """Run the worker, the lookups and, if there is a [source], the relay. Ctrl-C stops them all."""
+    from stream_rita.config import load_config
+    from stream_rita.runtime.together import run_together
+
+    loaded = load_config(config)
+    # Each entry is a command with its options, and gets a process of its own.
+    services: dict[str, Callable[[], object]] = {
+        "worker": partial(worker, config, port=worker_port, host=host),
+        "serve": partial(serve, config, port=port, host=host),
+    }
+    if loaded.source:
+        services["relay"] = partial(relay, config, port=relay_port, host=host)
+    run_together(loaded.name, services)
