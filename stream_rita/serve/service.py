@@ -20,8 +20,7 @@ MOST_CONNECTIONS = 10_000
 logger = structlog.get_logger()
 
 
-def serve_lookups(config: Config, host: str, port: int, stopping: threading.Event) -> None:
-    """Returns once `stopping` is set and the requests in progress are answered."""
+def make_app(config: Config) -> web.Application:
     lookups = Lookups(config, REDIS_TIMEOUT_S)
     reader = Reader(lookups)
 
@@ -41,8 +40,12 @@ def serve_lookups(config: Config, host: str, port: int, stopping: threading.Even
         app.cleanup_ctx.append(intake.keep_polling)
     else:
         app.router.add_post(events.PATH, events.refuse_events)
+    return app
 
-    listener = listen(host, port)
+
+def serve_lookups(config: Config, host: str, port: int, stopping: threading.Event) -> None:
+    """Returns once `stopping` is set and the requests in progress are answered."""
+    app, listener = make_app(config), listen(host, port)
     address, port = listener.getsockname()[:2]
     logger.info("Serving lookups.", host=host, port=port, takes_events=bool(config.serve.events_token))
     if config.serve.token is None and not ip_address(address).is_loopback:

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from stream_rita.core.events.commands import Settings
@@ -5,6 +7,7 @@ from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import Rct
 from stream_rita.study.simulation import CorePolicy, run
 from stream_rita.study.worlds import PAPER_WORLDS, Realisation
+from tests.support.commands import LiveProject, design
 
 
 @pytest.mark.parametrize(("measure", "shards"), [("mean", 1), ("level", 2), ("sum", 1)])
@@ -96,3 +99,31 @@ def test_a_log_is_checked_against_the_recorded_range_of_each_period(live, tmp_pa
     assert "1 row. In data row 1," in experiment.run("replay", log, check=False).stderr
     log.write_text("individual,time,value\ns1,2024-01-13,1\ns1,2024-01-14,80\n")
     assert "Sent 2 outcomes and closed 2 periods" in experiment.run("replay", log).stdout
+
+
+def test_a_world_and_a_log_drive_several_experiments_at_once(servers, tmp_path):
+    metrics = {"score": {"measure": "mean"}, "rating": {"measure": "level"}, "time": {"measure": "sum"}}
+    experiments = {
+        "alone": design(metric="score"),
+        "rated": design(metric="rating"),
+        "french": design(metric="time", eligible={"course": "fr"}),
+        "half": design(metric="time", eligible={"course": ["fr", "es"]}, traffic=0.5),
+    }
+    with closing(LiveProject(servers, tmp_path, experiments, metrics, shards=2)) as project:
+        project.worker().ready()
+        (log := tmp_path / "log.csv").write_text("individual,time,value\ns1,2024-01-13,1\ns2,2024-01-14,0\n")
+        sent = project.parsed("replay", log, "--experiment", "alone")
+        assert (sent["periods"], sent["summary"]["enrolled"], sent["summary"]["responded"]) == (2, 2, 1)
+
+        size = ("--individuals", 300, "--periods", 4, "--seed", 5)
+        result = project.parsed("replay", "--world", 4, "--all", "--append", *size)
+        status = project.parsed("status")["experiments"]
+        rated = project.connection.config.settings.project.experiments["rated"]
+    realisation = Realisation(PAPER_WORLDS[4].but(individuals=300, periods=4), seed=5)
+    tracks = run(realisation, rated, {"policy": CorePolicy, "rct": Rct})
+    assert result["gains"]["rated"] == pytest.approx(tracks["policy"].gains(tracks["rct"]).mean())
+    assert [each["period"] for each in status.values()] == [7, 5, 5, 5]
+    assert [status[name]["enrolled"] for name in ("alone", "rated", "french")] == [302, 300, 150]
+    assert 110 < status["half"]["enrolled"] < 190
+    assert not any(each["misexposed"] or each["events"]["wrong_arm"] for each in status.values())
+    assert (result["outcomes"], result["events"]["rejected"]) == (300 * 5, 0)
