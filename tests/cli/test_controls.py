@@ -163,7 +163,7 @@ def test_destroy_takes_the_name_and_removes_nothing_else(live):
         assert command(experiment, "destroy", input="").exit_code == 1
         assert remains(experiment) == (8, 2)
 
-        assert "Deleted 6 topics and 2 Redis keys" in command(experiment, "destroy", input=typed).output
+        assert "Deleted 8 topics and 2 Redis keys" in command(experiment, "destroy", input=typed).output
         experiment.wait_until(lambda: remains(experiment) == (0, 0))
         assert remains(neighbour) == (8, 1)
 
@@ -180,8 +180,9 @@ def test_an_ended_experiment_cannot_be_paused_or_resumed(live):
 def test_status_counts_an_override_of_someone_forgotten_as_rejected(live):
     experiment = live()
     experiment.worker().ready()
-    for arguments in (["forget", "u"], ["override", "u", "A"], ["close"]):
-        operate(experiment, *arguments)
+    operate(experiment, "forget", "u")
+    experiment.command("override", individual="u", arm="A")  # The command line would refuse it.
+    operate(experiment, "close")
     assert "3 applied, 1 rejected" in command(experiment, "status").output
 
 

@@ -93,7 +93,7 @@ def test_a_log_is_checked_against_the_recorded_range_of_each_period(live, tmp_pa
     experiment = live()  # Its config has no range.
     experiment.connection.prepare()
     for high in (1, 100):  # The second waits for the next boundary.
-        experiment.connection.command(Settings(Experiment(**experiment.settings, range=(0, high))))
+        experiment.connection.command(Settings(experiment=Experiment(**experiment.settings, range=(0, high))))
     log = tmp_path / "log.csv"
     log.write_text("individual,time,value\ns1,2024-01-13,80\ns1,2024-01-14,80\n")
     assert "1 row. In data row 1," in experiment.run("replay", log, check=False).stderr

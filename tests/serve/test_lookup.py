@@ -94,7 +94,7 @@ def test_the_client_tells_strangers_the_arm_that_they_are_then_enrolled_on(runni
     assert client.arms([]) == {}
 
 
-@pytest.mark.parametrize("change", [{"salt": "other"}, {"arms": ["B", "A"]}, {"shards": 1}, {"shards": 4}])
+@pytest.mark.parametrize("change", [{"salt": "other"}, {"holdout": 0.5}, {"shards": 1}, {"shards": 4}])
 def test_a_config_with_other_fixed_settings_gets_no_arm(running, change):
     client = Client.from_config(running[0].config_file(**change), lookup_timeout_s=30)
     for name in KNOWN[:12]:
