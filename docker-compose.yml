@@ -34,9 +34,9 @@ x-rita: &rita
 x-worker: &worker
   <<: *rita
   command: [worker, --host, 0.0.0.0, --port, "9464"]
-  networks:
+  networks: &scraped
     default: {aliases: [workers]} # Prometheus scrapes every address of this name.
-  healthcheck:
+  healthcheck: &ready
     <<: *healthcheck
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/readyz')"]
 
@@ -94,6 +94,14 @@ services:
       <<: *healthcheck
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8016/readyz')"]
 
+  # Copies outcomes from your app's own topic. It needs a [source] table in the config.
+  relay:
+    <<: *rita
+    profiles: [relay]
+    command: [relay, --host, 0.0.0.0, --port, "9464"]
+    networks: *scraped
+    healthcheck: *ready
+
   prometheus:
     <<: *service
     image: prom/prometheus:v3.5.0
@@ -133,7 +141,7 @@ services:
       <<: *healthcheck
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
 
-  # The simulated world is an experiment of its own. Neither of these two sees your config.
+  # The simulated world is a project of its own. Neither of these two sees your config.
   simulated-worker:
     <<: *worker
     profiles: [simulated]
@@ -142,6 +150,7 @@ services:
   simulated-world:
     <<: *rita
     profiles: [simulated]
+    build: {context: ., dockerfile: deploy/Dockerfile, target: tools}
     command: [replay, --world, "4", --individuals, "10000", --periods, "60", --rate, "1000"]
     restart: "no"
     volumes: *simulated

@@ -1,4 +1,4 @@
-# The text of the experiment's TOML file, without secrets: --set-file config=rita.toml
+# The text of the project's TOML file, without secrets: --set-file config=rita.toml
 config: ""
 
 image:
@@ -37,7 +37,7 @@ monitoring:
   # These two need the Prometheus Operator. `labels` are those by which your Prometheus selects them.
   podMonitor: {enabled: false, interval: 15s, labels: {}}
   alerts: {enabled: false, labels: {}}
-  # A ConfigMap for Grafana's sidecar. It shows every experiment, so enable it in one release.
+  # A ConfigMap for Grafana's sidecar. It shows every project, so enable it in one release.
   dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
 # For every pod.

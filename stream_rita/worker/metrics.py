@@ -18,11 +18,13 @@ from stream_rita.worker.waits import Waits
 
 PREFIX = "rita_"
 _NOTABLE_WAIT_S = 1.0
+# The spread of probabilities takes ten series for each arm, which is too many for a larger project.
+MOST_EXPERIMENTS_WITH_SPREAD = 100
 HELP = {
     # From every worker.
     "worker_info": "Always 1.",
-    "shards": "Shards that the experiment has.",
-    "shard_info": "1 for each shard that the experiment has, owned or not.",
+    "shards": "Shards that the project has.",
+    "shard_info": "1 for each shard that the project has, owned or not.",
     "restarts_total": "Times this worker dropped its memory and recovered.",
     "retention_seconds": "Retention of the outcomes topic. Absent if unlimited.",
     "wait_seconds": (
@@ -35,9 +37,11 @@ HELP = {
     "enrolled_share": "Share of the shard's individuals now on each arm.",
     "events_total": "Records of the outcomes topic since the experiment began, by fate.",
     "outside_total": "Those with the fate outside, by cause.",
-    "misexposed_total": "Those among them that named an arm other than the default.",
+    "misexposed_total": "Those with the fate outside that named an arm other than the default.",
+    "entries_rejected_total": "Those with the fate rejected because of this experiment's own value or arm.",
     "records_total": "Records of the outcomes topic since the project began.",
-    "rejections_total": "Rejected records since the experiment began, by reason.",
+    "rejections_total": "Rejected records, entries and commands since the project began, by reason.",
+    "rejected_total": "The sum of rejections_total, which is there before the first rejection too.",
     "lag_records": "Offsets of the outcomes topic not yet applied.",
     "lag_seconds": "Age of the newest applied outcome while more are waiting, else 0.",
     "close_duration_seconds": "Time that the last close took.",
@@ -46,7 +50,7 @@ HELP = {
         "About how far back in the outcomes a recovery from Kafka would read."
     ),
     "snapshot_duration_seconds": "Time that this worker's last snapshot of the shard took, else 0.",
-    # From the owner of shard 0, for the whole experiment.
+    # From the owner of shard 0, for each experiment as a whole.
     "paused": "1 while the experiment is paused.",
     "off": "1 while the experiment is switched off.",
     "traffic": "Share of eligible individuals who may enter the experiment.",
@@ -81,9 +85,10 @@ class WorkerCollector(Collector):
         # What belongs to no experiment has the project's name in both labels, as the short form expects.
         project = dict.fromkeys(("project", "experiment"), self._worker.config.name)
         for name, value, labels in self._samples():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = families.setdefault(name, kind(PREFIX + name, HELP[name]))
-            family.add_sample(PREFIX + name, project | labels, value)
+            if name not in families:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                families[name] = kind(PREFIX + name, HELP[name])
+            families[name].add_sample(PREFIX + name, project | labels, value)
         yield from families.values()
 
     def _samples(self) -> Iterator[Sample]:
@@ -135,6 +140,8 @@ def _of_experiment(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:
             yield "next_boundary_timestamp_seconds", next_tick_s(timeline, lifecycle), {}
     if summary := state.experiments[lifecycle.name].summary:
         yield from _of_period(summary)
+        if summary.ranked and len(state.experiments) <= MOST_EXPERIMENTS_WITH_SPREAD:
+            yield from _of_spread(summary)
 
 
 def _of_part(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:
@@ -151,11 +158,13 @@ def _of_part(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:
     for cause, count in own.outside.items():
         yield "outside_total", count, {"cause": cause}
     yield "misexposed_total", own.misexposed, {}
+    yield "entries_rejected_total", own.events.get("rejected", 0), {}
 
 
 def _of_shard(gauges: Gauges) -> Iterator[Sample]:
     state, now_s = gauges.state, time.time()
     yield "records_total", state.records, {}
+    yield "rejected_total", sum(state.rejections.values()), {}
     for reason, count in state.rejections.items():
         yield "rejections_total", count, {"reason": reason}
     yield "lag_records", gauges.lag_records, {}
@@ -185,6 +194,10 @@ def _of_period(summary: Summary) -> Iterator[Sample]:
         yield "ranked_share", arm.count / ranked, {"arm": name}
         yield "ranked_expected", arm.expected, {"arm": name}
         yield "ranked_variance", arm.variance, {"arm": name}
+
+
+def _of_spread(summary: Summary) -> Iterator[Sample]:
+    for name, arm in summary.arms.items():
         for band, count in enumerate(arm.probability_spread):
             edges = f"{band / PROBABILITY_BINS:.1f}-{(band + 1) / PROBABILITY_BINS:.1f}"
-            yield "probability_spread", count / ranked, {"arm": name, "band": edges}
+            yield "probability_spread", count / summary.ranked, {"arm": name, "band": edges}

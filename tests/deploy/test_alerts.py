@@ -1,7 +1,6 @@
 """Each alert fires when it should and only then, by promtool. Period figures come from the real core."""
 
 import re
-from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,35 +15,71 @@ from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector
 from stream_rita.worker.runner import Gauges
 from stream_rita.worker.waits import Waits
 from tests.deploy.tools import ALERTS, ROOT, RULES, promtool
+from tests.support.driver import Driver
 
 METRICS = {name.removesuffix("_total") for name in HELP | relay.HELP}
 HOUR_S, DAY_S = 3600, 86_400
 NO_DIFFERENCE = PAPER_WORLDS[1].but(arms={"A": Effect(mean=0.7), "B": Effect(mean=0.7)})
 
 
-def series(name, values, on="w1", experiment="hints", **labels):
+def series(name, values, on="w1", experiment="hints", project=None, **labels):
     """`values` are in promtool's notation, one a minute: `5+2x3` is 5 7 9 11, and `_x3` is three gaps."""
-    pairs = ", ".join(f'{k}="{v}"' for k, v in {"experiment": experiment, "instance": on, **labels}.items())
+    labels |= {"project": project or experiment, "experiment": experiment, "instance": on}
+    pairs = ", ".join(f'{key}="{value}"' for key, value in labels.items())
     assert name.removesuffix("_total") in METRICS
     return {"series": f"{PREFIX}{name}{{{pairs}}}", "values": values}
 
 
-def events(on="w1", shard=0, **values):
-    return [series("events_total", each, on, shard=shard, fate=fate) for fate, each in values.items()]
+def events(on="w1", shard=0, of=None, **values):
+    """`of` names an experiment of the project `app`."""
+    named = {"experiment": of, "project": "app"} if of else {}
+    return [
+        series("events_total", each, on, shard=shard, fate=fate, **named) for fate, each in values.items()
+    ]
+
+
+def records(total, rejected, on="w1", shard=0):
+    return [
+        series("records_total", total, on, shard=shard),
+        series("rejected_total", rejected, on, shard=shard),
+    ]
+
+
+def in_app(experiment, name, values, **labels):
+    return series(name, values, experiment=experiment, project="app", **labels)
 
 
 def shards(on, values, count=2, **labels):
     return [series("shard_info", values, on, shard=shard, **labels) for shard in range(count)]
 
 
+def scraped(config, state):
+    """What the owner of shard 0 exports, as each sample's value by its name and labels."""
+    waits = Waits(None, float)
+    runner = SimpleNamespace(number=0, waits=waits, gauges=Gauges(state, None))
+    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, waits=waits, runners=[runner])
+    return {
+        (sample.name.removeprefix(PREFIX), *sample.labels.items()): sample.value
+        for family in WorkerCollector(worker).collect()
+        for sample in family.samples
+    }
+
+
+def as_series(scrapes):
+    """A scrape a minute, and then the last one stands for an hour."""
+    scrapes = [*scrapes, *scrapes[-1:] * 60]
+    return [
+        series(
+            key[0], " ".join(f"{each[key]:f}" if key in each else "_" for each in scrapes), **dict(key[1:])
+        )
+        for key in scrapes[-1]
+    ]
+
+
 def exported(world, silenced=0.0, **settings):
     """What a worker exports after this world. In its last period, a share of the first arm sends nothing."""
     experiment, realisation = experiment_for(world, name="hints", **settings), Realisation(world, seed=0)
-    simulator, by_period = Simulator(experiment), defaultdict(list)
-    waits = Waits(None, float)
-    runner = SimpleNamespace(number=0, waits=waits, gauges=Gauges(simulator.shard.state, None))
-    config = Config(experiment=experiment)
-    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, waits=waits, runners=[runner])
+    simulator, config, scrapes = Simulator(experiment), Config(experiment=experiment), []
     simulator.enroll(realisation.names)
     for period in realisation.periods():
         arms = simulator.arms(period.present)
@@ -52,14 +87,8 @@ def exported(world, silenced=0.0, **settings):
         heard = ~silent if period.number == world.periods else slice(None)
         simulator.send(period.present[heard], period.under(arms)[heard])
         summary = simulator.close().summary
-        for family in WorkerCollector(worker).collect():
-            for sample in family.samples:
-                by_period[sample.name.removeprefix(PREFIX), *sample.labels.items()].append(sample.value)
-    # A period a minute, and then the last one stands for an hour.
-    return summary, [
-        series(name, " ".join(f"{value:f}" for value in [*values, *values[-1:] * 60]), **dict(labels))
-        for (name, *labels), values in by_period.items()
-    ]
+        scrapes.append(scraped(config, simulator.shard.state))
+    return summary, as_series(scrapes)
 
 
 def check(tmp_path, alert, inputs, minute, firing, every="1m"):
@@ -81,6 +110,7 @@ def check(tmp_path, alert, inputs, minute, firing, every="1m"):
 
 
 HINTS, SHARD_0, SHARD_1 = (f'{{experiment="hints"{more}}}' for more in ("", ', shard="0"', ', shard="1"'))
+LENGTH, APP = '{experiment="length"}', '{experiment="app"}'
 BOTH_LIVE = [series("shard_live", "1x30", shard=0), series("shard_live", "1x30", shard=1)]
 OTHER = [*shards("o", "1x30", 1, experiment="b"), series("shard_live", "1x30", "o", "b", shard=0)]
 TWO_DAYS = series("retention_seconds", f"{2 * DAY_S}x60")
@@ -95,6 +125,13 @@ DIES = [
 STOPPED_WITH_30_DAYS = [  # A value an hour.
     series("retention_seconds", f"{30 * DAY_S}x1 stale"),
     series("recovery_point_timestamp_seconds", "0+3600x1 stale", shard=0),
+]
+
+APP_STOPPED = [
+    in_app("app", "retention_seconds", f"{30 * DAY_S}x1 stale"),
+    in_app("app", "recovery_point_timestamp_seconds", "0+3600x1 stale", shard=0),
+    in_app("hints", "ended", "0 stale"),  # From an earlier owner.
+    in_app("hints", "ended", "_ 1 stale", on="w2"),
 ]
 
 # For each alert and situation: the series, the minute to look at, what fires, and any other interval.
@@ -149,6 +186,17 @@ CASES = {
         "on time": ([series("next_boundary_timestamp_seconds", "600x10 9000x30")], 40, []),
         "a tick is missed": ([series("next_boundary_timestamp_seconds", "600x40")], 25, [HINTS]),
         "ended": ([series("next_boundary_timestamp_seconds", "600x40"), series("ended", "1x40")], 40, []),
+        "one experiment of four, while another project's of that name has ended": (
+            [
+                *(in_app(name, "next_boundary_timestamp_seconds", "600x40") for name in ("length", "b", "c")),
+                in_app("hints", "next_boundary_timestamp_seconds", "9000x40"),
+                in_app("b", "ended", "1x40"),
+                in_app("c", "off", "1x40"),
+                series("ended", "1x40", experiment="length"),
+            ],
+            25,
+            [LENGTH],
+        ),
         "no schedule, a week": ([series("last_boundary_timestamp_seconds", f"{-7 * DAY_S}x20")], 20, []),
         "no schedule, 9 days": ([series("last_boundary_timestamp_seconds", f"{-9 * DAY_S}x20")], 20, [HINTS]),
         "a monthly schedule": (
@@ -200,14 +248,25 @@ CASES = {
         "stopped for 8 days of 30": (STOPPED_WITH_30_DAYS, 8 * 24 * 60, [SHARD_0], "1h"),
         "stopped with no limit": (STOPPED_WITH_30_DAYS[1:], 8 * 24 * 60, [], "1h"),
         "ended and stopped": ([*STOPPED_WITH_30_DAYS, series("ended", "1x1 stale")], 8 * 24 * 60, [], "1h"),
+        "stopped with one of two experiments ended": (
+            [*APP_STOPPED, in_app("length", "ended", "0x1 stale")],
+            8 * 24 * 60,
+            ['{experiment="app", shard="0"}'],
+            "1h",
+        ),
+        "stopped with both ended": (
+            [*APP_STOPPED, in_app("length", "ended", "1x1 stale")],
+            8 * 24 * 60,
+            [],
+            "1h",
+        ),
         "the limit was lifted": ([DIES[1], series("shards", "1x60"), STUCK_POINT], 60, []),
     },
     "RitaRejectedShareHigh": {
-        "1%": (events(applied="0+990x60", rejected="0+10x60"), 60, []),
-        "a handful": (events(applied="0+1x30", rejected="0+1x30"), 30, []),
+        "1%": (records("0+1000x60", "0+10x60"), 60, []),
+        "a handful": (records("0+2x30", "0+1x30"), 30, []),
         "10% over two shards": (
-            events(applied="0+800x60", rejected="0+200x60")
-            + events("w2", 1, applied="0+1000x60", rejected="0x60"),
+            records("0+1000x60", "0+200x60") + records("0+1000x60", "0x60", "w2", 1),
             20,
             [HINTS],
         ),
@@ -220,14 +279,27 @@ CASES = {
             [HINTS],
         ),
         "old rejections arrive with a shard": (
-            events("w2", applied="_x10 1000+1000x50", rejected="_x10 900000x50"),
+            records("_x10 901000+1000x50", "_x10 900000x50", "w2"),
             60,
             [],
         ),
         "4%, all while the shard was away": (
-            events(applied="0+200x4 stale _x4 1920x50", rejected="0x4 stale _x4 80x50")
-            + events("w2", applied="_x5 1000+80x4 stale", rejected="_x5 0+20x4 stale"),
+            records("0+200x4 stale _x4 2000x50", "0x4 stale _x4 80x50")
+            + records("_x5 1000+100x4 stale", "_x5 0+20x4 stale", "w2"),
             60,
+            [],
+        ),
+    },
+    "RitaOutsidersExposed": {
+        "a few": ([in_app("length", "misexposed_total", "0+1x5 5x30", shard=0)], 30, []),
+        "old ones arrive with a shard": (
+            [in_app("length", "misexposed_total", "_x5 900x30", shard=0)],
+            30,
+            [],
+        ),
+        "after the end": (
+            [in_app("length", "misexposed_total", "0+50x30", shard=0), in_app("length", "ended", "1x30")],
+            30,
             [],
         ),
     },
@@ -236,6 +308,12 @@ CASES = {
             events(applied="0+1000x120", wrong_arm="0+300x10 3000x110", late="0x120"),
             120,
             [],
+        ),
+        "in a small experiment beside a large one": (
+            events(of="length", applied="0+80x90", late="0+20x90", outside="0+900x90", unrelated="0+9000x90")
+            + events(of="large", applied="0+10000x90", late="0x90"),
+            70,
+            [LENGTH],
         ),
         "all the time": (events(applied="0+860x90", wrong_arm="0+70x90", late="0+70x90"), 70, [HINTS]),
     },
@@ -278,6 +356,44 @@ def test_an_honest_drift_to_80_20_is_no_mismatch(tmp_path, settings):
 def test_a_tenth_of_one_arm_going_silent_is_a_mismatch(tmp_path, periods):
     inputs = exported(PAPER_WORLDS[1].but(individuals=100_000, periods=periods), silenced=0.1)[1]
     check(tmp_path, "RitaSampleRatioMismatch", inputs, periods - 1, [HINTS])
+
+
+def project_of(experiments):
+    tables = {"project": {"name": "app"}, "metrics": {"score": {"measure": "mean"}}, "experiments": {}}
+    for name, settings in experiments.items():
+        tables["experiments"][name] = {"arms": ["A", "B"], "metric": "score"} | settings
+    return Config(**tables), Driver(tables)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "count", "alert", "firing"),
+    [
+        ({"arms": {"length": "B"}}, 2, "RitaOutsidersExposed", [LENGTH]),
+        ({"arms": {"length": "A"}}, 2, "RitaOutsidersExposed", []),
+        ({"arms": {"length": "no such arm"}}, 10, "RitaRejectedShareHigh", [LENGTH]),
+        ({"individual": ""}, 10, "RitaRejectedShareHigh", []),
+        ({"individual": ""}, 30, "RitaRejectedShareHigh", [APP]),
+    ],
+    ids=["an outsider on B", "on the default", "one experiment's arm", "3% of the stream", "9% of it"],
+)
+def test_trouble_in_a_project_names_only_where_it_is(tmp_path, trouble, count, alert, firing):
+    """Nobody is eligible for `length`, and the other records are about `hints`."""
+    config, driver = project_of({"hints": {}, "length": {"eligible": {"course": ["fr"]}}})
+    scrapes = []
+    for _ in range(15):
+        driver.send(*({"type": "enroll", "individual": f"u{n}", "arms": {"hints": "A"}} for n in range(300)))
+        driver.send(*[{"type": "enroll", "individual": "u0"} | trouble] * count)
+        scrapes.append(scraped(config, driver.shards[0].state))
+    check(tmp_path, alert, as_series(scrapes), 25, firing)
+
+
+def test_a_scrape_of_500_experiments_stays_small():
+    config, driver = project_of({f"e{number}": {"enroll": "outcome"} for number in range(500)})
+    driver.send(*({"individual": f"u{number}", "values": {"score": number}} for number in range(4)))
+    driver.command("boundary", experiment="*")
+    samples = scraped(config, driver.shards[0].state)
+    assert sum(name == "switch_rate" for name, *_ in samples) == 500
+    assert len(samples) < 35 * 500
 
 
 def test_every_alert_is_tested_and_has_a_runbook_entry():

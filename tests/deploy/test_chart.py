@@ -1,6 +1,7 @@
 """The Helm chart: linted, rendered, held against Kubernetes' schemas, and its containers run as processes."""
 
 import json
+import os
 import re
 import urllib.request
 from contextlib import ExitStack, closing, suppress
@@ -14,13 +15,18 @@ from stream_rita.cli.init import config_text
 from stream_rita.local import free_port
 from stream_rita.local.server import HOST
 from stream_rita.local.workspace import Workspace
-from tests.deploy.tools import CHART, DASHBOARD, RULES, helm, promtool
-from tests.support.live import COMMAND
+from tests.deploy.tools import CHART, DASHBOARD, IN_THE_IMAGE, RULES, helm, promtool, run
 
 CONFIG = '[experiment]\nname = "hints"\narms = ["A", "B"]\nmeasure = "mean"\n'
 SOURCE = '[source]\ntopic = "events"\nfields = { individual = "user", value = "score" }\n'
+PROJECT = """
+project = { name = "app", shards = 3 }
+metrics.value = { measure = "mean" }
+experiments.hints = { arms = ["A", "B"], metric = "value" }
+source = { topic = "events", fields = { individual = "user", value = "score" } }
+"""
 EVERYTHING = {
-    "config": CONFIG + "shards = 3\n" + SOURCE,
+    "config": PROJECT,
     "image": {"tag": "1", "pullSecrets": ["pull"]},
     "secrets": {"env": "passwords", "files": "certificates"},
     "relay": {"enabled": True},
@@ -86,7 +92,12 @@ def test_each_selector_picks_its_own_pods_and_secrets_are_references():
 
 @pytest.mark.parametrize(
     ("values", "replicas"),
-    [({"config": CONFIG}, 2), (EVERYTHING, 4), ({"config": CONFIG, "worker": {"replicas": 0}}, 0)],
+    [
+        ({"config": CONFIG}, 2),
+        ({"config": CONFIG + "shards = 2"}, 3),
+        (EVERYTHING, 4),
+        ({"config": CONFIG, "worker": {"replicas": 0}}, 0),
+    ],
 )
 def test_there_is_a_worker_for_each_shard_and_a_standby_unless_told_otherwise(values, replicas):
     assert render(values)["Deployment", "hints-worker"]["spec"]["replicas"] == replicas
@@ -119,6 +130,7 @@ def test_the_config_arrives_unchanged_and_a_change_restarts_the_pods(text):
             for secret in (
                 '[redis]\nurl = "rediss://:hunter2@redis:6379/0"',
                 '[redis]\nurl = "redis://redis/0?password=hunter2"',
+                '[redis]\nsentinels = ["redis://:hunter2@sentinel:26379"]',
                 '[kafka]\n"sasl.password" = "hunter2"',
                 '[kafka]\nssl.key.pem = "hunter2"',
                 '[serve]\ntoken = "hunter2"',
@@ -133,23 +145,26 @@ def test_bad_values_are_refused_with_the_remedy(values, remedy):
     assert "hunter2" not in done.stdout + done.stderr
 
 
-def test_it_ships_the_one_dashboard_and_the_alerts_narrowed_to_its_experiment(tmp_path):
-    resources = render(EVERYTHING)
+@pytest.mark.parametrize(("config", "project"), [(CONFIG, "hints"), (PROJECT, "app")], ids=["short", "long"])
+def test_it_ships_the_one_dashboard_and_the_alerts_narrowed_to_its_project(tmp_path, config, project):
+    resources = render({"config": config, "monitoring": EVERYTHING["monitoring"]})
     board = resources["ConfigMap", "hints-dashboard"]["data"]["stream-rita.json"]
     assert json.loads(board) == json.loads(DASHBOARD.read_text())
     rules = resources["PrometheusRule", "hints"]["spec"]
     for shipped, rule in zip(rules["groups"][0]["rules"], RULES, strict=True):
         assert shipped | {"expr": ""} == rule | {"expr": ""}
         matchers = re.findall(r"rita_\w+(\{[^}]*)?", shipped["expr"])
-        assert matchers and all(each.startswith('{namespace="real", experiment="hints"') for each in matchers)
+        assert matchers and all(
+            each.startswith(f'{{namespace="real", project="{project}"') for each in matchers
+        )
     (tmp_path / "rules.yml").write_text(yaml.safe_dump(rules))
     promtool("check", "rules", tmp_path / "rules.yml")
 
 
-def test_its_containers_pass_their_probes_as_plain_processes(live):
+def test_its_containers_pass_their_probes_without_what_the_image_leaves_out(live):
     app, experiment = live(), live()
     app.connection.prepare()  # Any topic will do as the app's.
-    config = CONFIG.replace("hints", experiment.name) + SOURCE.replace("events", f"{app.name}.outcomes")
+    config = PROJECT.replace('"app"', f'"{experiment.name}"').replace("events", f"{app.name}.outcomes")
     resources = render({"config": config, "relay": {"enabled": True}})
     secret = {
         "STREAM_RITA_KAFKA__BOOTSTRAP_SERVERS": experiment.servers.bootstrap,
@@ -161,19 +176,28 @@ def test_its_containers_pass_their_probes_as_plain_processes(live):
             return True
 
     with ExitStack() as stack:
-        processes, probes = [], []
+        processes, workspaces, probes = [], [], []
         for component in ("worker", "lookup", "relay"):
             [container] = pod(resources, component)["spec"]["containers"]
             workspace, port = stack.enter_context(closing(Workspace())), str(free_port())
+            workspaces.append(workspace)
             for name, text in resources["ConfigMap", "hints-config"]["data"].items():
                 (workspace.directory / name).write_text(text)
             local = {"0.0.0.0": HOST, str(container["ports"][0]["containerPort"]): port}
             processes.append(
-                workspace.spawn([*COMMAND, *(local.get(a, a) for a in container["args"])], secret)
+                workspace.spawn([*IN_THE_IMAGE, *(local.get(a, a) for a in container["args"])], secret)
             )
             for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
                 probes.append(f"http://{HOST}:{port}{container[probe]['httpGet']['path']}")
-        experiment.wait_until(lambda: all(map(passes, probes)))
+
+        def all_pass():
+            for process, workspace in zip(processes, workspaces, strict=True):
+                assert process.poll() is None, workspace.output()
+            return all(map(passes, probes))
+
+        experiment.wait_until(all_pass)
+        status = [*IN_THE_IMAGE, "status", "--experiment", "hints"]
+        assert "hints" in run(*status, cwd=workspace.directory, env=os.environ | secret).stdout
         for process in processes:
             process.terminate()
         assert [process.wait(30) for process in processes] == [0, 0, 0]

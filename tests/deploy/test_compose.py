@@ -17,7 +17,7 @@ from stream_rita.local import free_port, program
 from stream_rita.local.install import KAFKA_VERSION, java, kafka_jars
 from stream_rita.local.server import HOST
 from stream_rita.local.workspace import Workspace
-from tests.deploy.tools import ROOT, compose_services, promtool, run
+from tests.deploy.tools import IN_THE_IMAGE, LEFT_OUT, ROOT, compose_services, promtool, run
 from tests.support.live import COMMAND, PATIENCE_S
 from tests.support.servers import wait_until
 
@@ -48,7 +48,8 @@ class Stack:
         command = [*map(self.local, service.get("command") or []), *more]
         if "build" in service:
             shutil.copy(mounts(service)["/etc/stream-rita/rita.toml"], workspace.directory / "rita.toml")
-            return workspace.spawn([*COMMAND, *command], env)
+            has_tools = service["build"].get("target") == "tools"
+            return workspace.spawn([*(COMMAND if has_tools else IN_THE_IMAGE), *command], env)
         if name == "redis":
             return workspace.spawn([program(command[0], "redis-server"), *command[1:], "--bind", HOST])
         # The class by which the official image turns its environment into a config and formats its storage.
@@ -117,10 +118,10 @@ def test_images_are_pinned_ports_are_on_loopback_and_what_is_mounted_exists():
 def test_the_simulated_world_never_gets_the_users_config():
     services = compose_services(RITA_CONFIG=str(ROOT / "mine.toml"))
     config = {name: list(mounts(service).values()) for name, service in services.items()}
-    assert config["worker"] == config["lookup"] == [ROOT / "mine.toml"]
+    assert config["worker"] == config["lookup"] == config["relay"] == [ROOT / "mine.toml"]
     assert config["simulated-worker"] == config["simulated-world"] == [ROOT / "deploy/compose/simulated.toml"]
     assert "--append" not in services["simulated-world"]["command"]
-    assert len({load_config(path).experiment.name for path in ROOT.glob("deploy/compose/*.toml")}) == 2
+    assert len({load_config(path).name for path in ROOT.glob("deploy/compose/*.toml")}) == 2
 
 
 def test_prometheus_and_grafana_find_what_compose_gives_them(tmp_path):
@@ -130,8 +131,9 @@ def test_prometheus_and_grafana_find_what_compose_gives_them(tmp_path):
     assert "rules found" in promtool("check", "config", tmp_path / "prometheus.yml").stdout
     config = yaml.safe_load((tmp_path / "prometheus.yml").read_text())
     [discovery] = config["scrape_configs"][0]["dns_sd_configs"]
-    assert discovery["names"] == services["worker"]["networks"]["default"]["aliases"]
-    assert str(discovery["port"]) in services["worker"]["command"]
+    for scraped in (services["worker"], services["relay"]):
+        assert discovery["names"] == scraped["networks"]["default"]["aliases"]
+        assert str(discovery["port"]) in scraped["command"]
 
     files = {target: yaml.safe_load(path.read_text()) for target, path in mounts(services["grafana"]).items()}
     [source] = files["/etc/grafana/provisioning/datasources/stream-rita.yml"]["datasources"]
@@ -153,6 +155,7 @@ def test_the_image_copies_only_what_its_context_has_and_runs_the_worker_without_
     allowed = set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert copied == allowed and all((ROOT / name).exists() for name in copied)
     last = {word: rest for word, _, rest in lines}
+    assert LEFT_OUT == ["rattler", "duckdb"] and last["FROM"] == "base AS services"
     assert int(last["USER"].split(":")[0]) > 0
     assert json.loads(last["CMD"]) == compose_services()["worker"]["command"]
     assert f"{last['WORKDIR']}/rita.toml" in mounts(compose_services()["worker"])

@@ -6,8 +6,10 @@ import re
 import time
 from string import Template
 
+from stream_rita.backends.connection import Connection
+from stream_rita.config import load_config
 from tests.deploy.tools import DASHBOARD, Prometheus, promtool
-from tests.support.live import PATIENCE_S
+from tests.support.live import PATIENCE_S, toml
 from tests.support.servers import wait_until
 
 BOARD = json.loads(DASHBOARD.read_text())
@@ -15,18 +17,43 @@ QUERIES = {panel["title"]: [each["expr"] for each in panel.get("targets", [])] f
 INDIVIDUALS, PERIODS = 300, 3
 
 
-def filled(query, experiment, window_s=60):
+def filled(query, project, window_s=60, experiment=None):
     """As Grafana sends it."""
-    variables = {"namespace": ".*", "experiment": experiment.name, "arm": "A"}
+    variables = {
+        "namespace": ".*",
+        "project": project.name,
+        "experiment": experiment or project.name,
+        "arm": "A",
+    }
     return Template(query).substitute(variables, __rate_interval=f"{window_s}s", __interval="1s")
 
 
-def test_the_dashboard_is_right_with_shards_a_standby_another_experiment_and_a_failover(live):
+def test_the_dashboard_is_right_with_shards_a_standby_another_project_and_a_failover(live):
     ours, other = live(shards=2, caliper=0.05), live()
+    design = {"arms": ["A", "B"], "metric": "score"}
+    long_form = {
+        "project": {"name": other.name},
+        "metrics": {"score": {"measure": "mean"}},
+        # One has the name of our experiment, and none has its project's name.
+        "experiments": {
+            ours.name: design | {"enroll": "outcome"},
+            "length": design | {"traffic": 0.1, "eligible": {"course": ["fr"]}},
+        },
+    }
+    other.path.write_text(
+        "".join(f"{name} = {toml(table)}\n" for name, table in (long_form | other.tables).items())
+    )
+    other.connection = Connection(load_config(other.path))
     workers, stranger = [ours.worker() for _ in range(3)], other.worker()
 
-    def panel(title, experiment=ours, target=0):
-        return prometheus.query(filled(QUERIES[title][target], experiment))
+    def panel(title, project=ours, target=0, experiment=ours.name):
+        return prometheus.query(filled(QUERIES[title][target], project, experiment=experiment))
+
+    def overview(*columns):
+        [table] = [each for each in BOARD["panels"] if each["title"] == "All experiments"]
+        titles = table["transformations"][1]["options"]["renameByName"]
+        targets = {titles[f"Value #{each['refId']}"]: n for n, each in enumerate(table["targets"])}
+        return [panel("All experiments", other, targets[column]) for column in columns]
 
     def settles(read, expected):
         def matches():
@@ -50,7 +77,7 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_experiment_and_a_f
     with Prometheus([worker.port for worker in [*workers, stranger]]) as prometheus:
         for worker in [*workers, stranger]:
             worker.ready()
-        other.send([{"individual": "alone", "value": 1}])
+        other.send([{"individual": "alone", "values": {"score": 1}, "arms": {"length": "B"}}])
         ours.send([{"individual": "private-name", "value": "high"}])
         ours.run("replay", "--world", 4, "--individuals", INDIVIDUALS, "--periods", PERIODS, "--append")
 
@@ -68,6 +95,11 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_experiment_and_a_f
         }
         settles(figures, truth)
         settles(lambda: (panel("Standbys"), panel("Enrolled", other)), ({"": 1}, {"": 1}))
+        settles(lambda: panel("Outsiders since the start", other, experiment="length"), {"ineligible": 1})
+        other.command("off", experiment="length")
+        expected = {"State": (0, 3), "Traffic": (1, 0.1), "Enrolled": (1, 0), "Outsiders exposed": (0, 1)}
+        settles(lambda: overview(*expected), [{ours.name: a, "length": b} for a, b in expected.values()])
+        assert (panel("Experiments running", other), panel("Lag", other)) == ({"": 1}, {"0": 0})
         assert math.isclose(sum(panel("Probability of $arm").values()), 1)
 
         def without_data():
@@ -77,8 +109,15 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_experiment_and_a_f
         settles(without_data, [])
         for variable in BOARD["templating"]["list"][2:]:
             selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-            options = prometheus.api(f"label/{label}/values", **{"match[]": filled(selector, ours)})
-            assert set(options) == {"experiment": {ours.name, other.name}, "arm": {"A", "B"}}[label]
+            options = prometheus.api(
+                f"label/{label}/values", **{"match[]": filled(selector, other, 60, "length")}
+            )
+            choices = {
+                "project": {ours.name, other.name},
+                "experiment": {ours.name, "length"},
+                "arm": {"A", "B"},
+            }
+            assert set(options) == choices[label]
         assert {rule["health"] for rule in prometheus.api("rules")["groups"][0]["rules"]} == {"ok"}
 
         # The standby reports the same figures once it has shard 0, and nothing wrong in between.
@@ -104,7 +143,7 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_experiment_and_a_f
     for worker in workers:
         lines = list(map(json.loads, worker.log.splitlines()))
         assert lines and all({"event", "level", "timestamp"} < set(line) for line in lines)
-        assert {line["experiment"] for line in lines} == {ours.name}
+        assert {(line["project"], line["experiment"]) for line in lines} == {(ours.name, ours.name)}
         assert not any(name in worker.log for name in ["private-name", *ours.decisions()])
 
 

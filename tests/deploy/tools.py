@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import urllib.parse
@@ -14,12 +15,16 @@ import yaml
 from stream_rita.local import program
 from stream_rita.local.install import install_once
 from stream_rita.local.server import HOST, Server
+from tests.support.live import changed_program
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy" / "chart"
 ALERTS = CHART / "files" / "alerts.yml"
 DASHBOARD = CHART / "files" / "dashboard.json"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+# The command, unable to import what the Dockerfile uninstalls.
+LEFT_OUT = re.findall(r"uninstall --yes (?:py-)?(\w+)", (ROOT / "deploy/Dockerfile").read_text())
+IN_THE_IMAGE = changed_program(f"import sys; sys.modules.update(dict.fromkeys({LEFT_OUT}))")
 
 
 def run(*command, check=True, **options):

@@ -131,8 +131,10 @@ app.kubernetes.io/component: {{ .component }}
 {{- if $config.Error -}}
 {{- fail "config is not valid TOML. `stream-rita status --config FILE` says where." -}}
 {{- end -}}
-{{- if not (dig "experiment" "name" "" $config) -}}
-{{- fail "config names no experiment. Pass the file that `stream-rita init` wrote: --set-file config=rita.toml" -}}
+{{- /* The short form's [experiment] holds the name and the shards that the long form has in [project]. */ -}}
+{{- $_ := set $config "project" ($config.project | default $config.experiment | default dict) -}}
+{{- if not $config.project.name -}}
+{{- fail "config names no project. Pass the file that `stream-rita init` wrote: --set-file config=rita.toml" -}}
 {{- end -}}
 {{- $connections := toJson (list $config.kafka $config.redis $config.serve (dig "source" "schema_registry" "" $config)) -}}
 {{- if regexMatch `(?i)(password|secret|token|passphrase|key[._]pem|user[._]info)":"|"(key":\{"pem|user":\{"info)":|://[^"@/]*:[^"@]+@|password=` $connections -}}

@@ -15,7 +15,7 @@ spec:
     - {port: http, interval: {{ quote $monitoring.podMonitor.interval }}}
 {{- end }}
 {{- if $monitoring.alerts.enabled }}
-{{- $name := (include "rita.config" . | fromJson).experiment.name }}
+{{- $name := (include "rita.config" . | fromJson).project.name }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -24,8 +24,8 @@ metadata:
   labels: {{- merge (dict) $monitoring.alerts.labels (include "rita.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   {{- /* The rules are narrowed to this release. Otherwise each release would also raise the alerts of all the others. */}}
-  {{- $ours := printf "namespace=%q, experiment=%q" .Release.Namespace $name }}
-  {{- .Files.Get "files/alerts.yml" | replace `experiment!=""` $ours | fromYaml | toYaml | nindent 2 }}
+  {{- $ours := printf "namespace=%q, project=%q" .Release.Namespace $name }}
+  {{- .Files.Get "files/alerts.yml" | replace `project!=""` $ours | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard.enabled }}
 ---

@@ -72,13 +72,15 @@ def made_up_credentials(monkeypatch, tmp_path):
     msk._signed_token.cache_clear()
 
 
-def test_a_worker_a_client_and_a_command_sign_in_with_iam(kafka, servers, live):
+def test_a_worker_and_a_client_sign_in_with_iam(kafka, servers, live):
     experiment = live(Servers(kafka.bootstrap, servers.redis_url), tables={"kafka": kafka.iam})
-    worker = experiment.worker().ready()
+    worker = experiment.worker()
+    experiment.wait_until(lambda: "Taking a shard." in worker.log)  # By then it has made the topics.
     with Client.from_config(experiment.path) as client:
         for number in range(4):
             client.record(f"u{number}", number)
-    assert "4 ranked" in experiment.run("close").stdout
+    [header] = experiment.checkpointed(records=4)
+    assert header.state.decisions == 4
     assert worker.stop() == 0
 
 
