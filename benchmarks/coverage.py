@@ -52,8 +52,12 @@ NO_HELP = {
     "zero-on-delivery": Study(BEHAVING_WORLDS["switch-doubles-dropout"], _ERRORS, zero_on_delivery=True),
     "switch-adds-practice": Study(BEHAVING_WORLDS["switch-adds-practice"]),
     "more-but-worse": Study(BEHAVING_WORLDS["more-but-worse"]),
-    "harder-teaches-more": Study(BEHAVING_WORLDS["harder-teaches-more"], {"policy": "pooled"}),
-    "adaptive-difficulty": Study(BEHAVING_WORLDS["adaptive-difficulty"], {"measure": "level"}),
+    "harder-teaches-more": Study(
+        BEHAVING_WORLDS["harder-teaches-more"].but(individuals=5000), {"policy": "pooled"}
+    ),
+    "adaptive-difficulty": Study(
+        BEHAVING_WORLDS["adaptive-difficulty"].but(individuals=5000), {"measure": "level"}
+    ),
     "small-and-skewed": Study(
         World(arms=_ALIKE, individuals=500, ability_sd=0.4, noise_sd=1, practice=5, practice_sd=1.5),
         {"measure": "sum", "holdout": 0.2},
