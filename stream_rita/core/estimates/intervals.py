@@ -13,6 +13,7 @@ from stream_rita.core.arrays import Floats
 ALPHA = 0.05
 FEWEST = 30  # Individuals in a group, below which a mean is too far from normal for an interval.
 ROUNDING = 1e-12  # A spread below this share of the values is floating-point error.
+_HALF_SPENT_AT = 30  # Under `level`, the period by which half of ALPHA is spent.
 _PRIOR_PERIODS = 2  # Tunes the boundary, which is lowest after about eight times as many periods.
 
 
@@ -27,7 +28,7 @@ class Interval:
         return sign * ((self.low > 0) - (self.high < 0))
 
 
-def critical_value(period: int, comparisons: int = 1) -> float:
+def critical_value(period: int, comparisons: int = 1, measure: str = "mean") -> float:
     """How many standard errors an interval reaches at the look after this period.
 
     This is the normal mixture boundary of Robbins (1970), with periods as its clock. Over all looks, an
@@ -35,6 +36,10 @@ def critical_value(period: int, comparisons: int = 1) -> float:
     `comparisons` it widens, so that a miss on one given side in any of them also stays within ALPHA.
     """
     alpha, time = ALPHA * min(1, 2 / comparisons), max(period, 1) / _PRIOR_PERIODS
+    if measure == "level":
+        # A level's error does not build up: each look brings a fresh one. So each spends a share of alpha.
+        share = _HALF_SPENT_AT / ((_HALF_SPENT_AT + period - 1) * (_HALF_SPENT_AT + period))
+        return -float(special.ndtri(alpha * share / 2))
     return math.sqrt((1 + 1 / time) * math.log((1 + time) / alpha**2))
 
 

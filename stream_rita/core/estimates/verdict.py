@@ -126,7 +126,7 @@ def judge(activity: Activity, arm_count: int, sign: int, period: int) -> Judgeme
     """The look after `period`. `sign` is 1 where more is better, and -1 where less is."""
     groups = groups_of(activity, sign, period, [POLICY, *range(arm_count)])
     comparisons = [compare(groups[POLICY], groups[arm]) for arm in range(arm_count)]
-    z = critical_value(period, arm_count)
+    z = critical_value(period, arm_count, activity.measure)
     return Judgement(period, z, groups, comparisons, [result_of(comparison, z) for comparison in comparisons])
 
 
@@ -140,4 +140,4 @@ def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison
         else:
             pairs[first, second] = comparison
     # Either arm of a pair could wrongly come out ahead.
-    return pairs, critical_value(judgement.period, 2 * len(pairs))
+    return pairs, critical_value(judgement.period, 2 * len(pairs), judgement.groups[POLICY].measure)

@@ -20,6 +20,11 @@ def test_a_random_walk_leaves_the_boundary_in_under_five_percent_of_runs():
     assert critical_value(9, 1) == critical_value(9, 2) < critical_value(9, 8)
 
 
+def test_under_level_even_independent_looks_stay_within_five_percent():
+    tails = [2 * stats.norm.sf(critical_value(period, 2, "level")) for period in range(1, 3001)]
+    assert 0.049 < sum(tails) < 0.05
+
+
 def test_without_skew_or_heavy_tails_the_interval_is_welchs():
     half = np.random.default_rng(0).uniform(-1, 1, 220)
     values = np.stack([half, -half], axis=1).ravel()
