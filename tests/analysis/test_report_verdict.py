@@ -6,6 +6,9 @@ import re
 import numpy as np
 import pytest
 
+from stream_rita.analysis.export import write_export
+from stream_rita.analysis.export_files import Files
+from stream_rita.analysis.individuals import roster_of
 from stream_rita.analysis.report import evidence
 from stream_rita.analysis.report.spelling import likely_typos
 from stream_rita.analysis.report.wording import verdict_of
@@ -15,6 +18,8 @@ from stream_rita.core.records import Record
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import BEHAVING_WORLDS, PAPER_WORLDS, Effect
 from tests.analysis.test_report import ALIKE, assert_no_nan, findings_of, run, trial_file, trial_rows
+from tests.support.changing import drive, first_tables
+from tests.support.driver import Driver
 from tests.support.exported import export_shard, history_of, simulate
 
 SMALL = {"individuals": 3000, "periods": 8}
@@ -198,3 +203,20 @@ def test_arms_that_only_look_alike_are_no_typos():
         "New_Hint": "new hint",
         "a ": "A",
     }
+
+
+def test_a_report_survives_changed_arms_and_says_when_they_changed(tmp_path):
+    tables = first_tables()
+
+    driver = Driver(tables)
+    drive(driver, tables, range(1, 9))
+    roster = roster_of(driver.shards, "hints", lambda: driver.history)
+    write_export(Files.of(tmp_path / "out.parquet"), roster, driver.history, [])
+    findings = make_report(tmp_path / "out.parquet", None)
+    assert [versus.arm for versus in findings.holdout.versus] == ["A", "B", "D"]
+    assert list(findings.course.shares) == ["A", "B", "D", "C"] and findings.course.shares["C"][0] > 0
+    assert any(note.startswith("The arm C was removed in period 4") for note in findings.notes)
+    assert any(note.startswith("The arm D was added in period 3") for note in findings.notes)
+    later = np.array(findings.course.responses)[np.array(findings.course.periods) > 4]
+    assert 0 < findings.arms.responses <= later.sum() < sum(findings.course.responses)
+    assert_no_nan(findings)

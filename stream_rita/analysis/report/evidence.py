@@ -15,7 +15,7 @@ from stream_rita.backends.files.tables import open_columns
 from stream_rita.core.arrays import Array, Columns, Floats, Ints, Mask, starts_of
 from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
-from stream_rita.core.estimates.activity import POLICY
+from stream_rita.core.estimates.activity import NO_GROUP, POLICY
 from stream_rita.core.estimates.intervals import FEWEST
 from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import VALUE_LIMIT
@@ -32,7 +32,8 @@ class Evidence:
     """The data behind a report, as tables in which individuals and arms are numbers from 0.
 
     `responses` has the responses outside the holdout. An export also has `all_responses` and `people`.
-    Overridden individuals are in none of them.
+    Overridden individuals are in none of them. A response is `comparable` if its arm was drawn from among
+    today's arms.
     """
 
     db: duckdb.DuckDBPyConnection
@@ -41,6 +42,11 @@ class Evidence:
     individuals: int
     manifest: Manifest | None  # None for a trial's own file, which has no holdout and no attributes.
     notes: list[str]
+    removed_arms: tuple[str, ...] = ()  # Numbered after `arms`.
+
+    @property
+    def all_arms(self) -> tuple[str, ...]:
+        return self.arms + self.removed_arms
 
     def _columns(self, query: str, *parameters: object) -> Columns:
         return {
@@ -52,16 +58,22 @@ class Evidence:
         """What `arm_effects` takes. A probability of 1 allowed no other arm, and so is left out."""
         cells = self._columns(
             "SELECT who, arm, fsum(1 / probability) AS weight, fsum(response / probability) AS total, "
-            "count(*) AS count FROM responses WHERE probability < 1 GROUP BY ALL"
+            "count(*) AS count FROM responses WHERE probability < 1 AND comparable GROUP BY ALL"
         )
         tables = np.zeros((3, self.individuals, len(self.arms)))
         tables[:, cells["who"], cells["arm"]] = cells["count"], cells["weight"], cells["total"]
         return tables[0].sum(axis=1), tables[1], tables[2]
 
+    def not_drawn(self) -> int:
+        """How many comparable responses had a probability of 1."""
+        return int(
+            self._columns("SELECT count(*) AS n FROM responses WHERE comparable AND probability = 1")["n"][0]
+        )
+
     def counts(self) -> Columns:
         """By period, arm and tenth of probability: all responses, those after another, and switches."""
         # With two arms, one probability gives the other, so all can be shown as that of the first.
-        shown = "if(arm = 0, probability, 1 - probability)" if len(self.arms) == 2 else "probability"
+        shown = "if(arm = 0, probability, 1 - probability)" if len(self.all_arms) == 2 else "probability"
         return self._columns(
             f"SELECT period, arm, least(floor(round({shown} * $1, 6)), $1 - 1)::INTEGER AS tenth, "
             "count(*) AS responses, count(before) AS followed, count(*) FILTER (arm <> before) AS switched "
@@ -73,11 +85,13 @@ class Evidence:
     def people(self) -> Columns:
         """Everyone in an export, in the group that they were drawn into."""
         return self._columns(
-            """SELECT if("group" = 'holdout', list_position($1, first_arm) - 1, $2) AS "group", total, """
+            """SELECT CASE "group" WHEN 'holdout' THEN coalesce(list_position($1, first_arm) - 1, $3) """
+            """WHEN 'policy' THEN $2 ELSE $3 END AS "group", total, """
             "outcomes, uncredited, first_period, coalesce(last_period, 0) AS last_period FROM people "
             "ORDER BY who",
             list(self.arms),
             POLICY,
+            NO_GROUP,
         )
 
     def periods(self, until: int) -> Iterator[tuple[int, Columns]]:
@@ -89,7 +103,7 @@ class Evidence:
         ).fetchall()
         for first, last in batches:
             rows = self._columns(
-                "SELECT period, who, arm, probability, response, outcomes FROM all_responses "
+                "SELECT period, who, arm, probability, response, outcomes, comparable FROM all_responses "
                 "WHERE period BETWEEN $1 AND $2 ORDER BY period, who",
                 first,
                 last,
@@ -123,6 +137,17 @@ def open_evidence(path: Path) -> Iterator[Evidence]:
 def _exported(db: duckdb.DuckDBPyConnection, files: Files) -> Evidence:
     manifest = open_export(db, files)
     experiment = manifest.experiment
+    removed = tuple(
+        dict.fromkeys(offer.name for offer in manifest.offers if offer.name not in experiment.arms)
+    )
+    # From this period, every draw was among today's arms.
+    settled_in = max(
+        (
+            offer.first_period if offer.removed_in is None else offer.removed_in + 1
+            for offer in manifest.offers
+        ),
+        default=1,
+    )
     # An override after the end comes too late to change any total.
     db.execute(
         "CREATE TABLE people AS SELECT row_number() OVER (ORDER BY individual) - 1 AS who, * FROM "
@@ -133,15 +158,39 @@ def _exported(db: duckdb.DuckDBPyConnection, files: Files) -> Evidence:
     db.execute(
         "CREATE TABLE all_responses AS SELECT who, period, list_position($1, exported_rows.arm) - 1 AS arm, "
         """probability, response, exported_rows.outcomes, rank IS NOT NULL AS ranked, "group" = 'policy' """
-        "AS on_policy FROM exported_rows JOIN people USING (individual) WHERE response IS NOT NULL",
-        [list(experiment.arms)],
+        "AS on_policy, coalesce(decided_in, period) >= $2 AS comparable FROM exported_rows JOIN people "
+        "USING (individual) WHERE response IS NOT NULL",
+        [[*experiment.arms, *removed], settled_in],
     )
     db.execute("CREATE VIEW responses AS FROM all_responses WHERE on_policy")
     overridden = manifest.individuals - db.table("people").shape[0]
     notes = [f"Individuals left out because they were overridden: {overridden:,}."] if overridden else []
+    notes += _changes(manifest, settled_in)
     return Evidence(
-        db, experiment.name, experiment.arms, manifest.individuals, manifest, manifest.notes + notes
+        db, experiment.name, experiment.arms, manifest.individuals, manifest, manifest.notes + notes, removed
     )
+
+
+def _changes(manifest: Manifest, settled_in: int) -> list[str]:
+    """A note on each change of the policy or the arms."""
+    notes = [
+        f"The policy changed from {entry.old} to {entry.new} in period {entry.period:,}."
+        for entry in manifest.log
+        if entry.what == "policy"
+    ]
+    for offer in manifest.offers:
+        if offer.removed_in is not None:
+            notes.append(
+                f"The arm {offer.name} was removed in period {offer.removed_in:,}. Its holdout is left out."
+            )
+        elif offer.first_period > 1:
+            notes.append(
+                f"The arm {offer.name} was added in period {offer.first_period:,}. Its holdout is compared "
+                "only with those who joined from then on."
+            )
+    if settled_in > 1:
+        notes.append(f"The figures within a period use only the draws from period {settled_in:,} on.")
+    return notes
 
 
 def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
@@ -175,7 +224,7 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         )
     given = {"who": who, "period": periods.astype(np.int64), "arm": arms, "probability": probabilities}
     answered = ~np.isnan(responses)
-    given |= {"response": responses}
+    given |= {"response": responses, "comparable": np.ones(len(who), bool)}
     db.register("responses", {name: column[answered & usable] for name, column in given.items()})
     if blank := len(answered) - int(answered.sum()):
         notes.append(f"Rows left out because their response is blank: {blank:,}.")

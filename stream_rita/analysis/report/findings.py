@@ -69,14 +69,14 @@ def find(evidence: Evidence, reference: str | None = None) -> Findings:
         ended_in=manifest.ended_in if manifest else None,
         holdout=holdout,
         immediate=immediate,
-        arms=_arms(evidence, reference or evidence.arms[0], sum(course.responses)),
+        arms=_arms(evidence, reference or evidence.arms[0]),
         course=course,
         diagnosis=_diagnosis(evidence, notes) if manifest else [],
         notes=notes,
     )
 
 
-def _arms(evidence: Evidence, reference: str, responses: int) -> Arms:
+def _arms(evidence: Evidence, reference: str) -> Arms:
     counts, weights, sums = evidence.weighted_sums()
     drawn = int(counts.sum())
     names = [reference, *(arm for arm in evidence.arms if arm != reference)]
@@ -88,7 +88,7 @@ def _arms(evidence: Evidence, reference: str, responses: int) -> Arms:
         contrasts=dict(zip(names[1:], effects.contrasts, strict=True)) if effects else {},
         individuals=dict(zip(evidence.arms, np.count_nonzero(weights, axis=0).tolist(), strict=True)),
         responses=drawn,
-        not_drawn=responses - drawn,
+        not_drawn=evidence.not_drawn(),
         balanced=effects is None or is_balanced(weights),
     )
 
@@ -110,9 +110,9 @@ def _course(evidence: Evidence) -> Course:
     return Course(
         periods=periods.tolist(),
         responses=by_period("responses"),
-        shares=dict(zip(evidence.arms, shares_by("arm", len(evidence.arms)).T.tolist(), strict=True)),
+        shares=dict(zip(evidence.all_arms, shares_by("arm", len(evidence.all_arms)).T.tolist(), strict=True)),
         switch_rates=list(map(share, by_period("switched"), by_period("followed"))),
-        probability_of=evidence.arms[0] if len(evidence.arms) == 2 else None,
+        probability_of=evidence.arms[0] if len(evidence.all_arms) == 2 else None,
         probability_shares=shares_by("tenth", PROBABILITY_BINS).tolist(),
     )
 
@@ -129,4 +129,4 @@ def _diagnosis(evidence: Evidence, notes: list[str]) -> list[Association]:
         name: np.array([person.get(name) for person in people], object)
         for name, _ in names.most_common(MOST_ATTRIBUTES)
     }
-    return diagnose(evidence.arms, final["arm"], attributes)
+    return diagnose(evidence.all_arms, final["arm"], attributes)

@@ -98,17 +98,20 @@ def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list
     people = evidence.people()
     activity = Activity(settings.measure, people["group"], people["first_period"])
     immediate = ImmediateEffect(len(activity.groups), len(arms))
+    activity.weigh([(offer.first_period, offer.removed_in) for offer in manifest.offers] or [(1, None)])
+    first_periods = {offer.name: offer.first_period for offer in manifest.offers}
+    offered_from = [first_periods.get(arm, 1) for arm in arms]
     halfway = None
     for number, rows in evidence.periods(until=period):
         if halfway is None and number > period // 2:
-            halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2))
+            halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2, offered_from))
         activity.add(number, rows["who"], rows["response"], rows["outcomes"])
-        on_policy = activity.groups[rows["who"]] == POLICY
+        on_policy = (activity.groups[rows["who"]] == POLICY) & rows["comparable"]
         immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
     # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
     activity.complete(people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in))
 
-    judgement = judge(activity, len(arms), settings.sign, period)
+    judgement = judge(activity, len(arms), settings.sign, period, offered_from)
     held_out = arms if settings.holdout else ()
     holdout = Holdout(
         period=manifest.ended_in or period,

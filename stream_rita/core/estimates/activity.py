@@ -1,10 +1,13 @@
 """What each individual did in an experiment, summed from its periods. Groups are compared on these sums."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stream_rita.core.arrays import Array, Floats, Ints
 
 POLICY = -1  # As a group. A holdout member's group is the number of their arm.
+NO_GROUP = -2  # Held out on an arm that was later removed.
 
 
 class Activity:
@@ -14,6 +17,8 @@ class Activity:
         """`joined` is the period in which each individual enrolled."""
         self.measure, self.groups, self.joined = measure, groups, joined
         size = len(groups)
+        # For each individual, in proportion to one over the probability of their group when they joined.
+        self.weights: Floats = np.ones(size)
         self.total: Floats = np.zeros(size)  # Of the values of all outcomes.
         self.outcomes: Floats = np.zeros(size)
         self.responses: Floats = np.zeros(size)  # How many periods had one.
@@ -21,6 +26,17 @@ class Activity:
         self.active: Floats = np.zeros(size)  # How many periods they took part in.
         self.uncredited_periods: Floats = np.zeros(size)  # At most about this many more went unseen.
         self.last_active: Ints = np.zeros(size, np.int64)  # 0 if there is none.
+
+    def weigh(self, offers: Sequence[tuple[int, int | None]]) -> None:
+        """Takes the period in which each arm was first on offer, and the one in which it was removed.
+
+        The holdout is split over the arms on offer, so an arm gets fewer of those who join while there
+        are many.
+        """
+        on_offer = np.sum(
+            [(self.joined >= first) & (self.joined < (last or np.inf)) for first, last in offers], 0
+        )
+        self.weights = np.where(self.groups == POLICY, 1.0, np.maximum(on_offer, 1))
 
     def add(self, period: int, who: Ints, responses: Floats, outcomes: Array | int = 1) -> None:
         """One period's responses, and how many outcomes made each. Nobody is in `who` twice."""

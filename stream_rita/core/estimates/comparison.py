@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from stream_rita.core.arrays import Floats, Ints
+from stream_rita.core.arrays import Floats, Ints, Mask
 from stream_rita.core.estimates.activity import Activity
 from stream_rita.core.estimates.intervals import FEWEST, ROUNDING, Estimate, Interval, Noise
 
@@ -60,11 +60,18 @@ class Group:
     sign: int  # 1 where more is better, and -1 where less is.
     sums: dict[str, Floats]  # With an entry for each member.
     adjusted: dict[str, Floats]  # The same, corrected for when they joined.
-    stayed: int
+    weights: Floats
+    stayed: Mask
 
     def __getitem__(self, name: str) -> _Figure:
-        values = self.adjusted[name]
-        return _Figure(float(values.mean()), {self.number: values}, float(np.abs(self.sums[name]).max()))
+        values, weights = self.adjusted[name], self.weights / self.weights.mean()
+        mean, magnitude = float((weights * values).mean()), float(np.abs(self.sums[name]).max())
+        return _Figure(mean, {self.number: weights * (values - mean)}, magnitude)
+
+    def retained(self) -> tuple[float, float]:
+        """How many stayed, and of how many, in an unweighted group that would be as precise."""
+        size = float(self.weights.sum() ** 2 / (self.weights**2).sum())
+        return float(np.average(self.stayed, weights=self.weights)) * size, size
 
     @property
     def size(self) -> int:
@@ -77,7 +84,7 @@ class Group:
     @cached_property
     def comparable(self) -> bool:
         counts = ("active", "responses", "outcomes")
-        return self.took_part >= FEWEST and all(self.adjusted[name].sum() > 0 for name in counts)
+        return self.took_part >= FEWEST and all(self[name].value > 0 for name in counts)
 
     @cached_property
     def score(self) -> _Figure:
@@ -100,9 +107,9 @@ class Group:
         return self.sums["response_total"][active > 0] / active[active > 0], active[active > 0]
 
 
-def groups_of(activity: Activity, sign: int, period: int, numbers: list[int]) -> dict[int, Group]:
-    """These groups at the look after `period`, each with those who had joined by then."""
-    rows = np.flatnonzero(activity.joined <= period)
+def groups_of(activity: Activity, sign: int, period: int, numbers: list[int], since: int) -> dict[int, Group]:
+    """These groups at the look after `period`, each with those who joined in or after `since`."""
+    rows = np.flatnonzero((activity.joined >= since) & (activity.joined <= period))
     strata = _strata(activity.joined[rows])
     sums = {name: getattr(activity, name)[rows] for name in _SUMS}
     adjusted = {name: _adjusted(values, strata) for name, values in sums.items()}
@@ -111,7 +118,8 @@ def groups_of(activity: Activity, sign: int, period: int, numbers: list[int]) ->
     for number in numbers:
         members = np.flatnonzero(groups == number)
         own, own_adjusted = ({name: table[name][members] for name in _SUMS} for table in (sums, adjusted))
-        found[number] = Group(number, activity.measure, sign, own, own_adjusted, int(stayed[members].sum()))
+        weights = activity.weights[rows[members]]
+        found[number] = Group(number, activity.measure, sign, own, own_adjusted, weights, stayed[members])
     return found
 
 
@@ -164,10 +172,9 @@ class Comparison:
 
     def retention(self, z: float) -> Interval:
         """Newcombe's interval for the difference in the share who stayed."""
-        first, second = self.first, self.second
-        counts = (first.stayed, first.size, second.stayed, second.size)
+        counts = (*self.first.retained(), *self.second.retained())
         low, high = confint_proportions_2indep(*counts, method="newcomb", alpha=2 * special.ndtr(-z))
-        return Interval(first.stayed / first.size - second.stayed / second.size, float(low), float(high))
+        return Interval(counts[0] / counts[1] - counts[2] / counts[3], float(low), float(high))
 
     @cached_property
     def gain(self) -> Estimate:

@@ -1,6 +1,7 @@
 """Decides whether one group did better than another, and how many individuals it would take to tell."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import combinations
@@ -70,6 +71,7 @@ class Judgement:
     period: int
     z: float
     groups: dict[int, Group]  # By POLICY, and by the number of each arm.
+    entrants: list[dict[int, Group]]  # For each arm, the groups of those who joined while it was on offer.
     comparisons: list[Comparison | None]  # This and `results` have an entry for each arm.
     results: list[Result]
 
@@ -105,6 +107,8 @@ class Judgement:
             or any(took_part_less(comparison, self.z) for comparison in comparisons)
         ):
             return self.helped, None
+        if any(groups is not self.groups for groups in self.entrants):
+            return None, None  # Each comparison has other individuals, so no one number describes them.
         if Result.too_few in self.results:
             enrolled = sum(group.size for group in self.groups.values())
             took_part = sum(group.took_part for group in self.groups.values())
@@ -122,19 +126,31 @@ class Judgement:
         return 1 - holdout, holdout / len(self.results)
 
 
-def judge(activity: Activity, arm_count: int, sign: int, period: int) -> Judgement:
-    """The look after `period`. `sign` is 1 where more is better, and -1 where less is."""
-    groups = groups_of(activity, sign, period, [POLICY, *range(arm_count)])
-    comparisons = [compare(groups[POLICY], groups[arm]) for arm in range(arm_count)]
+def judge(
+    activity: Activity, arm_count: int, sign: int, period: int, offered_from: Sequence[int] = ()
+) -> Judgement:
+    """The look after `period`. `sign` is 1 where more is better, and -1 where less is.
+
+    `offered_from` has the first period of each arm, if some were added later.
+    """
+    offered_from, numbers = offered_from or [1] * arm_count, [POLICY, *range(arm_count)]
+    since = {first: groups_of(activity, sign, period, numbers, first) for first in {1, *offered_from}}
+    entrants = [since[first] for first in offered_from]
+    comparisons = [compare(groups[POLICY], groups[arm]) for arm, groups in enumerate(entrants)]
     z = critical_value(period, arm_count, activity.measure)
-    return Judgement(period, z, groups, comparisons, [result_of(comparison, z) for comparison in comparisons])
+    results = [result_of(comparison, z) for comparison in comparisons]
+    return Judgement(period, z, since[1], entrants, comparisons, results)
 
 
 def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison | None], float]:
     """Each pair of holdout arms, with the one that is ahead first, and the z for their intervals."""
     pairs: dict[tuple[int, int], Comparison | None] = {}
     for first, second in combinations(range(len(judgement.results)), 2):
-        comparison = compare(judgement.groups[first], judgement.groups[second])
+        # Those who joined while both were on offer.
+        groups = min(
+            judgement.entrants[first], judgement.entrants[second], key=lambda each: each[POLICY].size
+        )
+        comparison = compare(groups[first], groups[second])
         if comparison and comparison.gain.value < 0:
             pairs[second, first] = comparison.reversed()
         else:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stream_rita.core.estimates.activity import POLICY, Activity
-from stream_rita.core.estimates.verdict import Result, between_arms, judge
+from stream_rita.core.estimates.activity import NO_GROUP, POLICY, Activity
+from stream_rita.core.estimates.verdict import Result, between_arms, judge, took_part_less
 
 PERIODS = 12
 GROUPS = np.resize([POLICY, POLICY, 0, 1], 4000)
@@ -147,3 +147,36 @@ def test_outcomes_that_made_no_response_still_count():
     activity.complete(np.array([3.0, 3.0, 0.5]), np.array([4, 5, 2]), np.array([3, 2, 1]))
     assert (activity.response_total / activity.responses).tolist() == [0.75, 0.75, 0.25]
     assert (activity.active.tolist(), activity.last_active.tolist()) == ([2, 2, 1], [3, 2, 1])
+
+
+@pytest.mark.parametrize("measure", ["mean", "sum"])
+@pytest.mark.parametrize("change", ["added", "removed", "ramped"])
+def test_no_effect_gives_no_verdict_when_the_arms_or_the_traffic_change_half_way(change, measure):
+    size, half, wrong = 3000, PERIODS // 2 + 1, 0
+    offers = [
+        (1, None),
+        (1, None),
+        {"added": (half, None), "removed": (1, half), "ramped": (1, None)}[change],
+    ]
+    offered_from = [first for first, removed_in in offers if removed_in is None]
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        joined = random.integers(1, PERIODS + 1, size)
+        if change == "ramped":
+            joined = np.where(random.random(size) < 0.7, random.integers(half, PERIODS + 1, size), joined)
+        third = (joined >= offers[2][0]) & (joined < (offers[2][1] or np.inf))
+        groups = np.where(random.random(size) < 0.5, POLICY, random.integers(0, 2 + third))
+        activity = Activity(measure, np.where(groups < len(offered_from), groups, NO_GROUP), joined)
+        activity.weigh(offers)
+        # People soon leave, and scores rise with the calendar, so early and late joiners are unlike.
+        last, results = joined + random.geometric(0.3, size), set()
+        for period, row in enumerate(scores(seed, size)[1], 1):
+            who = np.flatnonzero((joined <= period) & (period < last))
+            activity.add(period, who, row[who] + period)
+            if period % 4 == 0:
+                judgement = judge(activity, len(offered_from), 1, period, offered_from)
+                results |= set(judgement.results)
+        assert Result.too_few not in judgement.results
+        fell = any(took_part_less(comparison, judgement.z) for comparison in judgement.comparisons)
+        wrong += fell or bool(results - {Result.unclear, Result.too_few})
+    assert wrong <= 3
