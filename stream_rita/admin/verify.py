@@ -174,6 +174,8 @@ class Verifier:
             try:
                 if (checkpoint := checkpoint_in(store)) is None:
                     return None
+                if checkpoint.header.rules < replica.rules:
+                    raise Moved("The checkpoint is from before the upgrade.")
                 ours, theirs = replica.position, checkpoint.header.position
                 if theirs.journal < ours.journal and (theirs.control, theirs.outcomes) != (
                     ours.control,

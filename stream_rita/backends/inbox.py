@@ -7,12 +7,14 @@ from contextlib import closing
 import numpy as np
 
 from stream_rita.backends.ports import Log, Reader
+from stream_rita.core.errors import Unavailable
 from stream_rita.core.records import Record, Records, Topic
 
 WAIT_S = 0.01  # For a read that expects records. The consumer waits all of it unless a batch fills.
 # What partitions may hold while others catch up. Resuming one is slow, so short waits stay in memory.
 HOLD_BYTES = 256 * 1024 * 1024
 _FEWEST_SHARES = 12
+_PATIENCE_READS = 1_000  # After this many empty reads, it asks whether the awaited records still exist.
 _RECORD_OVERHEAD_BYTES = 64
 
 Taken = dict[int, Records]  # Only the partitions that gave any.
@@ -129,8 +131,13 @@ def read_batches(
     if all(starts[partition] >= end for partition, end in ends.items()):
         return
     with closing(Inbox(log.reader(topic), starts)) as inbox:
+        empty_reads = 0
         while not inbox.has_read(ends):
-            inbox.fill(WAIT_S)
+            empty_reads = 0 if inbox.fill(WAIT_S) else empty_reads + 1
+            if empty_reads == _PATIENCE_READS:
+                empty_reads = 0
+                if any(end < ends[partition] for partition, end in log.ends(topic, ends).items()):
+                    raise Unavailable(f"The {topic} topic was made again while it was read. Try again.")
             yield Records.join(list(inbox.take_below(ends).values()))
 
 

@@ -11,6 +11,7 @@ import structlog
 from greenlet import getcurrent, greenlet
 
 from stream_rita.admin import verify
+from stream_rita.admin.matching import Difference
 from stream_rita.backends import inbox
 from stream_rita.backends.ports import Listing
 from stream_rita.backends.redis.store import RedisStore
@@ -57,6 +58,11 @@ class Process:
                         pass
             except Unavailable:  # Anything else would stop a real worker, and fails the seed.
                 pass
+            except Difference as difference:  # It is right about a decision that went with its topic.
+                if not (
+                    self._simulation.broker.deleted["history"] and "history is missing" in str(difference)
+                ):
+                    raise
 
         self.threads.append(greenlet(run, self._simulation.scheduler))
         self.main = self.threads[-1]
