@@ -8,6 +8,7 @@ import redis
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.redis.store import keys_of
+from stream_rita.core.formats.checkpoint import CURRENT, HEAD
 
 
 def send_period(live, period):
@@ -61,7 +62,8 @@ def test_verify_passes_a_clean_experiment_and_names_what_is_planted(live):
 
     client, key = redis.Redis.from_url(live.servers.redis_url), keys_of(live.name, 1)[1]
     individual, record = min(client.hgetall(key).items())
-    client.hset(key, individual, bytes([record[0], 1 - record[1]]) + record[2:])
+    at = HEAD.itemsize + CURRENT.fields["arm"][1]
+    client.hset(key, individual, record[:at] + bytes([1 - record[at]]) + record[at + 1 :])
     done = live.run("verify", check=False)
     assert done.returncode == 1
     assert f"shard 1: the record of '{individual.decode()}' is changed: 'arm' is" in done.stderr
