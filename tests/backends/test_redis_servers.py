@@ -104,7 +104,7 @@ def test_the_listed_rights_are_enough_and_each_is_used(kind, servers, live):
             """
             names = {name.removeprefix("cmdstat_") for name in admin.info("commandstats")}
             admin.config_resetstat()
-            return {f"+{name}" for name in names if not re.match("acl|client|config|hello", name)}
+            return {f"+{name}" for name in names if not re.match("acl|auth|client|config|hello", name)}
 
         experiment.send([{"individual": name, "value": value} for name, value in {"a": 1, "b": 2}.items()])
         experiment.boundary()
