@@ -25,7 +25,7 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.decoding import Vocabulary, vocabulary_of
 from stream_rita.core.events.timeline import Timeline
-from stream_rita.core.mapping.source import Source
+from stream_rita.core.mapping.source import MetricMapping, SourceTable
 from stream_rita.core.project import Project, ProjectTable
 from stream_rita.core.settings import Design, Experiment, Identifier, Metric, Retention, Schedule, Table
 
@@ -80,7 +80,11 @@ class TopicsConfig(Table):
     retention_days: Retention | None = None
 
 
-class SourceConfig(Source):
+class MetricConfig(Metric, MetricMapping):
+    """A `[metrics.NAME]` table: what its values mean, and where the relay finds them."""
+
+
+class SourceConfig(SourceTable):
     """The `[source]` table. The registry's settings hold secrets, so they are never recorded."""
 
     schema_registry: dict[str, SecretStr] | None = None
@@ -90,10 +94,6 @@ class SourceConfig(Source):
     def _client_names(cls, given: Any) -> Any:
         given = {"url": given} if isinstance(given, str) else given
         return dotted(given) if isinstance(given, dict) else given
-
-    @property
-    def recorded(self) -> Source:
-        return Source(**{name: getattr(self, name) for name in Source.model_fields})
 
 
 class ServeConfig(Table):
@@ -120,7 +120,7 @@ class Config(BaseSettings):
 
     experiment: Experiment | None = None  # The short form, which stands for the next three.
     project: ProjectTable | None = None
-    metrics: dict[Identifier, Metric] = {}
+    metrics: dict[Identifier, MetricConfig] = {}
     experiments: dict[Identifier, Design] = {}
     kafka: dict[str, SecretStr] = Field(default={}, validate_default=True)
     redis: RedisConfig = RedisConfig()
@@ -162,7 +162,10 @@ class Config(BaseSettings):
                 "experiment is missing; add [experiment], or [project] with [metrics.NAME] and "
                 "[experiments.NAME]"
             )
-        source = self.source.recorded if self.source else None
+        mappings = {name: self.metrics.get(name, MetricMapping()) for name in project.metrics}
+        source = self.source.resolved(mappings) if self.source else None
+        if source and (unmapped := source.unmapped_attribute(project)):
+            raise ValueError(unmapped)
         return Settings(project, source, self.schedule, self.topics.retention_days)
 
     @cached_property

@@ -40,7 +40,7 @@ def back_up(connection: Connection, path: Path, on_progress: OnProgress) -> Cont
 
         # Commands come first, so that every outcome written before one of them is below the ends.
         control_end, time_s = log.ends("control", [0])[0], time.time()
-        source = recorded.source or connection.config.source
+        source = recorded.source or connection.config.settings.source
         relay, ends = relay_and_ends(log, source.topic if source else None, on_progress)
         for output in UnreadInput(log, recovered, ends, on_progress).apply(control_end):
             for section in _sections_of(output):

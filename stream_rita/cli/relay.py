@@ -56,6 +56,7 @@ def relay(
 def _describe(rows: list[dict[str, Any]], source: "Source") -> str:
     import json
 
+    from stream_rita.core.mapping.source import listed
     from stream_rita.core.words import counted_noun
 
     if not rows:
@@ -64,14 +65,19 @@ def _describe(rows: list[dict[str, Any]], source: "Source") -> str:
     for row in rows:
         what = json.dumps(row["outcome"], ensure_ascii=False) if "outcome" in row else row.get("detail", "")
         lines.append(f"{row['partition']:>3}:{row['offset']:<10} {row['fate']:8}  {printable(what)}".rstrip())
+        lines += [
+            f"{'':14} {'in part':8}  {printable(part['detail'])}" for part in row.get("also_rejected", ())
+        ]
     fates = Counter(row["fate"] for row in rows)
     newest = counted_noun(len(rows), "event")
     lines.append(f"The newest {newest} of {source.topic}: {counted(fates)}. Nothing was written.")
     if fates["skipped"] == len(rows):
-        lines.append("None matches source.where. Check it, or look further back with --records.")
+        lines.append("None matches a `where`. Check it, or look further back with --records.")
     outcomes = [row["outcome"] for row in rows if "outcome" in row]
-    for name, paths in source.fields.paths.items():
-        if outcomes and not any(name in outcome for outcome in outcomes):
+    for name, paths in source.fields:
+        if paths and outcomes and not any(name in outcome for outcome in outcomes):
             result = "none is copied" if name == "arm" else f"no outcome has `{name}`"
-            lines.append(f"None has {printable(' or '.join(paths))}, so {result}. Check source.fields.")
+            lines.append(
+                f"None has {printable(' or '.join(listed(paths)))}, so {result}. Check source.fields."
+            )
     return "\n".join(lines)

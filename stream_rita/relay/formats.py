@@ -2,7 +2,7 @@
 
 from confluent_kafka import Message
 
-from stream_rita.config import SourceConfig
+from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.fields import Problem
 from stream_rita.core.mapping.mapper import Mapped, Mapper
@@ -11,9 +11,9 @@ from stream_rita.core.mapping.mapper import Mapped, Mapper
 class Format:
     """How the source's records are encoded. It comes from the file, as the registry's settings are secret."""
 
-    def __init__(self, source: SourceConfig) -> None:
+    def __init__(self, config: Config) -> None:
         self._avro = None
-        if source.schema_registry is not None:
+        if (source := config.source) and source.schema_registry is not None:
             try:
                 from stream_rita.relay.avro import AvroReader
             except ImportError:

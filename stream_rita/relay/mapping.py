@@ -7,16 +7,18 @@ from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.clients import Denied
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.core.errors import Unavailable
+from stream_rita.core.events.decoding import vocabulary_of
 from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.core.mapping.source import Source
 from stream_rita.relay.source import describe_source, source_of
 
 logger = structlog.get_logger()
 
 
-def mapping_in_force(connection: Connection) -> Source:
+def mapping_in_force(connection: Connection) -> Mapper:
     """Records the file's mapping if there has never been one. Raises Unavailable while there is none."""
-    ours = source_of(connection.config).recorded
+    ours = source_of(connection.config)
     timeline = connection.timeline() if len(connection.log.describe()) == len(TOPICS) else None
     if timeline is None or timeline.source is None:
         describe_source(connection.log, ours.topic)
@@ -31,7 +33,7 @@ def mapping_in_force(connection: Connection) -> Source:
         )
     elif ours != timeline.source:
         logger.info("The file's mapping is recorded, and holds from the next boundary.")
-    return timeline.source
+    return Mapper(vocabulary_of(timeline), timeline.source)
 
 
 def _record(connection: Connection, timeline: Timeline | None, ours: Source) -> None:

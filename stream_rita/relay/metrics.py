@@ -23,14 +23,14 @@ class RelayMetrics(Collector):
         self._relay = relay
 
     def collect(self) -> Iterator[Metric]:
-        relay, experiment = self._relay, self._relay.config.name
+        relay, project = self._relay, self._relay.config.name
         for name, label, counts in (
             ("relay_records", "fate", dict.fromkeys(FATES, 0) | relay.counts.fates),
             ("relay_rejections", "reason", relay.counts.rejections),
         ):
-            family = CounterMetricFamily(f"rita_{name}", HELP[name], labels=["experiment", label])
+            family = CounterMetricFamily(f"rita_{name}", HELP[name], labels=["project", "experiment", label])
             for key, count in counts.items():
-                family.add_metric([experiment, key], count)
+                family.add_metric([project, project, key], count)
             yield family
         for kind, name, value in (
             (CounterMetricFamily, "relay_lost_offsets", relay.lost_offsets),
@@ -38,6 +38,6 @@ class RelayMetrics(Collector):
             (GaugeMetricFamily, "relay_partitions", relay.partitions),
             (GaugeMetricFamily, "relay_lag_records", relay.lag),
         ):
-            single = kind(f"rita_{name}", HELP[name], labels=["experiment"])
-            single.add_metric([experiment], value)
+            single = kind(f"rita_{name}", HELP[name], labels=["project", "experiment"])
+            single.add_metric([project, project], value)
             yield single

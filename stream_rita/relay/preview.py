@@ -18,7 +18,7 @@ _WIDEST_STEP = 50_000  # Offsets of one partition that are read at a time.
 def preview(config: Config, count: int) -> list[dict[str, Any]]:
     """A row for each event in the newest `count` records, oldest first."""
     source = source_of(config)
-    format, messages = Format(source), newest(KafkaLog(config), source.topic, count)
+    format, messages = Format(config), newest(KafkaLog(config), source.topic, count)
     mapped = format.map(Mapper(config.vocabulary, source), messages, as_worker=True)
     rows: list[dict[str, Any]] = [
         {"partition": messages[record].partition(), "offset": messages[record].offset(), "fate": "skipped"}
@@ -28,9 +28,10 @@ def preview(config: Config, count: int) -> list[dict[str, Any]]:
         rows[number] |= {"fate": "copied", "outcome": outcome}
     for number, problem in mapped.problems.items():
         rows[number] |= {"fate": "rejected", **problem._asdict()}
-    if (
-        mapped.no_arm
-    ):  # Their other fields are shown, so the mapping can be checked before the app sends arms.
+    for number, problem in mapped.bad_parts:
+        rows[number].setdefault("also_rejected", []).append(problem._asdict())
+    # Their other fields are shown, so the mapping can be checked before the app sends arms.
+    if mapped.no_arm:
         armless = source.model_copy(update={"fields": source.fields.model_copy(update={"arm": None})})
         outcomes = _outcomes(format.map(Mapper(config.vocabulary, armless), messages))
         for number in mapped.no_arm:

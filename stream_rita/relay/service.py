@@ -24,15 +24,17 @@ from stream_rita.backends.kafka.relay_position import (
 )
 from stream_rita.backends.kafka.relaying import RelayPublisher
 from stream_rita.backends.ports import TopicInfo
+from stream_rita.backends.topic_ids import same_topic
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.events.decoding import vocabulary_of
 from stream_rita.core.mapping.mapper import Mapped, Mapper
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.words import counted_noun
 from stream_rita.relay.bookmarks import first_bookmarks
 from stream_rita.relay.formats import Format
 from stream_rita.relay.mapping import mapping_in_force
-from stream_rita.relay.source import describe_source, source_of
+from stream_rita.relay.source import describe_source
 from stream_rita.relay.writer import write_batch
 from stream_rita.runtime.retrying import Service
 
@@ -65,7 +67,7 @@ class Relay(Service):
         self.config = config
         self.counts = Counts()
         self.lost_offsets = self.partitions = self.lag = 0
-        self._format, self._skip_lost = Format(source_of(config)), skip_lost
+        self._format, self._skip_lost = Format(config), skip_lost
         self._ready = False
         # A source that goes missing later may be back, because the app can make it again.
         self._if_missing: type[RitaError] = RitaError
@@ -80,7 +82,8 @@ class Relay(Service):
     def _serve(self) -> None:
         """One membership. A failure or a new mapping ends it, and the next starts from what was committed."""
         connection = Connection(self.config)
-        source, log = mapping_in_force(connection), connection.log
+        mapper = mapping_in_force(connection)
+        source, log = mapper.source, connection.log
         describe_source(log, source.topic, self._if_missing)
         self._if_missing = Unavailable
         create_bookmarks(log, self.config)
@@ -88,7 +91,7 @@ class Relay(Service):
             closing(Membership(log.clients, GROUP, source.topic, eager=True)) as group,
             closing(RelayPublisher(log, group.consumer)) as publisher,
         ):
-            session = _Session(connection, source, Mapper(self.config.vocabulary, source), group, publisher)
+            session = _Session(connection, source, mapper, group, publisher)
             try:
                 while not self.stopping.is_set():
                     self._beat_s = time.monotonic()
@@ -96,7 +99,7 @@ class Relay(Service):
                     if group.generation is not None:
                         self._serve_generation(session)
             except _MappingChanged:
-                logger.info("The mapping has changed.")
+                logger.info("The mapping, the metrics or the experiments have changed.")
 
     def _serve_generation(self, session: _Session) -> None:
         log, topic, group = session.connection.log, session.source.topic, session.group
@@ -174,7 +177,7 @@ class Relay(Service):
         write_batch(session.publisher, messages, mapped)
         self._write_position(session, found, moved)
         session.publisher.commit_batch(ours, moved)
-        for reason, detail in dict(mapped.problems.values()).items():
+        for reason, detail in dict(problem for _, problem in mapped.rejections).items():
             if reason not in self.counts.rejections:
                 logger.warning("Rejecting events. Only one of each kind is logged.", detail=detail)
         self.counts += counts
@@ -192,9 +195,12 @@ class Relay(Service):
         self._check(session, found)
 
     def _check(self, session: _Session, found: TopicInfo) -> None:
-        if session.connection.timeline().source != session.source:
+        timeline = session.connection.timeline()
+        if not session.mapper.is_for(vocabulary_of(timeline), timeline.source):
             raise _MappingChanged
-        if describe_source(session.connection.log, session.source.topic, Unavailable).id != found.id:
+        if not same_topic(
+            describe_source(session.connection.log, session.source.topic, Unavailable).id, found.id
+        ):
             raise Unavailable(f"{session.source.topic} was deleted and made again.")
 
     def _readable(self, log: KafkaLog, topic: str, wanted: Offsets) -> Offsets:
@@ -215,5 +221,5 @@ class Relay(Service):
 
 def _counts_of(mapped: Mapped) -> Counts:
     fates = (len(mapped.copied), mapped.skipped, len(mapped.no_arm), len(mapped.problems))
-    reasons = Counter(problem.reason for problem in mapped.problems.values())
+    reasons = Counter(problem.reason for _, problem in mapped.rejections)
     return Counts(dict(zip(FATES, fates, strict=True)), reasons)

@@ -17,7 +17,7 @@ def write_batch(publisher: Publisher, messages: list[Message], mapped: Mapped) -
 
 def _rejections(messages: list[Message], mapped: Mapped) -> list[bytes]:
     """One for each problem of each record. They give only its place, as its content is not ours to keep."""
-    found = {(mapped.records[number], problem) for number, problem in mapped.problems.items()}
+    found = {(mapped.records[number], problem) for number, problem in mapped.rejections}
     places = ((messages[record], problem) for record, problem in sorted(found))
     return [
         msgspec.json.encode(

@@ -13,7 +13,7 @@ from stream_rita.backends.kafka.relay_wait import RelayWait
 from stream_rita.backends.status import read_status
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Boundary
-from stream_rita.core.mapping.source import Source
+from stream_rita.core.mapping.source import MetricMapping, SourceTable
 from stream_rita.core.settings import Schedule
 from stream_rita.relay.mapping import mapping_in_force
 from stream_rita.worker.schedule import Scheduler
@@ -26,7 +26,7 @@ def record(app, **changes):
 
 
 def mapping(app, **changes):
-    return Source(**app.experiment.tables["source"] | changes)
+    return SourceTable(**app.experiment.tables["source"] | changes).resolved({"value": MetricMapping()})
 
 
 def period(app):
@@ -112,7 +112,7 @@ def test_a_changed_mapping_holds_from_the_next_boundary_whatever_the_file_says(a
         record(app, source=mapping(app, fields=FIELDS | {"value": "seconds"}))
         send(1)
         app.ids(1)
-        assert 'source.fields.value = "seconds"' in experiment.run("status").stdout
+        assert 'metrics.value.value = "seconds"' in experiment.run("status").stdout
         experiment.connection.command(Boundary())
         send(2)
         app.ids(2)
@@ -137,7 +137,7 @@ def test_a_new_source_topic_is_read_from_the_boundary_that_changed_it(app):
 def test_a_mapping_that_was_removed_is_not_recorded_again(app):
     app = app()
     connection = Connection(app.config)
-    assert mapping_in_force(connection) == mapping(app) == connection.timeline().source
+    assert mapping_in_force(connection).source == mapping(app) == connection.timeline().source
     record(app, source=None)
     with pytest.raises(Unavailable, match="stream-rita apply"):
         mapping_in_force(connection)

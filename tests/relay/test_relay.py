@@ -199,7 +199,7 @@ def test_aborted_events_are_not_copied(app):
     [
         (None, r"no \[source\] table"),
         ({"topic": "{name}-absent"}, "Check source.topic"),
-        ({"topic": "{name}.outcomes"}, "experiment's own"),
+        ({"topic": "{name}.outcomes"}, "project's own"),
         ({"topic": "events", "schema_registry": "me:secret@127.0.0.1"}, "url must start with http"),
     ],
 )

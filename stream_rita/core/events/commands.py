@@ -88,12 +88,16 @@ class Settings(_Command, frozen=True):
 
     def _tables(self) -> dict[str, Any]:
         project, own = self.project, set(Design.model_fields)
+        source = self.source and self.source.model_dump(mode="json", exclude_defaults=True)
+        mapped = source.pop("metrics", {}) if source else {}
         return {
-            "metrics": {name: to_plain(metric) for name, metric in project.metrics.items()},
+            "metrics": {
+                name: to_plain(each) | mapped.get(name, {}) for name, each in project.metrics.items()
+            },
             "experiments": {
                 name: each.model_dump(mode="json", include=own) for name, each in project.experiments.items()
             },
-            "source": self.source and to_plain(self.source),
+            "source": source,
             "schedule": self.schedule and to_plain(self.schedule),
             "retention_days": self.retention_days,
         }

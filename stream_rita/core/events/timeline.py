@@ -166,6 +166,8 @@ class Timeline(msgspec.Struct):
         project, time_s = settings.project, record.timestamp_ms / 1000 if record else 0.0
         if changes := project.fixed_changes(self.project):
             raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
+        if settings.source and (unmapped := settings.source.unmapped_attribute(project)):
+            raise refusal(unmapped)
         changed, ranges = [], reserve(settings, self.lifecycles, layers_must_fit)
         for lifecycle in self.live:
             if lifecycle.name not in project.experiments:
@@ -198,8 +200,10 @@ class Timeline(msgspec.Struct):
             VALUE in self.metrics.keys() & project.metrics.keys() and project.name in project.experiments
         )
         self.metrics = project.metrics | ({VALUE: self.metrics[VALUE]} if waiting else {})
-        # One mapping replaces another only at a boundary, so that no period mixes two measures.
-        if record and (self.source is None or settings.source is None):
+        # What is already mapped changes only at a boundary, so that no period mixes two measures.
+        if record and self.source and settings.source:
+            self.source = self.source.with_additions(settings.source)
+        elif record:
             self.source = settings.source
 
     def _close(self, boundary: Boundary, record: Record) -> list[Close]:
@@ -234,8 +238,10 @@ class Timeline(msgspec.Struct):
             if lifecycle.name == self.project.name:
                 self.metrics = self.project.metrics
         self._put(*opened)
-        if closes and self.recorded:
-            self.source = self.recorded.source
+        if closes and self.source and self.recorded and (latest := self.recorded.source) != self.source:
+            # A metric waits for the boundary of an experiment that uses it.
+            in_use = _metrics_of([each for each in self.live if each.ended is None])
+            self.source = latest and latest.keeping(self.source, in_use - _metrics_of(closing))
         return closes
 
     def _meant_by(self, boundary: Boundary) -> list[tuple[Lifecycle, int | None]]:
@@ -258,6 +264,10 @@ def unknown_experiment(name: str, known: list[str], named: bool) -> Refused:
     return Refused(
         Problem("unknown_experiment", f"the project has no experiment {name[:100]!r}; {remedy} ({some})")
     )
+
+
+def _metrics_of(lifecycles: list[Lifecycle]) -> set[str]:
+    return {name for each in lifecycles for name in (each.experiment.metric, *each.experiment.guardrails)}
 
 
 def _offered(lifecycle: Lifecycle, arm: str | int) -> str:

@@ -7,19 +7,19 @@ events, JSON inside a string, NaN) fails that decoder, and is taken apart in Pyt
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import accumulate, repeat
 from operator import attrgetter
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from stream_rita.core.events.fields import Problem, Refused
 from stream_rita.core.mapping.paths import Tree, index_of, keys_of, tree_of
-from stream_rita.core.mapping.source import Source
+from stream_rita.core.mapping.source import Source, listed
 
 MOST_EVENTS = 10_000  # In one record.
-# No valid field is this long. Without a limit, a huge one would be copied for each event of a list.
-_FIELD_LIMIT_BYTES = 2048
+# Fields outside a list are copied for each of its items, so a small record can become a huge batch.
+_MOST_MAPPED_BYTES = 16 * 1024 * 1024
 _JSON_STARTS = ("{", "[")
 _NOTHING_INSIDE = Annotated[str, msgspec.Meta(pattern=r"^(?!\s*[{\[])")] | int | float | bool | None
 _NOT_JSON = Problem(
@@ -27,6 +27,7 @@ _NOT_JSON = Problem(
 )
 _NOT_AN_OBJECT = Problem("invalid_json", "the event is not a JSON object; send one, or a list of them")
 _TOO_MANY = Problem("too_large", f"the record holds over {MOST_EVENTS:,} events; send shorter lists")
+_TOO_LARGE = Problem("too_large", "the mapped fields of the record's events pass 16 MiB; send shorter lists")
 T = TypeVar("T")
 
 
@@ -38,7 +39,7 @@ class Unreadable(msgspec.Struct, frozen=True):
 
 _IN_A_LIST = Unreadable("goes through a list; name an item by its number, as in `items.0.id`")
 _IN_BROKEN_JSON = Unreadable("goes through text that is not valid JSON; mend the app's event")
-_BAD_TEXT = Unreadable(f"is not UTF-8 of up to {_FIELD_LIMIT_BYTES:,} bytes; map another field")
+_BAD_TEXT = Unreadable("is not UTF-8 text; map another field")
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Events:
     records: Sequence[int] = ()  # The record that each came from, by its place in the batch.
     problems: dict[int, Problem] = field(default_factory=dict)
     id_suffixes: dict[int, str] = field(default_factory=dict)  # For events that share their record's id.
+    metrics: dict[int, set[str]] = field(default_factory=dict)  # For events that count for only some.
     plain: bool = True  # Each record was one plain object, so no column holds an `Unreadable`.
     _picked: tuple[list[int] | None, list[Any]] = (None, [])  # The last events asked for, with their structs.
 
@@ -75,18 +77,24 @@ def _attribute(key: str) -> str:
     return f"key_{key.encode().hex()}"
 
 
+class _Found(NamedTuple):
+    """One event of a record."""
+
+    struct: Any
+    place: str = ""  # The lists and items that it is in, if its record was split.
+    id_suffix: str = ""
+    metrics: set[str] | None = None  # None stands for all.
+
+
 class _Node:
     """One object on the mapping's paths, with the struct that holds its mapped keys."""
 
-    def __init__(self, tree: Tree, value_keys: list[str] | None, id_keys: list[str] | None) -> None:
-        """The two lists are the rest of those fields' paths, or None if this object is not on them."""
+    def __init__(self, tree: Tree, id_keys: Sequence[str]) -> None:
+        """`id_keys` is the rest of the id's path, or empty if this object is not on it."""
         self.inner = {
-            key: _Node(below, _after(key, value_keys), _after(key, id_keys)) if below else None
-            for key, below in tree.items()
+            key: _Node(below, _after(key, id_keys)) if below else None for key, below in tree.items()
         }
-        # A list on the way to the value holds one event in each item, unless the path picks an item.
-        self.splits = bool(value_keys and index_of(value_keys[0]) is None)
-        self.shares_id = id_keys is None
+        self.shares_id = not id_keys
         self.indexes = {key: index_of(key) for key in tree}
         self.struct = self.struct_with({})
 
@@ -97,25 +105,42 @@ class _Node:
         fields = [(_attribute(key), kind, None) for key, kind in types.items()]
         return msgspec.defstruct("Mapped", fields, rename={_attribute(key): key for key in types}, gc=False)
 
-    def read(self, value: Any) -> list[tuple[Any, str]]:
-        """A struct for each event in this JSON value, with the suffix that makes its id its own."""
-        value = _parsed(value)
-        if isinstance(value, list) and self.splits:
-            items = [item if isinstance(item, dict | list) else _IN_A_LIST for item in map(_parsed, value)]
+    def read(self, value: Any, value_keys: Sequence[str] = ()) -> list[_Found]:
+        """The events in this JSON value. A list on the way along `value_keys` holds one in each item."""
+        value = parsed(value)
+        if self._splits(value, value_keys):
+            items = [item if isinstance(item, dict | list) else _IN_A_LIST for item in map(parsed, value)]
             if not items or items.count(_IN_A_LIST) < len(items):
-                return self._read_items(items)
-        events: list[tuple[list[Any], str]] = [([], "")]
+                return self._read_items(items, value_keys)
+        fields, many, split = list[Any](), [_Found(None)], None
         for key, node in self.inner.items():
             inside = self._at(value, key)
-            found = node.read(inside) if node else [(_checked(inside), "")]
-            events = [([*fields, new], suffix + more) for fields, suffix in events for new, more in found]
-        return [(self.struct(*fields), suffix) for fields, suffix in events]
+            if node and (rest := _after(key, value_keys)):
+                many, split = node.read(inside, rest), len(fields)
+                fields.append(None)
+            else:
+                fields.append(node.read(inside)[0].struct if node else checked_text(inside))
+        if split is None:
+            return [_Found(self.struct(*fields))]
+        before, after = fields[:split], fields[split + 1 :]
+        return [_Found(self.struct(*before, each.struct, *after), *each[1:]) for each in many]
 
-    def _read_items(self, items: list[Any]) -> list[tuple[Any, str]]:
+    def meets_a_list(self, value: Any, value_keys: Sequence[str]) -> bool:
+        if self._splits(value := parsed(value), value_keys):
+            return True
+        node = self.inner[value_keys[0]]
+        return node is not None and node.meets_a_list(self._at(value, value_keys[0]), value_keys[1:])
+
+    def _splits(self, value: Any, value_keys: Sequence[str]) -> bool:
+        """A path that picks an item by its number does not split the list."""
+        return isinstance(value, list) and bool(value_keys) and self.indexes[value_keys[0]] is None
+
+    def _read_items(self, items: list[Any], value_keys: Sequence[str]) -> list[_Found]:
         events = []
         for number, item in enumerate(items):
-            place = f"#{number}" if self.shares_id else ""
-            events += [(struct, place + suffix) for struct, suffix in self.read(item)]
+            place, suffix = f"{id(self)}#{number} ", f"#{number}" * self.shares_id
+            found = self.read(item, value_keys)
+            events += [_Found(each.struct, place + each.place, suffix + each.id_suffix) for each in found]
             _limit(events)
         return events
 
@@ -129,8 +154,8 @@ class _Node:
         return value if isinstance(value, Unreadable) else None
 
 
-def _after(key: str, keys: list[str] | None) -> list[str] | None:
-    return keys[1:] if keys and keys[0] == key else None
+def _after(key: str, keys: Sequence[str]) -> Sequence[str]:
+    return keys[1:] if keys and keys[0] == key else ()
 
 
 def _limit(events: list[Any]) -> None:
@@ -143,7 +168,7 @@ def _loads(text: str) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """Opens JSON that was sent inside a string."""
     if isinstance(value, str) and value.lstrip().startswith(_JSON_STARTS):
         try:
@@ -153,20 +178,25 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _checked(leaf: Any) -> Any:
+def checked_text(leaf: Any) -> Any:
     try:
-        return leaf if len(msgspec.json.encode(leaf)) <= _FIELD_LIMIT_BYTES else _BAD_TEXT
+        msgspec.json.encode(leaf)
     except UnicodeEncodeError:
         return _BAD_TEXT
+    return leaf
+
+
+def _first_keys(paths: tuple[str, ...]) -> Sequence[str]:
+    return keys_of(paths[0]) if paths else ()
 
 
 class EventReader:
     """Turns records into `Events`, for one mapping."""
 
     def __init__(self, source: Source) -> None:
-        paths = source.fields.paths
-        id_keys = keys_of(paths["id"][0]) if "id" in paths else None
-        self._root = _Node(tree_of(source.paths), keys_of(paths["value"][0]), id_keys)
+        self._root = _Node(tree_of(source.paths), _first_keys(listed(source.fields.id)))
+        self._value_keys = {name: _first_keys(listed(each.value)) for name, each in source.metrics.items()}
+        self._has_arms = source.fields.arms is not None
         self._each = keys_of(source.each) if source.each else []
         # A record that has anything where `each` begins must fail the fast decoder.
         fast = self._root.struct_with(dict.fromkeys(self._each[:1], None))
@@ -190,30 +220,55 @@ class EventReader:
         return events
 
     def _take_apart(self, payload: bytes, events: Events) -> None:
-        found: list[tuple[Any, str]] = []
+        found: list[_Found] = []
         try:
             # Bytes that are not UTF-8 become surrogates, which matter only in a field that is mapped.
             text = payload.decode(json.detect_encoding(payload), "surrogateescape") or "[]"
             for event in self._whole_events(_loads(text)):
-                found += self._root.read(event) if isinstance(event, dict) else [(_NOT_AN_OBJECT, "")]
+                found += self._split(event) if isinstance(event, dict) else [_Found(_NOT_AN_OBJECT)]
                 _limit(found)
+            if len(found) * len(payload) > _MOST_MAPPED_BYTES:
+                sizes = accumulate(len(msgspec.json.encode(each.struct)) for each in found)
+                if any(size > _MOST_MAPPED_BYTES for size in sizes):
+                    raise Refused(_TOO_LARGE)
         except Refused as refused:
-            found = [(refused.problem, "")]
+            found = [_Found(refused.problem)]
         except (ValueError, RecursionError):
-            found = [(_NOT_JSON, "")]
+            found = [_Found(_NOT_JSON)]
         events.plain = False
-        for event, suffix in found or [(None, "")]:
-            if isinstance(event, Problem):
-                events.problems[len(events.structs)], event = event, None
-            elif suffix:
-                events.id_suffixes[len(events.structs)] = suffix
-            events.structs.append(event)
+        for number, (struct, _, id_suffix, metrics) in enumerate(
+            found or [_Found(None)], len(events.structs)
+        ):
+            if isinstance(struct, Problem):
+                events.problems[number], struct = struct, None
+            if id_suffix:
+                events.id_suffixes[number] = id_suffix
+            if metrics is not None:
+                events.metrics[number] = metrics
+            events.structs.append(struct)
+
+    def _split(self, event: dict[str, Any]) -> list[_Found]:
+        """Each metric is split by its own lists alone, so a lesson with ten answers is still one lesson."""
+        root, value_keys = self._root, self._value_keys
+        in_lists = [name for name, keys in value_keys.items() if keys and root.meets_a_list(event, keys)]
+        if not in_lists:
+            return root.read(event)
+        by_place: dict[str, _Found] = {}
+        if others := value_keys.keys() - in_lists:
+            by_place[""] = root.read(event)[0]._replace(metrics=others)
+        for name in in_lists:
+            for each in root.read(event, value_keys[name]):
+                metrics = by_place.get(each.place, each).metrics or set()
+                by_place[each.place] = each._replace(metrics=metrics | {name})
+        if not by_place and self._has_arms:  # With only empty lists, it may still be an exposure.
+            return [root.read(event)[0]._replace(metrics=set())]
+        return list(by_place.values())
 
     def _whole_events(self, value: Any) -> list[Any]:
         """A record is one event, a list of them, or an object with such a list at `each`."""
-        value = inside = _parsed(value)
+        value = inside = parsed(value)
         if isinstance(value, list):
             return [event for item in value for event in self._whole_events(item)]
         for key in self._each:
-            inside = _parsed(inside.get(key)) if isinstance(inside, dict) else None
+            inside = parsed(inside.get(key)) if isinstance(inside, dict) else None
         return self._whole_events(inside) if self._each and inside is not None else [value]

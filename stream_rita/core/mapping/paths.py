@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 
 _KEY = r'(?:[^.\\"\x00-\x1f]|\\\.)+'
 
@@ -38,12 +39,8 @@ def index_of(key: str) -> int | None:
 def tree_of(paths: Sequence[str]) -> Tree:
     """Merges paths by their common keys. Raises ValueError if one path ends where another goes on."""
     tree: Tree = {}
-    for path in paths:
-        if inner := next(
-            (other for other in paths if starts_with(other, path) and not starts_with(path, other)), None
-        ):
-            raise ValueError(f"{path!r} holds {inner!r}, so it is not a single value; name a field inside it")
-        node = tree
-        for key in keys_of(path):
-            node = node.setdefault(key, {})
+    ends = {path: reduce(lambda node, key: node.setdefault(key, {}), keys_of(path), tree) for path in paths}
+    for path in filter(ends.get, paths):
+        inner = next(other for other in paths if starts_with(other, path) and not starts_with(path, other))
+        raise ValueError(f"{path!r} holds {inner!r}, so it is not a single value; name a field inside it")
     return tree

@@ -16,7 +16,7 @@ def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False
     source = {"topic": "events", "fields": fields, "where": {"type": "done"} if where is None else where}
     config = config_from({"experiment": experiment, "source": source | settings})
     payloads = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
-    mapper = Mapper(config.vocabulary, config.source)
+    mapper = Mapper(config.vocabulary, config.settings.source)
     return mapper.map(payloads, [stamp_ms] * len(events), as_worker)
 
 
@@ -75,7 +75,7 @@ def test_where(where, positions):
         (GOOD | {"userId": "private" * 99}, "invalid_field", "from `userId`"),
         (GOOD | {"result": "private"}, "missing_field", "`value`, from `result.correct`, is missing"),
         (GOOD | {"result": {"correct": "private"}}, "invalid_field", "not a number"),
-        (GOOD | {"result": {"correct": {"private": 1}}}, "invalid_field", "got `object`"),
+        (GOOD | {"result": {"correct": {"private": 1}}}, "invalid_field", "not a number"),
         (GOOD | {"at": "2027-01-01T10:00:00"}, "invalid_field", "`time`, from `at`, has no zone"),
         (GOOD | {"result": {"correct": float("nan")}}, "missing_field", "from `result.correct`"),
         (GOOD | {"userId": "private\ud83d"}, "invalid_json", "UTF-8"),
@@ -85,7 +85,7 @@ def test_where(where, positions):
         (GOOD | {"result": '{"correct": private'}, "invalid_json", "`result.correct` goes through text"),
         (b'{"private": ', "invalid_json", "not JSON"),
         (b"\x00\x00\x00\x00\x01private", "invalid_json", "schema_registry"),
-        (b'{"type": "done", "userId": "\xffprivate"}', "invalid_json", "UTF-8"),
+        (b'{"type": "done", "userId": "\xffprivate", "result": {"correct": 1}}', "invalid_json", "UTF-8"),
         pytest.param(b'{"private": ' + b"[" * 200_000, "invalid_json", "not JSON", id="deep"),
     ],
 )

@@ -29,7 +29,7 @@ def results(records, show=("individual", "value"), **source):
     """For each event, some fields of its outcome, or why it has none."""
     made = config(**source)
     payloads = [json.dumps(record).encode() for record in records]
-    mapped = Mapper(made.vocabulary, made.source).map(payloads, [int(STAMP_S * 1000)] * len(records))
+    mapped = Mapper(made.vocabulary, made.settings.source).map(payloads, [int(STAMP_S * 1000)] * len(records))
     found = ["skipped"] * len(mapped.records)
     for number, outcome in zip(mapped.copied, map(json.loads, mapped.outcomes), strict=True):
         outcome["time"] = seconds_of(outcome["time"])
@@ -183,7 +183,7 @@ def test_one_record_cannot_multiply_without_limit():
     fields = {"individual": "u", "value": "items.v"}
     assert len(results([{"u": "u1", "items": [{"v": 1}] * MOST_EVENTS}], fields=fields)) == MOST_EVENTS
     assert results([{"u": "u1", "items": [{"v": 1}] * (MOST_EVENTS + 1)}], fields=fields) == ["too_large"]
-    assert results([{"u": "u" * 3000, "items": [{"v": 1}]}], fields=fields) == ["invalid_json"]
+    assert results([{"u": "u" * 3000, "items": [{"v": 1}] * 9000}], fields=fields) == ["too_large"]
 
 
 JSON = st.recursive(
@@ -215,7 +215,7 @@ def test_every_setting_survives_being_recorded():
     ("source", "words"),
     [
         ({"fields": SHORT | {"individual": []}}, "a list of paths"),
-        ({"fields": SHORT | {"value": 1}}, "give a path"),
+        ({"fields": SHORT | {"value": True}}, "give a path"),
         ({"fields": SHORT | {"value": "data.v"}, "each": "data"}, "paths start inside an event"),
         ({"fields": SHORT, "each": ""}, "is not a path"),
         ({"fields": SHORT, "words": {"right": "yes"}}, "source.words.right"),
