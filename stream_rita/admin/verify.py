@@ -11,6 +11,7 @@ from stream_rita.admin.comparing import StoredShard, compare_history, compare_st
 from stream_rita.admin.matching import Difference, Matcher
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log, Moved, Store
+from stream_rita.backends.topic_ids import same_topic
 from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.commands import Settings
@@ -191,7 +192,10 @@ class Verifier:
                 continue
             # A checkpoint's offset is past its commit marker, which may be the one record still to come.
             end = self._log.ends("journal", [number])[number] + 1
-            if checkpoint.stamp.journal_id != self._log.describe()["journal"].id or theirs.journal > end:
+            if (
+                not same_topic(checkpoint.stamp.journal_id, self._log.describe()["journal"].id)
+                or theirs.journal > end
+            ):
                 raise Difference(f"Redis holds a checkpoint of shard {number} that the journal does not.")
             return stored
         self.report.redis[number] = "moving"

@@ -9,6 +9,7 @@ from stream_rita.backends.kafka.topics import Topics
 from stream_rita.backends.ports import Listing
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import RedisStore
+from stream_rita.backends.topic_ids import same_topic
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Command, Settings
@@ -24,6 +25,11 @@ def refuse_fixed_changes(config: Config, recorded: Project) -> None:
         raise RitaError(
             f"A fixed setting has changed: {changes}. Put it back, or give this experiment a new name."
         )
+
+
+def _is_directed(store: RedisStore, control_id: str, offset: int) -> bool:
+    held = store.directed_to()
+    return held is not None and same_topic(held[0], control_id) and held[1] == offset
 
 
 class Connection:
@@ -88,7 +94,9 @@ class Connection:
         """Gives every shard's lookups the project as it stands at the end of `.control`."""
         timeline = self._control.catch_up()
         place = self._control.topic_id, self._control.offset
-        if timeline.recorded and (behind := [store for store in self.stores if store.directed_to() != place]):
+        if timeline.recorded and (
+            behind := [store for store in self.stores if not _is_directed(store, *place)]
+        ):
             listing = Listing(*place, pack(Directory.of(timeline)))
             for store in behind:
                 store.direct(listing)

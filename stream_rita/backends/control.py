@@ -6,6 +6,7 @@ from copy import copy
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.backends.snapshots import latest_trailer
+from stream_rita.backends.topic_ids import same_topic
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.timeline import Timeline, timeline_of
@@ -42,7 +43,11 @@ class ControlFollower:
         trailer = latest_trailer(self._log, 0)
         header = trailer.header if trailer else self._checkpoint() if start else None
         self.topic_id = control_id = self._log.describe()["control"].id
-        if header and header.position.topic_ids["control"] == control_id and header.position.control >= start:
+        if (
+            header
+            and same_topic(header.position.topic_ids["control"], control_id)
+            and header.position.control >= start
+        ):
             self._timeline, self.offset = header.state.timeline, header.position.control
         elif start == 0:
             self._timeline, self.offset = (

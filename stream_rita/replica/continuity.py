@@ -4,6 +4,7 @@ A failure here is one of the few things that stop a worker, because going on wou
 """
 
 from stream_rita.backends.ports import Log, TopicInfo
+from stream_rita.backends.topic_ids import UNKNOWN_ID, same_topic
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.header import Position
 from stream_rita.core.project import Project
@@ -39,7 +40,7 @@ def current_topics(log: Log, project: Project, known_ids: dict[str, str]) -> dic
 
 def check_ids(project: Project, topics: dict[Topic, TopicInfo], known_ids: dict[str, str]) -> None:
     for topic in INPUTS:
-        if topic not in topics or known_ids.get(topic, topics[topic].id) != topics[topic].id:
+        if topic not in topics or not same_topic(known_ids.get(topic, UNKNOWN_ID), topics[topic].id):
             raise lost_topic(project, topic)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stream_rita.backends.partitioning import ownership
 from stream_rita.backends.ports import Log, Moved, Stamp, Store
 from stream_rita.backends.snapshots import latest_trailer, read_snapshot
+from stream_rita.backends.topic_ids import same_topic
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.timeline import Timeline
@@ -58,7 +59,7 @@ def load(log: Log, store: Store, first_settings: Settings, number: int) -> Gener
     trailer = latest_trailer(log, number)
 
     def is_usable(checkpoint: Checkpoint) -> bool:
-        if checkpoint.stamp.journal_id == topics["journal"].id:
+        if same_topic(checkpoint.stamp.journal_id, topics["journal"].id):
             return trailer is None or _is_recent(log, number, checkpoint.header, trailer.header)
         # It comes from an old backup of Redis, unless the journal is empty and so was recreated.
         if not log.ends("journal", [number])[number]:

@@ -54,7 +54,9 @@ if action == 'stage' then
   redis.call('RPUSH', staged, ARGV[4])
 elseif action == 'seal' then
   -- Redis may have lost the directory since it was written, and an older one does not fit these records.
-  if ARGV[7] and (get('control') ~= ARGV[7] or tonumber(get('control_offset')) < tonumber(ARGV[8])) then
+  local held, ours, unknown = get('control'), ARGV[7], ARGV[9]
+  local same_topic = held and (held == ours or held == unknown or ours == unknown)
+  if ours and (not same_topic or tonumber(get('control_offset')) < tonumber(ARGV[8])) then
     return 'interrupted'
   end
   redis.call('HSET', head, 'sealed_header', ARGV[5], 'sealed_notice', ARGV[6])

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stream_rita.backends.ports import Listing, Moved, RolledBack, Stamp, Stored, Superseded
 from stream_rita.backends.redis.client import Client, redis_errors
+from stream_rita.backends.topic_ids import UNKNOWN_ID
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.formats.checkpoint import Fields
 from stream_rita.core.formats.format1 import unpack_header
@@ -24,10 +25,12 @@ _INSPECT = """
 local header = redis.call('HGET', KEYS[1], 'header')
 return {header, header and #ARGV > 0 and redis.call('HMGET', KEYS[2], unpack(ARGV)) or {}}
 """
-# Of two directories of the same control topic, the one from the later offset stands.
+# Of two directories of the same control topic, the one from the later offset stands. An unknown id
+# matches any.
 _DIRECT = """
 local at = redis.call('HMGET', KEYS[1], 'control', 'control_offset', 'directory_tag')
-if at[1] == ARGV[1] and tonumber(at[2]) >= tonumber(ARGV[2]) then return 'current' end
+local same_topic = at[1] and (at[1] == ARGV[1] or at[1] == ARGV[5] or ARGV[1] == ARGV[5])
+if same_topic and tonumber(at[2]) >= tonumber(ARGV[2]) then return 'current' end
 redis.call('HSET', KEYS[1], 'control', ARGV[1], 'control_offset', ARGV[2])
 if at[3] ~= ARGV[3] then redis.call('HSET', KEYS[1], 'directory_tag', ARGV[3], 'directory', ARGV[4]) end
 return 'written'
@@ -106,7 +109,8 @@ class RedisStore:
         for keys, values in chunks:
             self._run("stage", name, staged, _length_prefixed(keys, values))
             staged += 1
-        self._run("seal", name, staged, based_on, header, notice, *(listing[:2] if listing else ()))
+        directed = (listing.control_id, listing.offset, UNKNOWN_ID) if listing else ()
+        self._run("seal", name, staged, based_on, header, notice, *directed)
         self.settle()
 
     def is_ready(self, stamp: Stamp, keys: int) -> bool:
@@ -126,7 +130,9 @@ class RedisStore:
     def direct(self, listing: Listing) -> None:
         tag = xxh3_64_hexdigest(listing.directory)
         with redis_errors():
-            self._direct(self._keys[:1], [listing.control_id, listing.offset, tag, listing.directory])
+            self._direct(
+                self._keys[:1], [listing.control_id, listing.offset, tag, listing.directory, UNKNOWN_ID]
+            )
 
     def directed_to(self) -> tuple[str, int] | None:
         """The control topic's id and the offset that the directory is of."""
