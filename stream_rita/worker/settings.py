@@ -21,7 +21,7 @@ def record_settings(connection: Connection, timeline: Timeline) -> Timeline:
             logger.warning(
                 "The file's retention_days is not the experiment's. `stream-rita apply` changes it.",
                 file=ours.retention_days,
-                experiment=recorded.retention_days or "as set on the topics",
+                recorded=recorded.retention_days or "as set on the topics",
             )
         # A worker's file may leave out the relay's table. Only `apply` removes a mapping, or deletes records.
         wanted = replace(ours, source=ours.source or recorded.source, retention_days=recorded.retention_days)
