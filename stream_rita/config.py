@@ -96,17 +96,23 @@ class SourceConfig(SourceTable):
         return dotted(given) if isinstance(given, dict) else given
 
 
-class ServeConfig(Table):
-    token: Annotated[SecretStr, Field(min_length=1)] | None = None  # For lookups.
-    events_token: Annotated[SecretStr, Field(min_length=1)] | None = None  # Without it, no events are taken.
+def _fits_a_header(secret: SecretStr) -> SecretStr:
+    """A secret from a file often ends in a line break, which no request could match."""
+    if not (stripped := secret.get_secret_value().strip()):
+        raise ValueError("it is blank; give a long random text, or leave it out")
+    return SecretStr(stripped)
 
-    @field_validator("token", "events_token")
-    @classmethod
-    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        """A secret from a file often ends in a line break, which no request could match."""
-        if token and not (token := SecretStr(token.get_secret_value().strip())):
-            raise ValueError("it is blank; give a long random text, or leave it out")
-        return token
+
+HeaderSecret = Annotated[SecretStr, Field(min_length=1), AfterValidator(_fits_a_header)]
+
+
+class ServeConfig(Table):
+    token: HeaderSecret | None = None  # For lookups.
+    events_token: HeaderSecret | None = None  # Without it, no events are taken.
+
+
+class ConsoleConfig(Table):
+    password: HeaderSecret | None = None  # Without it, the console listens only on loopback.
 
 
 class Config(BaseSettings):
@@ -128,6 +134,7 @@ class Config(BaseSettings):
     schedule: Schedule | None = None
     source: SourceConfig | None = None
     serve: ServeConfig = ServeConfig()
+    console: ConsoleConfig = ConsoleConfig()
 
     @classmethod
     def settings_customise_sources(

@@ -1,3 +1,5 @@
+"""The `demo` command, which runs everything on this machine."""
+
 import logging
 import os
 import shlex
@@ -14,9 +16,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stream_rita.cli.common import connect
-from stream_rita.cli.init import config_text, write_new
+from stream_rita.cli.init import write_new
 from stream_rita.cli.replay import describe_result, play_world
 from stream_rita.cli.report import DEFAULT_OUT, describe_report, make_report
+from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
@@ -26,7 +29,8 @@ if TYPE_CHECKING:
 
 def demo(
     keep: Annotated[
-        bool, typer.Option("--keep", help="Then stay up for your own events, until Ctrl-C.")
+        bool,
+        typer.Option("--keep", help="Then play three more experiments, and take your events, until Ctrl-C."),
     ] = False,
     individuals: Annotated[int, typer.Option(min=2, max=10_000_000)] = 10_000,
     periods: Annotated[int, typer.Option(min=1, max=100_000)] = 60,
@@ -34,6 +38,7 @@ def demo(
     """Start Kafka, Redis and a worker on this machine, run the paper's World 4 through them, and report."""
     from stream_rita.config import ENV_PREFIX
     from stream_rita.local import local_servers
+    from stream_rita.study import showcase
     from stream_rita.study.replay import Feed
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 
@@ -44,16 +49,17 @@ def demo(
     typer.echo("Starting Kafka and Redis.", err=True)
     with local_servers() as servers, tempfile.TemporaryDirectory(prefix="stream-rita-") as directory:
         path = Path(directory, "rita.toml")
-        write_new(path, config_text("demo", "mean", ["A", "B"], servers.bootstrap, servers.redis_url))
+        write_new(path, showcase.project_text(servers.bootstrap, servers.redis_url, keep))
         connection = connect(path)
-        with _worker_running(connection.config) as port:
+        with _worker_running(connection.config) as port, _console_running(connection.config):
             typer.echo(f"World 4: {individuals:,} individuals, and neither arm is best for all.", err=True)
             realisation = Realisation(PAPER_WORLDS[4].but(individuals=individuals, periods=periods), seed=0)
             with closing(Feed(connection, rate=None, append=False)) as feed:
                 typer.echo(describe_result(play_world(feed, realisation, outcomes_each=1)))
             typer.echo(write_report(connection))
             if keep:
-                typer.echo(_invitation(path, servers.bootstrap, port, overrides))
+                typer.echo(_invitation(path, servers.bootstrap, port, overrides, realisation.names[0]))
+                showcase.play(connection, realisation)
                 threading.Event().wait()
 
 
@@ -90,7 +96,30 @@ def _worker_running(config: "Config") -> Iterator[int]:
             running.result()
 
 
-def _invitation(config: Path, bootstrap: str, port: int, overrides: list[str]) -> str:
+@contextmanager
+def _console_running(config: "Config") -> Iterator[None]:
+    from stream_rita.analysis.console.access import address_of, listen_safely
+
+    stopping = threading.Event()
+    with listen_safely("127.0.0.1", 0, None) as listener, ThreadPoolExecutor(1) as pool:
+        running = None
+        try:
+            with study_extra("The console"):
+                from stream_rita.analysis.console.service import serve_console
+        except RitaError as error:
+            typer.echo(f"The demo goes on without its console. {error}")
+        else:
+            typer.echo(f"Watch it in the console, at {address_of(listener)}")
+            running = pool.submit(serve_console, config, listener, stopping)
+        try:
+            yield
+        finally:
+            stopping.set()
+            if running:
+                running.result()
+
+
+def _invitation(config: Path, bootstrap: str, port: int, overrides: list[str], example: str) -> str:
     send = (
         f'from confluent_kafka import Producer; p = Producer({{"bootstrap.servers": "{bootstrap}"}}); '
         'p.produce("demo.outcomes", b"""{"individual": "me", "value": 0.9}"""); p.flush()'
@@ -98,7 +127,10 @@ def _invitation(config: Path, bootstrap: str, port: int, overrides: list[str]) -
     option = f"--config {shlex.quote(str(config))}"
     return "\n".join(
         [
-            "\nThe servers and the worker stay up until Ctrl-C. In another terminal:",
+            "\nThe console now shows three more experiments: one helps, one makes no difference, and "
+            "one harms.",
+            f"Look up an individual there, such as {example}.",
+            "Everything stays up until Ctrl-C. To send an event of your own, in another terminal:",
             *([f"  unset {shlex.join(overrides)}"] if overrides else []),
             f"  {shlex.join([sys.executable, '-c', send])}",
             f"  stream-rita close {option}",

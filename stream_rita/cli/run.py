@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption
+from stream_rita.cli.console import USUAL_PORT, console
 from stream_rita.cli.relay import relay
 from stream_rita.cli.serve import serve
 from stream_rita.cli.worker import worker
@@ -18,8 +20,10 @@ def run(
     worker_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the worker's metrics.")] = 9464,
     relay_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the relay's metrics.")] = 9465,
     host: HostOption = "127.0.0.1",
+    console_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the console.")] = USUAL_PORT,
+    console_host: Annotated[str, typer.Option(help="The console's own address.")] = "127.0.0.1",
 ) -> None:
-    """Run the worker, the lookups and, if there is a [source], the relay. Ctrl-C stops them all."""
+    """Run the worker, lookups, the console and, with a [source], the relay. Ctrl-C stops them all."""
     from stream_rita.config import load_config
     from stream_rita.runtime.together import run_together
 
@@ -31,4 +35,10 @@ def run(
     }
     if loaded.source:
         services["relay"] = partial(relay, config, port=relay_port, host=host)
+    if find_spec("plotly") and find_spec("statsmodels"):
+        services["console"] = partial(console, config, port=console_port, host=console_host)
+    else:
+        typer.echo(
+            'The console is left out. For it, run this in your checkout: pip install ".[study]"', err=True
+        )
     run_together(loaded.name, services)

@@ -14,6 +14,7 @@ from stream_rita.admin.overrides import read_ids
 from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.local import free_port
 from tests.support.commands import LiveProject, design
+from tests.support.console import get
 from tests.support.lookups import post, told
 
 PEOPLE = [f"u{n}" for n in range(60)]
@@ -28,7 +29,8 @@ EXPERIMENTS = {
 @pytest.fixture(scope="module")
 def project(servers, tmp_path_factory):
     with closing(LiveProject(servers, tmp_path_factory.mktemp("project"), EXPERIMENTS, shards=2)) as made:
-        made.server = made.start("run", "--worker-port", str(free_port())).ready()
+        made.console_port = str(free_port())
+        made.server = made.start("run", "--worker-port", "0", "--console-port", made.console_port).ready()
         made.caught_up()
         yield made
         assert made.server.stop() == 0, made.server.log
@@ -43,6 +45,10 @@ def client(project):
 def flags(project, individual, **attributes):
     body = json.dumps({"context": {"targetingKey": individual, **attributes}})
     return {flag["key"]: flag for flag in post(project.server, "", body)[1]["flags"]}
+
+
+def test_run_starts_the_console(project):
+    project.wait_until(lambda: "/experiments/hints" in get(f"http://127.0.0.1:{project.console_port}/")[1])
 
 
 def test_lookups_exposures_status_and_show_agree(project, client):

@@ -1,16 +1,21 @@
+import re
 import shlex
 import signal
 import subprocess
 
 import psutil
 
-from tests.support.live import COMMAND
+from tests.support.console import get
+from tests.support.live import COMMAND, PATIENCE_S
+from tests.support.servers import wait_until
 
 
-def test_the_demo_runs_takes_an_event_and_leaves_nothing_after_ctrl_c(tmp_path, monkeypatch):
+def test_the_demo_runs_shows_three_verdicts_takes_an_event_and_leaves_nothing_after_ctrl_c(
+    tmp_path, monkeypatch
+):
     # Settings meant for a real experiment must not redirect the demo.
     monkeypatch.setenv("STREAM_RITA_EXPERIMENT__NAME", "production")
-    arguments = ["demo", "--keep", "--individuals", "500", "--periods", "10"]
+    arguments = ["demo", "--keep", "--individuals", "1500", "--periods", "5"]
     with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
         try:
             lines = []
@@ -30,6 +35,18 @@ def test_the_demo_runs_takes_an_event_and_leaves_nothing_after_ctrl_c(tmp_path, 
             subprocess.run([*COMMAND, *close[1:]], check=True)
             shown = subprocess.run([*COMMAND, *show[1:]], check=True, capture_output=True, text=True)
             assert "1 outcomes, total 0.9" in shown.stdout
+
+            address = lines[0].removeprefix("Watch it in the console, at ")
+            expected = {
+                "hints": "Helps",
+                "button-colour": "No clear difference",
+                "lesson-length": "Does harm",
+            }
+
+            def verdicts():
+                return dict(re.findall(r'(?s)"experiment-([\w-]+)".*?"label \w+">([^<]*)', get(address)[1]))
+
+            wait_until(lambda: verdicts().items() >= expected.items(), "it has the verdicts", 2 * PATIENCE_S)
         finally:
             demo.send_signal(signal.SIGINT)
     assert demo.returncode == 130

@@ -14,9 +14,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from stream_rita.local.install import program
 
 PATIENCE_S = 120
-_CHROMIUMS = ("chromium", "chromium-browser", "google-chrome")
-_QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-_QUIET += ["--disable-component-update", "--disable-sync"]
+CHROMIUMS = ("chromium", "chromium-browser", "google-chrome")
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+QUIET += ["--disable-component-update", "--disable-sync"]
 # The page allows no scripts, so the question is asked from a frame around it.
 _FRAME = """<!DOCTYPE html><script>
 function answer(frame) {
@@ -29,12 +29,12 @@ function answer(frame) {
 
 def _command(profile, url):
     """RITA_TEST_BROWSER, or a Chromium on PATH, or else Firefox, which is installed if need be."""
-    found = os.environ.get("RITA_TEST_BROWSER") or next(filter(None, map(shutil.which, _CHROMIUMS)), None)
+    found = os.environ.get("RITA_TEST_BROWSER") or next(filter(None, map(shutil.which, CHROMIUMS)), None)
     browser = found or str(program("firefox", "firefox"))
     if "firefox" in os.path.basename(browser).lower():
         return [browser, "--headless", "--no-remote", "--profile", profile, url]
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-    return [browser, "--headless", *_QUIET, *as_root, f"--user-data-dir={profile}", url]
+    return [browser, "--headless", *QUIET, *as_root, f"--user-data-dir={profile}", url]
 
 
 def ask_browser(page, function):

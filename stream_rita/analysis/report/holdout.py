@@ -59,6 +59,14 @@ class Versus:
 
 
 @dataclass(frozen=True)
+class Look:
+    """The policy against each arm, as it stood after a period."""
+
+    period: int
+    versus: list[Versus]
+
+
+@dataclass(frozen=True)
 class Outlook:
     """What a verdict would take, if the differences are as large as they look."""
 
@@ -80,6 +88,8 @@ class Holdout:
     versus: list[Versus]  # The policy against each arm. This and `between` are empty without a holdout.
     between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
     outlook: Outlook | None
+    # Only if asked for. They lack uncredited outcomes, which an export has only as totals.
+    earlier_looks: list[Look]
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,9 @@ class Immediate:
     contradicted: bool  # Whether the holdout shows a clearly different effect.
 
 
-def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list[Immediate]]:
+def assess_policy(
+    evidence: Evidence, manifest: Manifest, most_looks: int = 0
+) -> tuple[Holdout, list[Immediate]]:
     settings, arms = manifest.experiment, manifest.experiment.arms
     # Totals stop at the end, so a later report repeats the look after the last whole period.
     period = manifest.ended_in - 1 if manifest.ended_in else manifest.periods
@@ -101,18 +113,26 @@ def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list
     activity.weigh([(offer.first_period, offer.removed_in) for offer in manifest.offers] or [(1, None)])
     first_periods = {offer.name: offer.first_period for offer in manifest.offers}
     offered_from = [first_periods.get(arm, 1) for arm in arms]
-    halfway = None
+    held_out, halfway, looks = arms if settings.holdout else (), None, []
+    # Evenly spaced, and counted from period 1, so that they stay the same from one close to the next.
+    look_at = range(1, period, period // most_looks + 1) if most_looks and held_out else ()
     for number, rows in evidence.periods(until=period):
         if halfway is None and number > period // 2:
             halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2, offered_from))
         activity.add(number, rows["who"], rows["response"], rows["outcomes"])
+        if number in look_at:
+            looks.append(
+                Look(
+                    number,
+                    _against(held_out, judge(activity, len(arms), settings.sign, number, offered_from)),
+                )
+            )
         on_policy = (activity.groups[rows["who"]] == POLICY) & rows["comparable"]
         immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
     # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
     activity.complete(people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in))
 
     judgement = judge(activity, len(arms), settings.sign, period, offered_from)
-    held_out = arms if settings.holdout else ()
     holdout = Holdout(
         period=manifest.ended_in or period,
         z=judgement.z,
@@ -124,12 +144,10 @@ def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list
             for number, arm in enumerate((None, *held_out), POLICY)
         ],
         helped=judgement.helped,
-        versus=[
-            _versus(None, arm, comparison, judgement.z)
-            for arm, comparison in zip(held_out, judgement.comparisons, strict=False)
-        ],
+        versus=_against(held_out, judgement),
         between=_between(judgement, arms) if held_out else [],
         outlook=_outlook(judgement, settings, activity.joined, period, halfway) if held_out else None,
+        earlier_looks=looks,
     )
     effects = zip(arms, immediate.estimates(), judgement.comparisons, strict=True)
     return holdout, [_immediate(*effect, judgement.z) for effect in effects]
@@ -171,6 +189,11 @@ def _versus(first: str | None, second: str, comparison: Comparison | None, z: fl
         participation=comparison.change("active").interval(z),
         retention=comparison.retention(z),
     )
+
+
+def _against(arms: tuple[str, ...], judgement: Judgement) -> list[Versus]:
+    pairs = zip(arms, judgement.comparisons, strict=False)
+    return [_versus(None, arm, comparison, judgement.z) for arm, comparison in pairs]
 
 
 def _between(judgement: Judgement, arms: tuple[str, ...]) -> list[Versus]:

@@ -1,0 +1,135 @@
+"""What each chart shows. `static/charts.js` draws it, and the page repeats its figures in a table."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import msgspec
+
+from stream_rita.analysis.console.past import Row
+from stream_rita.analysis.report.findings import Course, Findings
+from stream_rita.analysis.report.holdout import Holdout, Look, Versus
+from stream_rita.analysis.report.wording import optimised_name
+from stream_rita.core.estimates.intervals import Interval
+
+_MOST_POINTS = 200
+
+
+class Series(msgspec.Struct):
+    name: str
+    values: Sequence[float | None]  # One for each of the chart's periods.
+    lows: Sequence[float | None] = ()  # These two are the ends of an interval, if the values have one.
+    highs: Sequence[float | None] = ()
+
+
+class Chart(msgspec.Struct):
+    name: str
+    title: str
+    caption: str
+    periods: Sequence[int]
+    series: list[Series]
+    kind: Literal["lines", "intervals", "points", "heat"] = "lines"
+    percent: bool = True
+    spans: Sequence[float] = (0, 1)  # Values that its axis reaches, whatever the figures are.
+
+
+def of_experiment(findings: Findings) -> list[Chart]:
+    charts = []
+    if (holdout := findings.holdout) and (settings := findings.settings):
+        better = "Above" if settings.sign > 0 else "Below"
+        lift = Chart(
+            "lift",
+            "Lift",
+            f"The policy less each holdout arm, in {optimised_name(settings)} so far, with 95% intervals. "
+            f"{better} zero, the policy is ahead.",
+            *_looks(holdout, lambda versus: versus.optimised(settings.measure)),
+            kind="intervals",
+            percent=False,
+            spans=[0],
+        )
+        participation = Chart(
+            "participation",
+            "Guardrail: participation",
+            "How many more periods people took part in under the policy than on each holdout arm.",
+            *_looks(holdout, lambda versus: versus.participation),
+            kind="intervals",
+            spans=[-0.01, 0.01],
+        )
+        charts = [lift, participation]
+    return _with_figures([*charts, *_of_course(findings.course)])
+
+
+def _looks(holdout: Holdout, pick: Callable[[Versus], Interval | None]) -> tuple[list[int], list[Series]]:
+    looks = [*holdout.earlier_looks, Look(holdout.period, holdout.versus)]
+    series = []
+    for at, latest in enumerate(holdout.versus):
+        found = [pick(look.versus[at]) for look in looks]
+        parts = ([getattr(each, part, None) for each in found] for part in ("estimate", "low", "high"))
+        series.append(Series(f"Against {latest.arm}", *parts))
+    return [look.period for look in looks], series
+
+
+def _of_course(course: Course) -> list[Chart]:
+    # Of a long experiment, only some periods are shown. The last is always among them.
+    step = len(course.periods) // _MOST_POINTS + 1
+    shown = slice((len(course.periods) - 1) % step, None, step)
+    periods, tenths = course.periods[shown], zip(*course.probability_shares[shown], strict=True)
+    return [
+        Chart(
+            "shares",
+            "Arm shares",
+            "The share of each period's responses that came on each arm, outside the holdout.",
+            periods,
+            [Series(arm, shares[shown]) for arm, shares in course.shares.items()],
+        ),
+        Chart(
+            "switches",
+            "Oscillation",
+            "The share of responses on another arm than the same individual's response before.",
+            periods,
+            [Series("Switched", course.switch_rates[shown])],
+            spans=[0, 0.05],
+        ),
+        Chart(
+            "probabilities",
+            "The spread of probabilities",
+            f"The share of each period's responses at each probability of "
+            f"{course.probability_of or 'the arm received'}. Shares move to the edges as the policy learns.",
+            periods,
+            [Series(f"{at / 10:.1f} to {(at + 1) / 10:.1f}", shares) for at, shares in enumerate(tenths)],
+            kind="heat",
+        ),
+    ]
+
+
+def of_individual(rows: list[Row], arms: Sequence[str]) -> list[Chart]:
+    """`arms` are all that the experiment has had."""
+    rows = sorted(rows)
+    periods = [row.period for row in rows]
+
+    def probability(row: Row, arm: str) -> float | None:
+        """A row has only that of the arm received. With two arms, it gives the other."""
+        return row.probability if row.arm == arm else 1 - row.probability if len(arms) == 2 else None
+
+    probabilities = Chart(
+        "probabilities",
+        "Probabilities",
+        f"The probability that {'each arm' if len(arms) == 2 else 'their arm'} had in each period's draw.",
+        periods,
+        [Series(arm, [probability(row, arm) for row in rows]) for arm in arms],
+        kind="lines" if len(arms) == 2 else "points",
+    )
+    responses = Chart(
+        "responses",
+        "Responses",
+        "Their response in each period, marked by the arm that they were on.",
+        periods,
+        [Series(arm, [row.response if row.arm == arm else None for row in rows]) for arm in arms],
+        kind="points",
+        percent=False,
+        spans=[],
+    )
+    return _with_figures([probabilities, responses])
+
+
+def _with_figures(charts: list[Chart]) -> list[Chart]:
+    return [each for each in charts if any(v is not None for series in each.series for v in series.values)]

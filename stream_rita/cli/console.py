@@ -1,0 +1,29 @@
+"""The `console` command."""
+
+import threading
+
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, PortOption
+from stream_rita.cli.simulate import study_extra
+
+USUAL_PORT = 8017
+
+
+def console(
+    config: ConfigOption = DEFAULT_CONFIG, port: PortOption = USUAL_PORT, host: HostOption = "127.0.0.1"
+) -> None:
+    """Show the project in a browser: its health, each experiment's verdict, and any individual."""
+    import structlog
+
+    from stream_rita.analysis.console.access import address_of, listen_safely
+    from stream_rita.config import load_config
+    from stream_rita.runtime.logs import set_up_logs
+    from stream_rita.runtime.process import stop_on_signals
+
+    loaded, stopping = load_config(config), threading.Event()
+    with listen_safely(host, port, loaded.console.password) as listener:
+        with study_extra("The console"):
+            from stream_rita.analysis.console.service import serve_console
+        set_up_logs(loaded.name)
+        stop_on_signals(stopping)
+        structlog.get_logger().info("Serving the console.", address=address_of(listener))
+        serve_console(loaded, listener, stopping)

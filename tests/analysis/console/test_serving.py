@@ -1,0 +1,81 @@
+"""Who may see the console, and what it says when there is nothing to show."""
+
+import os
+import re
+import threading
+from base64 import b64encode
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from stream_rita.analysis.console.access import listen_safely
+from stream_rita.analysis.console.children import in_child
+from stream_rita.analysis.console.rejections import REMEDIES
+from stream_rita.core.errors import RitaError
+from stream_rita.local import Servers, free_port
+from tests.support.commands import LiveProject
+from tests.support.console import console_of, get
+from tests.support.servers import wait_until
+
+
+@pytest.fixture
+def empty(servers, tmp_path):
+    with closing(LiveProject(servers, tmp_path, {})) as project:
+        yield project
+
+
+def basic(credentials):
+    return f"Basic {b64encode(credentials.encode()).decode()}"
+
+
+def test_another_address_than_loopback_needs_a_password():
+    with pytest.raises(RitaError, match=r"needs a password .* Set STREAM_RITA_CONSOLE__PASSWORD"):
+        listen_safely("0.0.0.0", 0, None)
+
+
+def test_a_password_guards_everything_but_the_probe(empty, monkeypatch):
+    monkeypatch.setenv("STREAM_RITA_CONSOLE__PASSWORD", "sésame:1\n")
+    with console_of(empty.path) as address:
+        for path in ("/", "/individual?id=u1", "/experiments/x/export.csv.zip", "/static/console.css", "/x"):
+            assert get(address + path)[0] == 401
+        style = f"{address}/static/console.css"
+        for wrong in (basic("ann:sesame:1"), basic("sésame:1"), "Basic ???", "Bearer x"):
+            assert get(style, Authorization=wrong)[0] == 401
+        assert get(style, Authorization=basic("ann:sésame:1"), Host="console.example")[0] == 200
+        assert get(f"{address}/healthz")[0] == 200
+
+
+def test_without_a_password_it_answers_only_to_loopback_names(empty):
+    with console_of(empty.path) as address:
+        statuses = {"localhost:1": 200, "[::1]:1": 200, "console.example": 403, "127.0.0.1.example": 403}
+        assert {host: get(f"{address}/static/console.css", Host=host)[0] for host in statuses} == statuses
+
+
+def test_an_empty_project_says_what_to_do_and_the_console_writes_nothing(empty):
+    with console_of(empty.path) as address:
+        wait_until(lambda: "This project has not started" in get(address)[1], "it says so")
+        assert empty.connection.log.describe() == {} and empty.redis_bytes() == {}
+        empty.connection.prepare()
+        wait_until(lambda: get(address)[0] == 200, "it sees the topics")
+        text = get(address)[1]
+    assert "This project has no experiments yet" in text and "No worker is running" in text
+
+
+def test_a_kafka_that_is_away_is_named(servers, tmp_path):
+    project = LiveProject(Servers(f"127.0.0.1:{free_port()}", servers.redis_url), tmp_path, {})
+    with console_of(project.path) as address:
+        assert "Connecting to Kafka and Redis" in get(address)[1]
+        wait_until(lambda: "Kafka is away" in get(address)[1], "it says so")
+        assert get(f"{address}/individual?id=u1")[0] == 503 and get(f"{address}/healthz")[0] == 200
+
+
+def test_a_child_that_dies_is_an_error_and_not_a_short_result():
+    with pytest.raises(RitaError, match="stopped early"):
+        list(in_child(partial(os._exit, 1), threading.Event()))
+
+
+def test_every_documented_reason_for_a_rejection_has_a_remedy(pytestconfig):
+    table = (pytestconfig.rootpath / "docs/events.md").read_text().partition("| `invalid_json` |")[2]
+    reasons = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table.split("\n\n")[0], re.MULTILINE)))
+    assert reasons and set(reasons) <= REMEDIES.keys()
