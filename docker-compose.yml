@@ -89,6 +89,7 @@ services:
     environment:
       <<: *addresses
       STREAM_RITA_SERVE__TOKEN: # From your shell, if it is set there.
+      STREAM_RITA_SERVE__EVENTS_TOKEN: # The same. It turns on POST /v1/events.
     ports: ["127.0.0.1:8016:8016"]
     healthcheck:
       <<: *healthcheck

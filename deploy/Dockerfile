@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t stream-rita:0.1.0 .
 # With `--target tools`, it builds a larger image that can also read and write data files.
 FROM python:3.13.14-slim-trixie AS build
-ARG EXTRAS=avro
+ARG EXTRAS=avro,protobuf
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY stream_rita stream_rita

@@ -21,9 +21,9 @@ CONFIG = '[experiment]\nname = "hints"\narms = ["A", "B"]\nmeasure = "mean"\n'
 SOURCE = '[source]\ntopic = "events"\nfields = { individual = "user", value = "score" }\n'
 PROJECT = """
 project = { name = "app", shards = 3 }
-metrics.value = { measure = "mean" }
-experiments.hints = { arms = ["A", "B"], metric = "value" }
-source = { topic = "events", fields = { individual = "user", value = "score" } }
+metrics.score = { measure = "mean", value = "score" }
+experiments.hints = { arms = ["A", "B"], metric = "score" }
+source = { topic = "events", fields = { individual = "user" } }
 """
 EVERYTHING = {
     "config": PROJECT,
@@ -134,6 +134,7 @@ def test_the_config_arrives_unchanged_and_a_change_restarts_the_pods(text):
                 '[kafka]\n"sasl.password" = "hunter2"',
                 '[kafka]\nssl.key.pem = "hunter2"',
                 '[serve]\ntoken = "hunter2"',
+                '[serve]\nevents_token = "hunter2"',
                 SOURCE + 'schema_registry = { url = "https://a", "basic.auth.user.info" = "me:hunter2" }',
             )
         ),
@@ -196,6 +197,10 @@ def test_its_containers_pass_their_probes_without_what_the_image_leaves_out(live
             return all(map(passes, probes))
 
         experiment.wait_until(all_pass)
+        with urllib.request.urlopen(
+            probes[-1].replace("readyz", "metrics")
+        ) as answer:  # As the alerts select it.
+            assert re.search(f'rita_relay_partitions{{.*project="{experiment.name}"', answer.read().decode())
         status = [*IN_THE_IMAGE, "status", "--experiment", "hints"]
         assert "hints" in run(*status, cwd=workspace.directory, env=os.environ | secret).stdout
         for process in processes:
