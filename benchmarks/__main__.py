@@ -21,6 +21,8 @@ PARTS = {
     "twenty": projects.measure_twenty,
     "latency": latency.measure,
     "lookup": lookup.measure,
+    "bulk-lookup": lookup.measure_bulk,
+    "http-events": lookup.measure_events,
     "relay": relay.measure,
     "commands": commands.measure,
     "replay": commands.measure_replay,

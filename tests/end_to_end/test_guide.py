@@ -61,7 +61,13 @@ def test_the_guide_leads_from_a_topic_to_decisions(live, servers, tmp_path):
         "500: 500 applied",
         "500: 500 copied",
         "0 3 * * *",
+        '{"key":"length","value":"standard","variant":"standard","reason":"DEFAULT"',
+        "Closed period 1 of length: 9 ranked",
+        "0.1 -> 0.5",
+        'remove "long"',
+        "length, running, period 4 open",
         "Deleted 9 topics",
     ):
-        assert words in printed
-    assert "example.org" not in printed
+        assert words in printed, printed
+    assert re.search(r"Enrolled +\d\d \(standard [\d.]+%, short [\d.]+%\)\n", printed)
+    assert "example.org" not in printed and "Warning" not in printed
