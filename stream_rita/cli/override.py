@@ -29,9 +29,8 @@ _WHILE_OFF = " The experiment is off, so they get its default arm until `stream-
 
 
 def override(
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="[INDIVIDUAL] [ARM]", help="With --file, only the arm.")
-    ] = None,
+    individual: Annotated[str | None, typer.Argument(help="Leave it out with --file.")] = None,
+    arm: Annotated[str | None, typer.Argument(help="Leave it out with --clear.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Hand them back to the experiment.")] = False,
     file: Annotated[Path | None, typer.Option(help="Many individuals, with one id on each line.")] = None,
     column: Annotated[
@@ -47,7 +46,8 @@ def override(
     from stream_rita.admin.overrides import read_ids, send_overrides, statuses_of
     from stream_rita.core.events.commands import Override
 
-    if len(words := words or []) != (file is None) + (not clear):
+    words = [word for word in (individual, arm) if word is not None]
+    if len(words) != (file is None) + (not clear):
         raise typer.BadParameter("give either an INDIVIDUAL or --file, and either an ARM or --clear")
     if column is not None and file is None:
         raise typer.BadParameter("--column goes with --file")
