@@ -128,6 +128,8 @@ def _add_experiment(
     _replace(path, text.replace("\n", "\r\n") if "\r\n" in original else text)
     if after.source and is_new:
         notes.append(f"For the relay, give `value` under [metrics.{metric}].")
+    if after.source and not after.source.fields.arms:
+        notes.append("For the relay to see exposures, give `arms` in source.fields.")
     return "".join(f"{note} " for note in notes)
 
 

@@ -100,3 +100,13 @@ def test_an_addition_that_is_refused_leaves_the_file(tmp_path, arguments, words)
     text = path.read_text()
     assert words in printed(path, "init", "--add", *arguments)
     assert path.read_text() == text
+
+
+def test_it_says_what_the_relay_still_needs(tmp_path):
+    path = tmp_path / "rita.toml"
+    printed(path, "init", "--measure", "mean")
+    path.write_text(path.read_text() + '[source]\ntopic = "t"\nfields = { individual = "u", value = "v" }\n')
+    mapping = load_config(path).settings.source
+    said = printed(path, "init", "length", "--add", "--metric", "lessons", "--measure", "sum")
+    assert "give `value` under [metrics.lessons]" in said and "give `arms` in source.fields" in said
+    assert load_config(path).settings.source == mapping

@@ -62,7 +62,7 @@ def test_the_guide_leads_from_a_topic_to_decisions(live, servers, tmp_path):
         "500: 500 copied",
         "0 3 * * *",
         '{"key":"length","value":"standard","variant":"standard","reason":"DEFAULT"',
-        "Closed period 1 of length: 9 ranked",
+        "Closed period 1 of length: 12 ranked",
         "0.1 -> 0.5",
         'remove "long"',
         "length, running, period 4 open",
