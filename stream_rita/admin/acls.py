@@ -69,6 +69,7 @@ def acl_commands(config: Config) -> str:
         "# misses some prints the commands that do. An app also needs Read on a consumer group of its own.",
         "# Run `replay` as an operator who also has the app's rights,",
         "# and `restore` and `destroy` as an administrator.",
+        "# `serve` needs the app's rights if it has an `events_token`.",
     ]
     for role, acls in least_acls(config).items():
         lines.append(f"# {role}")
