@@ -20,7 +20,7 @@ from stream_rita.study.forecast.planting import PlantedLog, PlantedPeriod
 from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.simulation import CorePolicy
 
-_ENOUGH_INDIVIDUALS = 20_000
+_ENOUGH_INDIVIDUALS = 10_000  # With many more, copies share enough responses to mislead `pooled`.
 _MOST_VALUES = 30_000_000  # Limits the time taken where each individual has very many outcomes.
 _HOLDOUTS = [percent / 100 for percent in range(1, 51)]
 
