@@ -36,7 +36,7 @@ def experiment_for(world: World, **settings: Any) -> Experiment:
 
 
 @dataclass(frozen=True)
-class Closed:
+class SimulatedClose:
     """Holds the decisions and the summary that a close publishes."""
 
     decisions: list[Decisions]
@@ -81,11 +81,11 @@ class Simulator:
             times_s = np.full(len(rows), (part.lifecycle.period - 0.5) * PERIOD_S)
             credit(part.members, part.lifecycle, rows, values, times_s, None)
 
-    def close(self) -> Closed:
+    def close(self) -> SimulatedClose:
         period = self.part.lifecycle.period
         (closing,) = self.shard.take_command(Record(0, period, period * PERIOD_S * 1000, _BOUNDARY)).closings
         decisions, tally = closing.decide([closing.ballot])
-        return Closed(decisions, closing, tally)
+        return SimulatedClose(decisions, closing, tally)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class PolicyTurn(Turn):
     """A turn of the experiment's policy. An individual's number is their row in the shard."""
 
     enrolled: Decisions | None  # The first decisions of `period.joining`.
-    closed: Closed
+    closed: SimulatedClose
     shard: Shard  # The live one, which the next turn changes.
 
     @property
@@ -124,7 +124,7 @@ class CorePolicy(System):
         self.simulator = Simulator(experiment)
         self._levels = realisation.start.copy() if experiment.measure == "level" else None
         self.enrolled: Decisions | None = None  # This and `closed` are from the latest period.
-        self.closed: Closed | None = None
+        self.closed: SimulatedClose | None = None
 
     def choose(self, period: Period) -> Ints:
         self.enrolled = self.closed = None

@@ -6,7 +6,7 @@ from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
 from stream_rita.analysis.individuals import roster_of
 from stream_rita.core.formats.history import unpack_block
-from stream_rita.study.simulation import Closed, experiment_for, steps
+from stream_rita.study.simulation import SimulatedClose, experiment_for, steps
 from stream_rita.study.worlds import Realisation
 
 
@@ -14,7 +14,9 @@ def history_of(*outputs):
     """The blocks that a worker adds to `.history` for these decisions and closes."""
     blocks = []
     for output in outputs:
-        for part in [*output._closing.history, *output.decisions] if isinstance(output, Closed) else [output]:
+        for part in (
+            [*output._closing.history, *output.decisions] if isinstance(output, SimulatedClose) else [output]
+        ):
             blocks += map(unpack_block, getattr(part, "history", part).encode())
     return blocks
 
