@@ -12,7 +12,7 @@ from pydantic import SecretStr
 from stream_rita.core.errors import RitaError
 from stream_rita.runtime.http import listen
 
-PROBE = "/healthz"
+PROBES = ("/healthz", "/readyz")
 _SET_A_PASSWORD = "Set STREAM_RITA_CONSOLE__PASSWORD"
 _HEADERS = {
     # Plotly writes styles into the page. It needs no inline script.
@@ -43,7 +43,7 @@ def address_of(listener: socket.socket) -> str:
 def gate(password: SecretStr | None) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path != PROBE:
+        if request.path not in PROBES:
             if password is not None:
                 _check_password(request, password)
             elif not _is_for_loopback(request):

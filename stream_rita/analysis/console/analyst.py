@@ -4,6 +4,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from stream_rita.analysis.console.children import in_child
 from stream_rita.analysis.console.studies import Study, Version, study
@@ -17,19 +18,31 @@ _RETRY_S = 20.0
 _LONGEST_REST_S = 15.0
 
 
+class _Failure(NamedTuple):
+    cause: str | None
+    retry_at_s: float
+
+
+_NO_FAILURE = _Failure(None, 0)
+
+
 class Analyst:
     """Holds each experiment's latest study. It studies one again only after a close or a change."""
 
     def __init__(self, config: Config, watcher: Watcher, folder: Path) -> None:
         self._config, self._watcher, self._folder = config, watcher, folder
+        self._origin = ""  # That of the view which the studies belong to.
         self._studies: dict[str, Study] = {}
-        self._retry_at_s: dict[str, float] = {}
-        self.failures: dict[str, str] = {}  # By experiment, why its last study failed.
+        self._failures: dict[str, _Failure] = {}
 
     def study_of(self, lifecycle: Lifecycle) -> Study | None:
         """It may be of an earlier period."""
-        held = self._studies.get(lifecycle.name)
-        return held if held and held.version.began_s == Version.of(lifecycle).began_s else None
+        view = self._watcher.view
+        return self._studies.get(lifecycle.name) if view and view.origin == self._origin else None
+
+    def failure_of(self, lifecycle: Lifecycle) -> str | None:
+        """Why its last study failed, if it did."""
+        return self._failures.get(lifecycle.name, _NO_FAILURE).cause
 
     def is_behind(self, lifecycle: Lifecycle) -> bool:
         held = self.study_of(lifecycle)
@@ -47,11 +60,15 @@ class Analyst:
         view = self._watcher.view
         if view is None or self._watcher.problem:
             return
+        if view.origin != self._origin:
+            self._studies, self._failures = {}, {}
+            self._origin = view.origin
         # The checkpoint decides, because a close that only `.control` has is not in the history yet.
         due = [
             each.name
             for each in view.checkpointed
-            if self.is_behind(each) and time.monotonic() >= self._retry_at_s.get(each.name, 0)
+            if self.is_behind(each)
+            and time.monotonic() >= self._failures.get(each.name, _NO_FAILURE).retry_at_s
         ]
         if not due:
             return
@@ -66,6 +83,6 @@ class Analyst:
     def _keep(self, name: str, result: Study | str) -> None:
         if isinstance(result, Study):
             self._studies[name] = result
-            self.failures.pop(name, None)
+            self._failures.pop(name, None)
         else:
-            self.failures[name], self._retry_at_s[name] = result, time.monotonic() + _RETRY_S
+            self._failures[name] = _Failure(result, time.monotonic() + _RETRY_S)

@@ -59,7 +59,7 @@ def overview_of(view: View, analyst: Analyst, lifecycle: Lifecycle) -> Overview:
     concerns += _of_records(status) if status and lifecycle.ended is None else []
     if view.time_s > due_s + _OVERDUE_S:
         concerns.append(Concern("Its close is overdue", "Check that a worker runs, and the relay if any."))
-    if failure := analyst.failures.get(lifecycle.name):
+    if failure := analyst.failure_of(lifecycle):
         concerns.append(
             Concern("Its findings could not be worked out", f"{failure} The console tries again.")
         )

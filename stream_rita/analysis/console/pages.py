@@ -77,6 +77,7 @@ class Pages:
         everything = overview.overviews(view, self._analyst)
         return self._page(
             "front.html",
+            view=view,
             search=search,
             total=len(everything),
             experiments=[each for each in everything if each.matches(search)],
@@ -94,6 +95,8 @@ class Pages:
 
     async def _individual(self, request: web.Request) -> web.Response:
         self._view()
+        if (problem := self._watcher.problem) and problem.kind == "redis":
+            raise _NoPage(HTTPStatus.SERVICE_UNAVAILABLE)  # Asking would only wait for a timeout.
         try:
             individual = individual_of(request.query.get("id", ""))
         except Refused as refused:
@@ -162,7 +165,9 @@ class Pages:
 
     def _page(self, template: str, status: HTTPStatus = HTTPStatus.OK, **values: Any) -> web.Response:
         watcher, project = self._watcher, self._connection.config.name
-        text = render(template, project=project, view=watcher.view, problem=watcher.problem, **values)
+        text = render(
+            template, {"project": project, "view": watcher.view, "problem": watcher.problem} | values
+        )
         return web.Response(
             body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"
         )

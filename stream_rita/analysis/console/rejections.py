@@ -5,6 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from stream_rita.backends.inbox import read_batches
+from stream_rita.backends.kafka.clients import Denied
 from stream_rita.backends.ports import Log
 from stream_rita.core.formats.outputs import Rejection
 
@@ -43,8 +44,11 @@ class Examples:
         # What has expired is dropped here too, because a record can name someone who was forgotten.
         starts = {p: max(at, ends[p] - _LOOK_BACK) for p, at in log.starts("rejected", partitions).items()}
         if (starts, ends) != self._read:
-            records = [row for batch in read_batches(log, "rejected", starts, ends) for row in batch.rows()]
-            found = {}
+            records, found = [], {}
+            with suppress(Denied):  # The operator's least rights do not cover these records.
+                records = [
+                    row for batch in read_batches(log, "rejected", starts, ends) for row in batch.rows()
+                ]
             for record in sorted(records, key=lambda record: record.timestamp_ms):
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):  # Someone else wrote it.
                     rejection = msgspec.json.decode(record.value, type=Rejection)

@@ -15,7 +15,7 @@ from stream_rita.core.words import counted_noun
 _UNITS_S = {"days": 86_400, "hours": 3_600, "min": 60}
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, values: dict[str, Any]) -> str:
     return _environment.get_template(template).render(values)
 
 

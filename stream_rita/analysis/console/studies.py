@@ -35,14 +35,13 @@ _LENGTH_BYTES = 4
 class Version(NamedTuple):
     """How far an experiment has come. Its findings can change only when this grows."""
 
-    began_s: float  # Tells it from an earlier experiment of the same name, in a project that was destroyed.
     period: int
     changed_s: float
 
     @classmethod
     def of(cls, lifecycle: Lifecycle) -> Self:
         changed_s = max((entry.time_s for entry in lifecycle.log), default=0)
-        return cls(lifecycle.began_s or 0, lifecycle.period, changed_s)
+        return cls(lifecycle.period, changed_s)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from stream_rita.analysis.console.rejections import Examples
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.backends.status import Status, read_status
+from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.events.timeline import Timeline
@@ -33,6 +34,9 @@ class View:
     """The project at one moment."""
 
     time_s: float
+    origin: (
+        str  # The id of `.control`. It changes when the project is destroyed, and started or restored again.
+    )
     status: Status
     timeline: Timeline  # At the end of `.control`.
     checkpointed: list[Lifecycle]  # As far as shard 0 has come.
@@ -42,8 +46,8 @@ class View:
 class Watcher:
     """Holds the last view that it could read, and the problem that has stopped it since, if any."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._examples = connection, Examples()
+    def __init__(self, config: Config) -> None:
+        self._connection, self._examples, self._origin = Connection(config), Examples(), ""
         self.view: View | None = None
         self.problem: Problem | None = Problem("connecting")
 
@@ -56,16 +60,22 @@ class Watcher:
         connection = self._connection
         asking: Kind = "kafka"
         try:
-            if len(connection.log.describe()) < len(TOPICS):
+            if len(topics := connection.log.describe()) < len(TOPICS):
                 self.view, self.problem = None, Problem("unstarted")
                 return
+            if self._origin not in ("", topics["control"].id):  # What was read of the old topics is void.
+                connection = self._connection = Connection(connection.config)
+                self._examples = Examples()
+            self._origin = topics["control"].id
             asking = "redis"
             header, _ = connection.stores[0].inspect([])
             asking = "kafka"
             timeline, examples = connection.timeline(), self._examples.latest(connection.log)
             asking = "other"  # The status asks both.
             checkpointed = list(header.state.timeline.lifecycles.values()) if header else []
-            self.view = View(time.time(), read_status(connection), timeline, checkpointed, examples)
+            self.view = View(
+                time.time(), self._origin, read_status(connection), timeline, checkpointed, examples
+            )
             self.problem = None
         except RitaError as error:
             self.problem = Problem(asking if isinstance(error, Unavailable) else "other", str(error))

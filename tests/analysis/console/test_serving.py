@@ -8,13 +8,17 @@ from contextlib import closing
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from stream_rita.analysis.console.access import listen_safely
+from stream_rita.analysis.console.analyst import Analyst
 from stream_rita.analysis.console.children import in_child
 from stream_rita.analysis.console.rejections import REMEDIES
+from stream_rita.analysis.console.studies import Study, Version
+from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.core.errors import RitaError
 from stream_rita.local import Servers, free_port
-from tests.support.commands import LiveProject
+from tests.support.commands import LiveProject, design
 from tests.support.console import console_of, get
 from tests.support.servers import wait_until
 
@@ -34,7 +38,7 @@ def test_another_address_than_loopback_needs_a_password():
         listen_safely("0.0.0.0", 0, None)
 
 
-def test_a_password_guards_everything_but_the_probe(empty, monkeypatch):
+def test_a_password_guards_everything_but_the_probes(empty, monkeypatch):
     monkeypatch.setenv("STREAM_RITA_CONSOLE__PASSWORD", "sésame:1\n")
     with console_of(empty.path) as address:
         for path in ("/", "/individual?id=u1", "/experiments/x/export.csv.zip", "/static/console.css", "/x"):
@@ -60,6 +64,27 @@ def test_an_empty_project_says_what_to_do_and_the_console_writes_nothing(empty):
         wait_until(lambda: get(address)[0] == 200, "it sees the topics")
         text = get(address)[1]
     assert "This project has no experiments yet" in text and "No worker is running" in text
+
+
+def test_a_project_that_is_made_again_shows_nothing_of_the_old_one(empty, monkeypatch):
+    empty.experiments = {"first": design()}
+    empty.apply()
+    watcher = Watcher(empty.connection.config)
+    analyst = Analyst(empty.connection.config, watcher, empty.directory)
+    watcher.look()
+    watcher.view.checkpointed.append(old := replace(watcher.view.timeline.of("first"), period=2))
+    held = Study(Version.of(old), None, None, None)
+    monkeypatch.setattr("stream_rita.analysis.console.analyst.in_child", lambda *_: [("first", held)])
+    analyst.catch_up(threading.Event())
+    assert analyst.study_of(old) is held and not analyst.is_behind(old)
+    assert analyst.is_behind(replace(old, period=3)) and analyst.is_behind(old.noting(1, "off"))
+
+    empty.printed("destroy", "--confirm", empty.name)
+    empty.experiments = {"second": design()}
+    empty.apply()
+    watcher.look()
+    assert watcher.problem is None and list(watcher.view.timeline.lifecycles) == ["second"]
+    assert analyst.study_of(old) is None
 
 
 def test_a_kafka_that_is_away_is_named(servers, tmp_path):
