@@ -90,8 +90,13 @@ class Pages:
 
     async def _experiment(self, request: web.Request) -> web.Response:
         one = overview.overview_of(self._view(), self._analyst, self._lifecycle(request))
-        drawn = charts.of_experiment(one.study.findings) if one.study else []
-        return self._page("experiment.html", one=one, charts=drawn, causes=explaining.OUTSIDE_CAUSES)
+        return self._page(
+            "experiment.html",
+            one=one,
+            report=report.parts_of(one.study.findings, figures={}) if one.study else None,
+            charts=charts.of_experiment(one.study.findings) if one.study else [],
+            causes=explaining.OUTSIDE_CAUSES,
+        )
 
     async def _individual(self, request: web.Request) -> web.Response:
         self._view()

@@ -1,15 +1,14 @@
-"""Fills the console's templates. Jinja escapes every value, so users' text stays text."""
+"""Fills the console's templates."""
 
 import json
 import time
 from datetime import UTC, datetime
 from typing import Any
 
-import jinja2
 import msgspec
 from markupsafe import Markup
 
-from stream_rita.analysis.report import wording
+from stream_rita.analysis.report.page import templates_in
 from stream_rita.core.words import counted_noun
 
 _UNITS_S = {"days": 86_400, "hours": 3_600, "min": 60}
@@ -41,18 +40,8 @@ def _spelled(setting: Any) -> str:
     return "not set" if setting is None else json.dumps(setting, ensure_ascii=False)
 
 
-_environment = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
+_environment = templates_in("stream_rita.analysis.console", "templates")
 _environment.filters |= {
-    "number": wording.number,
-    "span": wording.span,
-    "formatted": format,
     "counted": counted_noun,
     "utc": _utc,
     "from_now": _from_now,

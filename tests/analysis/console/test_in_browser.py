@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from stream_rita.analysis.report.wording import verdict_of
+from stream_rita.analysis.report.wording import number, span, verdict_of
 from stream_rita.backends.redis.lookups import Lookups, Question
 from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.cli.report import make_report
@@ -25,7 +25,7 @@ expect.set_options(timeout=PATIENCE_S * 1000)
 
 ARMS = ['<img src=x onerror="alert(1)">', "<b>B</b> &amp; %{y}"]
 ODD_ID = "../<script>alert(2)</script>?&#é"
-NAMES = [ODD_ID, *(f"u{number}" for number in range(1, 600))]
+NAMES = [ODD_ID, *(f"u{who}" for who in range(1, 600))]
 PERIODS = 5
 # What an arm is worth to an individual, given the numbers of both.
 WORTH = {"helps": lambda who, arm: who % 2 == arm, "same": lambda who, arm: 1, "harms": lambda who, arm: arm}
@@ -136,6 +136,10 @@ def test_an_experiment_says_what_the_report_says_and_offers_it_with_the_export(p
     open_settled(page, project, "helps")
     findings = make_report(project.connection, None, experiment="helps")
     expect(page.locator("#verdict")).to_have_text(verdict_of(findings).sentence)
+    shown = page.locator("#report #versus tbody td b")
+    expect(shown).to_have_text(
+        [f"{number(each.score.estimate, '+')} ({span(each.score)})" for each in findings.holdout.versus]
+    )
     expect(page.locator(".plot.js-plotly-plot")).to_have_count(5)
     expect(page.locator("#chart-shares .legendtext")).to_have_text(ARMS)
 
