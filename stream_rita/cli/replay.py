@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stream_rita.cli import files
 from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -31,7 +32,6 @@ NO_BENEFIT = (
     "no benefit. `stream-rita simulate --log` makes a forecast."
 )
 _WORLD_OPTIONS = ("individuals", "periods", "events_per_period", "seed")
-_FILE_OPTIONS = ("individual", "time", "value", "arm", "period", "time_format")
 
 
 def replay(
@@ -42,12 +42,16 @@ def replay(
     periods: Annotated[int, typer.Option(min=1, max=100_000, help="World: its length.")] = 60,
     events_per_period: Annotated[int, typer.Option(min=1, help="World: outcomes per individual.")] = 1,
     seed: Annotated[int, typer.Option(min=0, max=2**63, help="World: fixes its individuals and noise.")] = 0,
-    individual: Annotated[str, typer.Option(metavar="COL", help="File: the column of ids.")] = "individual",
-    time: Annotated[str, typer.Option(metavar="COL", help="File: the column of times.")] = "time",
-    value: Annotated[str, typer.Option(metavar="COL", help="File: the column of outcomes.")] = "value",
+    individual: files.IndividualOption = "individual",
+    time: files.TimeOption = "time",
+    value: files.ValueOption = "value",
     arm: Annotated[str | None, typer.Option(metavar="COL", help="File: the column of arms.")] = None,
-    period: Annotated[str, typer.Option(help="File: a period's length, in s, m, h, d or w.")] = "1d",
-    time_format: Annotated[str | None, typer.Option(help="File: such as %d/%m/%Y, if ambiguous.")] = None,
+    period: files.PeriodOption = "1d",
+    time_format: files.TimeFormatOption = None,
+    where: files.WhereOption = None,
+    word: files.WordOption = None,
+    skip_missing: files.SkipOption = False,
+    dump: files.DumpOption = False,
     rate: Annotated[float | None, typer.Option(min=0.01, help="The most outcomes to send a second.")] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to a project with outcomes.")] = False,
     experiment: Annotated[
@@ -62,9 +66,10 @@ def replay(
         raise typer.BadParameter("give either a FILE or --world")
     if every and experiment:
         raise typer.BadParameter("give either --experiment or --all")
-    refuse_idle_options(context, _FILE_OPTIONS if world else _WORLD_OPTIONS, "--world" if world else "a FILE")
+    refuse_idle_options(
+        context, files.LOG_OPTIONS if world else _WORLD_OPTIONS, "--world" if world else "a FILE"
+    )
     from stream_rita.backends.watching import wait_for_worker
-    from stream_rita.study.logfile import read_log
     from stream_rita.study.replay import Feed
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 
@@ -79,18 +84,8 @@ def replay(
         with closing(Feed(connection, rate, append, names)) as feed:
             result = play_world(feed, realisation, events_per_period)
     elif file is not None:
-        typer.echo(f"Reading {file}.", err=True)
-        with progress_bars() as bars:
-            bars.add_task("Reading", total=None)
-            log = read_log(
-                file,
-                individual=individual,
-                time=time,
-                value=value,
-                arm=arm,
-                period=period,
-                time_format=time_format,
-            )
+        metrics = {timeline.project.experiments[name].metric for name in names}
+        log = files.log_from(context, file, connection.config.settings, metrics)
         with closing(Feed(connection, rate, append, names)) as feed:
             result = _play_log(feed, log)
     if as_json:

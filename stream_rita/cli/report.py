@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stream_rita.cli import files
 from stream_rita.cli.common import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -14,6 +15,7 @@ from stream_rita.cli.common import (
     connect,
     print_json,
     printable,
+    refuse_idle_options,
 )
 from stream_rita.cli.export import stages
 from stream_rita.cli.simulate import study_extra
@@ -24,9 +26,11 @@ if TYPE_CHECKING:
     from stream_rita.backends.connection import Connection
 
 DEFAULT_OUT = Path("report.html")
+_COLUMNS = ("individual", "period", "arm", "probability", "response")
 
 
 def report(
+    context: typer.Context,
     file: Annotated[
         Path | None,
         typer.Argument(
@@ -41,6 +45,14 @@ def report(
         str | None,
         typer.Option(metavar="ARM", help="The arm to compare the others with; by default the first."),
     ] = None,
+    individual: files.IndividualOption = "individual",
+    period: Annotated[str, typer.Option(metavar="COL", help="File: the column of periods.")] = "period",
+    arm: Annotated[str, typer.Option(metavar="COL", help="File: the column of arms.")] = "arm",
+    probability: Annotated[
+        str, typer.Option(metavar="COL", help="File: the column of the arm's probability.")
+    ] = "probability",
+    response: Annotated[str, typer.Option(metavar="COL", help="File: the column of responses.")] = "response",
+    where: files.WhereOption = None,
     experiment: ExperimentOption = None,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
@@ -50,8 +62,13 @@ def report(
         raise RitaError(f"The report is a web page, and {out} is not named like one. End its name in .html.")
     if file and experiment:
         raise typer.BadParameter("--experiment does not apply to a file; leave it out")
+    if file is None:
+        refuse_idle_options(context, (*_COLUMNS, "where"), "the live experiment")
+    names = {role: name for role in _COLUMNS if (name := context.params[role]) != role}
     out = out or (None if as_json else DEFAULT_OUT)
-    findings = make_report(file or connect(config), out, reference, experiment)
+    findings = make_report(
+        file or connect(config), out, reference, experiment, names, files.conditions(where)
+    )
     from stream_rita.analysis.report.wording import verdict_of
 
     if as_json:
@@ -61,7 +78,12 @@ def report(
 
 
 def make_report(
-    source: "Path | Connection", out: Path | None, reference: str | None = None, experiment: str | None = None
+    source: "Path | Connection",
+    out: Path | None,
+    reference: str | None = None,
+    experiment: str | None = None,
+    names: dict[str, str] | None = None,
+    where: dict[str, list[str]] | None = None,
 ) -> "Findings":
     """A live experiment goes by way of an export, so that a report on either says the same."""
     with study_extra("A report"):
@@ -75,7 +97,7 @@ def make_report(
         if not isinstance(source, Path):
             export(source, path, on_progress, experiment)
         on_progress("Estimating", 0, 0)
-        with open_evidence(path) as evidence:
+        with open_evidence(path, names, where) as evidence:
             findings = find(evidence, reference)
         if out is not None:
             write_page(findings, out)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stream_rita.cli import files
 from stream_rita.cli.common import JsonOption, print_json, progress_bars, refuse_idle_options
 from stream_rita.core.errors import RitaError
 
@@ -20,7 +21,7 @@ _SETTINGS = ("measure", "goal", "bounds", "caliper", "holdout", "min_ranked")
 _OPTIONS_OF = {
     "world": {"individuals", "periods", "noise", "against", "diagnose", "policy", "config", *_SETTINGS},
     "paper": {"out"},
-    "log": {"individual", "time", "value", "period", "time_format", "advantage", "config", *_SETTINGS},
+    "log": {*files.LOG_OPTIONS, "advantage", "config", *_SETTINGS},
 }
 _USUAL_SEEDS = {"world": 10, "paper": 100, "log": 10}
 
@@ -46,11 +47,15 @@ def simulate(
     ] = "rct,longitudinal,moderator,bandit,oracle",
     diagnose: Annotated[bool, typer.Option("--diagnose", help="World: test attribute against arm.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Paper: draw Figures 2 to 5 here.")] = None,
-    individual: Annotated[str, typer.Option(metavar="COL", help="Log: who.")] = "individual",
-    time: Annotated[str, typer.Option(metavar="COL", help="Log: when.")] = "time",
-    value: Annotated[str, typer.Option(metavar="COL", help="Log: the outcome.")] = "value",
-    period: Annotated[str, typer.Option(help="Log: a period's length, in s, m, h, d or w.")] = "1d",
-    time_format: Annotated[str | None, typer.Option(help="Log: such as %d/%m/%Y, if ambiguous.")] = None,
+    individual: files.IndividualOption = "individual",
+    time: files.TimeOption = "time",
+    value: files.ValueOption = "value",
+    period: files.PeriodOption = "1d",
+    time_format: files.TimeFormatOption = None,
+    where: files.WhereOption = None,
+    word: files.WordOption = None,
+    skip_missing: files.SkipOption = False,
+    dump: files.DumpOption = False,
     advantage: Annotated[float, typer.Option(help="Log: the first arm's average lead, in SDs.")] = 0.1,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Take the settings from here.")] = None,
     policy: Annotated[str | None, typer.Option(help="Setting. A forecast tries every policy.")] = None,
@@ -76,7 +81,7 @@ def simulate(
         result = _compare(chosen, experiment, runs, against, diagnose)
         lines = simulate_text.comparison(result)
     elif log is not None:
-        from stream_rita.study.logfile import read_log
+        from stream_rita.config import load_config
 
         if config is None and measure is None:
             raise RitaError(
@@ -86,10 +91,8 @@ def simulate(
         if not 0 <= advantage <= 10:
             raise typer.BadParameter("--advantage is a number of SDs from 0 to 10")
         experiment = _experiment(config, flags, {"arms": ("A", "B")})
-        typer.echo(f"Reading {log}.", err=True)
-        outcomes = read_log(
-            log, individual=individual, time=time, value=value, period=period, time_format=time_format
-        )
+        settings = load_config(config).settings if config else None
+        outcomes = files.log_from(context, log, settings, {experiment.metric})
         result = _forecast(outcomes, experiment, runs, advantage)
         lines = simulate_text.forecast(result)
     else:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_rita.backends.files.tables import open_columns
+from stream_rita.backends.files.tables import keep_rows, open_columns
 from stream_rita.backends.files.times import read_times_ms
 from stream_rita.core.errors import RitaError
 
@@ -18,6 +19,7 @@ MAX_PERIODS = 100_000
 
 _UNIT_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 _LONGEST_MS = 36_500 * _UNIT_MS["d"]
+_VALUE_HINT = " Or give a word its value with --word, or skip such rows with --skip-missing."
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class OutcomeLog:
     boundary_times_ms: NDArray[np.int64]  # Period p ends at [p - 1], strictly after all its rows.
     # Each row's number in the file, for messages. It is empty for a log that was not read from a file.
     data_rows: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    skipped: dict[str, int] = field(default_factory=dict)  # How many rows were left out, by cause.
 
 
 def parse_duration(text: str) -> int:
@@ -57,23 +60,57 @@ def read_log(
     arm: str | None = None,
     period: str = "1d",
     time_format: str | None = None,
+    where: Mapping[str, Sequence[str]] | None = None,
+    words: Mapping[str, float] | None = None,
+    skip_missing: bool = False,
 ) -> OutcomeLog:
-    """Reads a log, given the names of its columns. Every data row becomes an outcome, or this raises."""
-    period_ms = parse_duration(period)
+    """Reads a log, given its columns' names. Each row becomes an outcome or is counted, or this raises."""
+    period_ms, skipped = parse_duration(period), {}
     names = [individual, time, value] if arm is None else [individual, time, value, arm]
-    with open_columns(path, names) as columns:
+    with open_columns(path, names, where) as columns:
+        skipped["not matching"] = columns[value].left_out
+        if skip_missing:
+            valued = np.isfinite(columns[value].parse_values(words))
+            skipped["without a value"] = int((~valued).sum())
+            columns = keep_rows(
+                columns, valued, f"has a number in {value!r}. Give words a value with --word."
+            )
         times_ms = read_times_ms(columns[time], time_format)
-        boundary_times_ms = _boundaries(int(times_ms.min()), int(times_ms.max()), period_ms)
-        order = np.argsort(times_ms, kind="stable")
-        times_ms = times_ms[order]
-        values = columns[value].numbers()[order]
+        values = columns[value].numbers(words=words, hint=_VALUE_HINT)
         individuals, who = columns[individual].ids()
         arms = None
         if arm is not None:
             labels, codes = columns[arm].labels(may_be_blank=True)
-            arms = labels[codes[order]]
-    periods = np.searchsorted(boundary_times_ms, times_ms, side="right") + 1
-    return OutcomeLog(individuals, who[order], times_ms, values, arms, periods, boundary_times_ms, order + 1)
+            arms = labels[codes]
+    return cut_into_periods(
+        individuals, who, times_ms, values, arms, columns[value].data_rows, period_ms, skipped
+    )
+
+
+def cut_into_periods(
+    individuals: NDArray[np.object_],
+    who: NDArray[np.int64],
+    times_ms: NDArray[np.int64],
+    values: NDArray[np.float64],
+    arms: NDArray[np.object_] | None,
+    data_rows: NDArray[np.int64],
+    period_ms: int,
+    skipped: Mapping[str, int],
+) -> OutcomeLog:
+    """The log of these rows, which are in the file's order."""
+    boundary_times_ms = _boundaries(int(times_ms.min()), int(times_ms.max()), period_ms)
+    order = np.argsort(times_ms, kind="stable")
+    return OutcomeLog(
+        individuals,
+        who[order],
+        times_ms[order],
+        values[order],
+        None if arms is None else arms[order],
+        np.searchsorted(boundary_times_ms, times_ms[order], side="right") + 1,
+        boundary_times_ms,
+        data_rows[order],
+        {cause: count for cause, count in skipped.items() if count},
+    )
 
 
 def _boundaries(first_ms: int, last_ms: int, period_ms: int) -> NDArray[np.int64]:

@@ -121,12 +121,16 @@ class Evidence:
 
 
 @contextmanager
-def open_evidence(path: Path) -> Iterator[Evidence]:
-    """A file with a manifest beside it is an export."""
+def open_evidence(
+    path: Path, names: dict[str, str] | None = None, where: dict[str, list[str]] | None = None
+) -> Iterator[Evidence]:
+    """A file with a manifest beside it is an export. `names` has a trial's own names for its columns."""
     files = Files.of(path)
+    if files.manifest.exists() and (names or where):
+        raise RitaError(f"{path} is an export, which is read whole. Leave out the column names and --where.")
     with database(frugal=True) as db:
         try:
-            yield _exported(db, files) if files.manifest.exists() else _trial(db, path)
+            yield _exported(db, files) if files.manifest.exists() else _trial(db, path, names or {}, where)
         except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
             raise RitaError(
                 f"Ran out of room while summing {path} ({str(error).splitlines()[0]}). Set TMPDIR to a "
@@ -193,8 +197,12 @@ def _changes(manifest: Manifest, settled_in: int) -> list[str]:
     return notes
 
 
-def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
-    with open_columns(path, ["individual", "period", "arm", "probability", "response"]) as columns:
+def _trial(
+    db: duckdb.DuckDBPyConnection, path: Path, own: dict[str, str], where: dict[str, list[str]] | None
+) -> Evidence:
+    names = {role: own.get(role, role) for role in ("individual", "period", "arm", "probability", "response")}
+    with open_columns(path, list(names.values()), where) as found:
+        columns = {role: found[name] for role, name in names.items()}
         (individuals, who), (arm_names, arms) = columns["individual"].ids(), columns["arm"].labels()
         periods, probabilities = columns["period"].numbers(), columns["probability"].numbers()
         responses = columns["response"].numbers(may_be_blank=True)
@@ -220,12 +228,14 @@ def _trial(db: duckdb.DuckDBPyConnection, path: Path) -> Evidence:
         first = ", ".join(repr(arm[:30]) for arm in arm_names[:12])
         raise RitaError(
             f"{path} has {len(arm_names):,} different arms, and a report takes up to {MOST_ARMS}. Check the "
-            f"spelling in the column 'arm', which begins {first}."
+            f"spelling in the column {names['arm']!r}, which begins {first}."
         )
     given = {"who": who, "period": periods.astype(np.int64), "arm": arms, "probability": probabilities}
     answered = ~np.isnan(responses)
     given |= {"response": responses, "comparable": np.ones(len(who), bool)}
     db.register("responses", {name: column[answered & usable] for name, column in given.items()})
+    if left_out := columns["arm"].left_out:
+        notes.append(f"Rows left out by --where: {left_out:,}.")
     if blank := len(answered) - int(answered.sum()):
         notes.append(f"Rows left out because their response is blank: {blank:,}.")
     return Evidence(db, path.name, tuple(arm_names), len(individuals), None, notes)

@@ -1,6 +1,7 @@
 """Turns a loaded column of text into ids or numbers, or names the row that prevents it."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ _ROUNDED_ID = "|".join(
         r"(9|\d{2,})\d{15}\.0",
     ]
 )
+_BLANK = "is blank or missing. Fill it in or remove the row."
 _NO_ID = "|".join(map(re.escape, sorted(PLACEHOLDERS)))
 
 
@@ -43,6 +45,8 @@ class Column:
     name: str
     cell: str  # Its name in the table `cells`.
     delimiter: str | None  # None for JSON and Parquet.
+    data_rows: NDArray[np.int64]  # Each row's number in the file, from 1.
+    left_out: int = 0  # How many of the file's rows are no longer in the table.
 
     def ids(self) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
         """As `labels`, but refuses any text that would merge several individuals into one."""
@@ -64,21 +68,32 @@ class Column:
         codes = self._select(f"enum_code({text}::label)::BIGINT")
         return np.where(labels == "", np.array(None), labels), codes
 
-    def numbers(self, *, may_be_blank: bool = False) -> Floats:
-        """Finite numbers, with true or t as 1, and false or f as 0."""
+    def numbers(
+        self, *, may_be_blank: bool = False, words: Mapping[str, float] | None = None, hint: str = ""
+    ) -> Floats:
+        """As `parse_values`, but refuses a cell that has no finite value. `hint` ends the message."""
+        numbers, blanks = self.parse_values(words), self._blanks()
         if not may_be_blank:
-            self.refuse_blanks()
-        numbers = self.parse_numbers()
+            self.refuse(blanks & np.isnan(numbers), _BLANK + hint)
+        self.refuse(
+            ~np.isfinite(numbers) & ~blanks,
+            f"is not a finite number. Write it like 0.8, true or false, or remove the row.{hint}",
+        )
+        return numbers
+
+    def parse_values(self, words: Mapping[str, float] | None = None) -> Floats:
+        """Numbers and these words, with true or t as 1, and false or f as 0. Anything else is NaN."""
         truths = self.floats(
             f"CASE WHEN lower({self.cell}) IN ('true', 't') THEN 1 "
             f"WHEN lower({self.cell}) IN ('false', 'f') THEN 0 END"
         )
-        numbers = np.where(np.isnan(truths), numbers, truths)
-        self.refuse(
-            ~np.isfinite(numbers) & ~self._blanks(),
-            "is not a finite number. Write it like 0.8, true or false, or remove the row.",
-        )
+        numbers = np.where(np.isnan(truths), self.parse_numbers(), truths)
+        for word, number in (words or {}).items():
+            numbers[self.is_one_of([word])] = number
         return numbers
+
+    def is_one_of(self, texts: Sequence[str]) -> NDArray[np.bool_]:
+        return self._select(f"list_contains(?, coalesce({self.cell}, ''))", list(texts))
 
     def parse_numbers(self) -> Floats:
         """NaN where a cell is not a number. The column's other cells decide what 1,234 means."""
@@ -129,7 +144,7 @@ class Column:
         return self.db.execute(f"SELECT {self.cell} FROM cells WHERE rowid = ?", [row]).fetchall()[0][0] or ""
 
     def refuse_blanks(self) -> None:
-        self.refuse(self._blanks(), "is blank or missing. Fill it in or remove the row.")
+        self.refuse(self._blanks(), _BLANK)
 
     def refuse_rounded(self, rounded: NDArray[np.bool_]) -> None:
         self.refuse(
@@ -148,4 +163,6 @@ class Column:
     def refuse_row(self, row: int, complaint: str) -> NoReturn:
         text = self._text(row)
         shown = repr(text[:60]) if text else "the cell"
-        raise RitaError(f"{self.file}, data row {row + 1}, column {self.name!r}: {shown} {complaint}")
+        raise RitaError(
+            f"{self.file}, data row {self.data_rows[row]}, column {self.name!r}: {shown} {complaint}"
+        )

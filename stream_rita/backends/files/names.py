@@ -3,8 +3,10 @@
 import difflib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from stream_rita.core.errors import RitaError
+from stream_rita.core.mapping.paths import keys_of
 
 
 def fold(name: str) -> str:
@@ -25,3 +27,13 @@ def position(name: str, header: Sequence[str]) -> int:
         found = ", ".join(repr(title[:60]) for title in header[:100]) or "none"
         raise RitaError(f"it has no column {name!r}.{hint} Columns found: {found}.")
     return matches[0]
+
+
+def locate(name: str, header: Sequence[str]) -> tuple[int, list[str]]:
+    """Finds a column, or else the column in which a path begins, with the path's further keys."""
+    if fold(name) not in map(fold, header):
+        with suppress(ValueError):
+            first, *rest = keys_of(name)
+            if fold(first) in map(fold, header):
+                return position(first, header), rest
+    return position(name, header), []

@@ -9,35 +9,65 @@ import gzip
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import numpy as np
 
 from stream_rita.backends.files.columns import HALF_CHARACTER, Column
 from stream_rita.backends.files.database import database
 from stream_rita.backends.files.delimited import NAMING_HINT, load_delimited
-from stream_rita.backends.files.names import position
+from stream_rita.backends.files.names import locate
+from stream_rita.core.arrays import Mask
 from stream_rita.core.errors import RitaError
+from stream_rita.core.mapping.paths import index_of
 
 # The group is what to keep: an escaped backslash or a whole surrogate pair. Any other match is half a pair.
 _SURROGATE = re.compile(r"\\(?:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 @contextmanager
-def open_columns(path: str | Path, names: Sequence[str]) -> Iterator[dict[str, Column]]:
-    """Loads the named columns of a file, to be converted one by one inside the block."""
+def open_columns(
+    path: str | Path, names: Sequence[str], where: Mapping[str, Sequence[str]] | None = None
+) -> Iterator[dict[str, Column]]:
+    """Loads the named columns of a file, to be converted one by one inside the block.
+
+    With `where`, it keeps only the rows in which each of those columns has one of its texts.
+    """
+    names = [*names, *(where or ())]
     with database() as db:
         try:
             delimiter = _load(db, Path(path), names)
-            if not db.execute("FROM cells LIMIT 1").fetchall():
+            if not (count := db.table("cells").shape[0]):
                 raise RitaError("it has no data rows. Check that the export finished.")
         except RitaError as error:
             raise RitaError(f"Cannot read {path}: {error}") from None
         except (duckdb.Error, UnicodeDecodeError, OSError, EOFError, zlib.error) as error:
             raise RitaError(f"Cannot read {path}: {_explain(error)}") from None
-        yield {name: Column(db, str(path), name, f"c{i}", delimiter) for i, name in enumerate(names)}
+        rows = np.arange(1, count + 1)
+        columns = {
+            name: Column(db, str(path), name, f"c{i}", delimiter, rows) for i, name in enumerate(names)
+        }
+        for name, texts in (where or {}).items():
+            lack = f"has {' or '.join(map(repr, texts))} in {name!r}. Check --where."
+            columns = keep_rows(columns, columns[name].is_one_of(texts), lack)
+        yield columns
+
+
+def keep_rows(columns: dict[str, Column], kept: Mask, lack: str) -> dict[str, Column]:
+    """Takes the other rows out of the table. `lack` ends the message if none is left."""
+    some = next(iter(columns.values()))
+    if not kept.any():
+        raise RitaError(f"No row of {some.file} {lack}")
+    some.db.register("chosen", {"kept": kept})
+    some.db.execute(
+        "CREATE OR REPLACE TABLE cells AS SELECT cells.* FROM cells POSITIONAL JOIN chosen WHERE kept"
+    )
+    rows, left_out = some.data_rows[kept], some.left_out + int((~kept).sum())
+    return {name: replace(column, data_rows=rows, left_out=left_out) for name, column in columns.items()}
 
 
 def _explain(error: Exception) -> str:
@@ -76,10 +106,32 @@ def _source(path: Path) -> str:
 
 
 def _load_parquet(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[str]) -> None:
-    scan = "read_parquet(?, hive_partitioning = false)"
-    header = [column[0] for column in db.execute(f"FROM {scan} LIMIT 0", [source]).description]
-    cells = ", ".join(f"#{position(name, header) + 1}::VARCHAR AS c{i}" for i, name in enumerate(names))
-    db.execute(f"CREATE TABLE cells AS SELECT {cells} FROM {scan}", [source])
+    scan = "read_parquet($source, hive_partitioning = false)"
+    header = [column[0] for column in db.execute(f"FROM {scan} LIMIT 0", {"source": source}).description]
+    found, parameters = [locate(name, header) for name in names], {"source": source}
+    cells = ", ".join(
+        _inside(f"to_json(#{at + 1}) ->> '$'" if rest else f"#{at + 1}::VARCHAR", rest, parameters)
+        + f" AS c{i}"
+        for i, (at, rest) in enumerate(found)
+    )
+    db.execute(f"CREATE TABLE cells AS SELECT {cells} FROM {scan}", parameters)
+
+
+def _pointer(key: str, may_be_item: bool = True) -> str:
+    """DuckDB's way to name a key, or an item of a list."""
+    index = index_of(key) if may_be_item else None
+    return f"$[#{index}]" if index and index < 0 else "/" + key.replace("~", "~0").replace("/", "~1")
+
+
+def _inside(text: str, keys: list[str], parameters: dict[str, str]) -> str:
+    """The SQL that follows these keys into JSON text, or into JSON inside a string.
+
+    It adds its parameters.
+    """
+    for key in keys:
+        parameters[name := f"key{len(parameters)}"] = _pointer(key)
+        text = f"json_extract_string(try_cast(({text}) AS JSON), ${name})"
+    return text
 
 
 def _load_json(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[str]) -> None:
@@ -88,12 +140,14 @@ def _load_json(db: duckdb.DuckDBPyConnection, source: str, names: Sequence[str])
     keys = [key for (key,) in found.fetchall()]
     if not keys:
         raise RitaError("it holds no JSON object with any field. Check that the export finished.")
-    pointers = ["/" + keys[position(name, keys)].replace("~", "~0").replace("/", "~1") for name in names]
-    cells = ", ".join(f"picked[{i + 1}] AS c{i}" for i in range(len(names)))
+    places, parameters = [locate(name, keys) for name in names], {"source": source}
+    cells = ", ".join(
+        f"{_inside(f'picked[{i + 1}]', rest, parameters)} AS c{i}" for i, (_, rest) in enumerate(places)
+    )
     db.execute(
         f"CREATE TABLE cells AS SELECT {cells} "
         f"FROM (SELECT json_extract_string(json, $pointers) AS picked FROM {scan})",
-        {"source": source, "pointers": pointers},
+        {**parameters, "pointers": [_pointer(keys[at], False) for at, _ in places]},
     )
 
 
