@@ -28,6 +28,7 @@ class Applied(msgspec.Struct):
 def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object]) -> Applied:
     """Running it again finishes a run that was interrupted."""
     timeline, ours = connection.timeline() if dry_run else connection.prepare(), connection.config.settings
+    is_first = timeline.recorded is None
     before = timeline.recorded or replace(
         timeline.first_settings, source=None, schedule=None, retention_days=None
     )
@@ -45,9 +46,14 @@ def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object
     changes = wanted.changes_from(before)
     waiting = {change.setting for change in wanted.changes_from(timeline.in_force)}
     later = [change.setting for change in changes if change.setting in waiting]
-    recording = not dry_run and (bool(changes) or timeline.recorded is None)
+    recording = not dry_run and (bool(changes) or is_first)
     if recording:
         connection.command(wanted)
+        if wanted.changes_from(connection.recorded() or before):
+            raise RitaError(
+                "Someone else changed the project at the same time, so these settings were refused or "
+                "replaced. Run `stream-rita apply --dry-run` to see how the file differs now."
+            )
         with suppress(Unavailable):  # A worker does it too.
             connection.direct_lookups()
     if not dry_run and ours.retention_days:

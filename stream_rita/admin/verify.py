@@ -1,4 +1,4 @@
-"""Recomputes an experiment from its inputs and journal, and compares that with its outputs and Redis."""
+"""Recomputes a project from its inputs and journal, and compares that with its outputs and Redis."""
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -93,9 +93,7 @@ class Verifier:
         report.to_period = min(_period_of(shard) for shard in shards)
 
     def _load(self) -> Generator[str | None, None, list[Loaded]]:
-        """Every shard as it was at the start, if the topics still reach back there, or else at its
-        snapshot.
-        """
+        """Every shard at the start if the topics still reach back there, and otherwise at its snapshot."""
         numbers = range(len(self._stores))
         if self._reaches_the_start():
             return [load_from_start(self._first, number) for number in numbers]
@@ -106,8 +104,7 @@ class Verifier:
         if any(start.trailer is None for start in starts):
             raise Unavailable(
                 f"The topics of {self._first.project.name} cannot be recomputed from period 1, and a "
-                f"shard has no "
-                "snapshot to start from. Start a worker, which writes one."
+                "shard has no snapshot to start from. Start a worker, which writes one."
             )
         self.report.from_period = min(_period_of(start.shard) for start in starts)
         self.report.from_snapshot_s = min(start.header.time_s for start in starts)

@@ -32,7 +32,7 @@ class Roster:
 
     lifecycle: Lifecycle
     ended_in: int | None
-    guardrails: dict[str, Metric]  # Without any that the project no longer declares.
+    guardrails: dict[str, Metric]
     columns: Columns  # `individual`, `serial`, `attributes`, and those that `_stored_names` gives.
 
 
@@ -46,9 +46,8 @@ def roster_of(shards: list[Shard], name: str, history: Callable[[], Iterable[Blo
     known = rows != NO_ROW  # The others were forgotten after the experiment was removed.
     columns = {key: column[known] for key, column in members.items()}
     columns |= {key: column[rows[known]] for key, column in everyone.items()}
-    guardrails = {
-        key: timeline.metrics[key] for key in lifecycle.experiment.guardrails if key in timeline.metrics
-    }
+    metrics = timeline.former_metrics | timeline.metrics
+    guardrails = {key: metrics[key] for key in lifecycle.experiment.guardrails}
     return Roster(lifecycle, ended_in, guardrails, columns)
 
 

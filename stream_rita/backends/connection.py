@@ -1,4 +1,4 @@
-"""An experiment as the commands see it: its recorded settings, its state in Redis, a way to send to it."""
+"""A project as the commands see it: its recorded settings, its state in Redis, and a way to send to it."""
 
 from functools import cached_property
 
@@ -22,9 +22,7 @@ from stream_rita.core.project import Project
 
 def refuse_fixed_changes(config: Config, recorded: Project) -> None:
     if changes := config.settings.project.fixed_changes(recorded):
-        raise RitaError(
-            f"A fixed setting has changed: {changes}. Put it back, or give this experiment a new name."
-        )
+        raise RitaError(f"A fixed setting has changed: {changes}. Put it back, or use a new name.")
 
 
 def _is_directed(store: RedisStore, control_id: str, offset: int) -> bool:
@@ -60,7 +58,7 @@ class Connection:
         return ControlFollower(self.log, self.config.settings, lambda: self.stores[0].inspect([])[0])
 
     def prepare(self, watched: bool = False) -> Timeline:
-        """Creates missing topics, mends their settings, and returns where the experiment stands.
+        """Creates missing topics, mends their settings, and returns where the project stands.
 
         A compacted topic may have lost records, so it is refused unless it was `watched` until just now.
         """
@@ -72,12 +70,12 @@ class Connection:
         return timeline
 
     def timeline(self) -> Timeline:
-        """Where the experiment stands once the workers have read all of `.control`."""
+        """Where the project stands once the workers have read all of `.control`."""
         existing = self.log.describe()
         if missing := [self.log.clients.topic(topic) for topic in TOPICS if topic not in existing]:
             raise Unavailable(  # A worker then starts over, and makes the topic again.
                 f"Kafka at {self.log.clients.servers} has no topic {missing[0]}. "
-                "Check the experiment's name, or start `stream-rita worker`, which creates the topics."
+                "Check the project's name, or start `stream-rita worker`, which creates the topics."
             )
         timeline = self._control.catch_up()
         refuse_fixed_changes(self.config, timeline.project)

@@ -56,6 +56,6 @@ class ControlFollower:
             )
         else:
             raise RitaError(
-                "The first records of the experiment's control topic are gone, and no snapshot covers them. "
-                "Restore a backup, give the experiment a new name, or run `stream-rita destroy`."
+                "The first records of the project's control topic are gone, and no snapshot covers them. "
+                "Restore a backup, give the project a new name, or run `stream-rita destroy`."
             )

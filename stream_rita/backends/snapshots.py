@@ -9,20 +9,27 @@ from stream_rita.core.formats import snapshot
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.journal import Snapshotted
 from stream_rita.core.formats.packing import pack
-from stream_rita.core.formats.snapshot import Piece, Trailer
+from stream_rita.core.formats.snapshot import Piece, Trailer, TrailerPiece
 from stream_rita.core.records import Topic
 from stream_rita.core.shard import Shard
 
 _COMPARED: tuple[Topic, ...] = ("decisions", "periods")
+_REPLACED = "The snapshots topic was emptied or made again while a snapshot was read."
 
 
 def latest_trailer(log: Log, shard: int) -> Trailer | None:
-    """Says what the shard's latest snapshot holds, at the cost of one small record."""
+    """Says what the shard's latest snapshot holds, usually at the cost of one small record."""
     if (last := read_last(log, "snapshots", shard)) is None:
         return None
-    if not isinstance(trailer := snapshot.unpack_record(last.value), Trailer):
+    if not isinstance(piece := snapshot.unpack_record(last.value), TrailerPiece) or not piece.last:
         raise _incomplete(shard)
-    return trailer
+    if not piece.earlier:
+        return snapshot.join_trailer([piece])
+    if not isinstance(
+        found := next(filter(None, _records(log, shard, last.offset - piece.earlier)), None), Trailer
+    ):
+        raise Unavailable(_REPLACED)
+    return found
 
 
 def read_snapshot(log: Log, shard: Shard, trailer: Trailer) -> Iterator[None]:
@@ -44,14 +51,23 @@ def read_snapshot(log: Log, shard: Shard, trailer: Trailer) -> Iterator[None]:
                 pieces = []
         yield
     if found is None or found.header.position != trailer.header.position:
-        raise Unavailable("The snapshots topic was emptied or made again while a snapshot was read.")
+        raise Unavailable(_REPLACED)
     if shard.keys != trailer.header.keys:
         raise _incomplete(shard.number)
 
 
 def _records(log: Log, shard: int, start: int) -> Iterator[Piece | Trailer | None]:
+    """Gives each trailer whole, and None after each read."""
+    parts = list[TrailerPiece]()
     for batch in read_batches(log, "snapshots", {shard: start}, log.stable_ends("snapshots", [shard])):
-        yield from map(snapshot.unpack_record, batch.values.tolist())
+        for record in map(snapshot.unpack_record, batch.values.tolist()):
+            if isinstance(record, Piece):
+                yield record
+                continue
+            parts.append(record)
+            if record.last:
+                yield snapshot.join_trailer(parts)
+                parts = []
         yield None
 
 
@@ -77,7 +93,7 @@ def write_snapshot(
         writer.append("snapshots", pieces)
         trailer.size_bytes += sum(map(len, pieces))
         yield
-    writer.append("snapshots", [snapshot.pack_trailer(trailer)])
+    writer.append("snapshots", snapshot.pack_trailer(trailer))
     if log.describe().get("snapshots") != topics["snapshots"]:  # Its offsets are those of the old topic.
         raise Unavailable("The snapshots topic was deleted while a snapshot was written.")
     return trailer, writer.commit([pack(Snapshotted())])

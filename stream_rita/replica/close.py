@@ -11,7 +11,7 @@ from stream_rita.core.shard import Output, Shard
 from stream_rita.replica.peers import Peers
 from stream_rita.replica.waits import Wait
 
-Progress = Output | Summary | Wait | None  # Something to publish, a wait, or just a chance to stop.
+Progress = Output | Summary | Wait | None  # Something to publish, a wait, or None, where the caller may stop.
 
 
 class Phase(Enum):

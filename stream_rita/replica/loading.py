@@ -49,7 +49,7 @@ def load_from_start(first_settings: Settings, number: int) -> Loaded:
 
 
 def load_from_kafka(log: Log, first_settings: Settings, number: int) -> Generator[None, None, Loaded]:
-    """The latest snapshot, or else the start of the experiment."""
+    """The latest snapshot, or else the start of the project."""
     return _from_snapshot(log, first_settings, number, latest_trailer(log, number))
 
 

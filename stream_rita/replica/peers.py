@@ -55,7 +55,7 @@ class Peers:
                     if entry.period != period:
                         raise Gone(
                             f"The journal no longer holds shard {shard}'s part of period {period}. "
-                            "Restore a backup, or start a new experiment."
+                            "Restore a backup, or start a new project."
                         )
                     gathered[shard].append(entry)
                     if is_last(entry):

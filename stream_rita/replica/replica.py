@@ -106,7 +106,7 @@ class Replica:
         return outputs
 
     def _begin_with(self, entry: journal.Entry, topics: dict[Topic, TopicInfo]) -> None:
-        if not isinstance(entry, journal.Opened):  # The experiment was restored from a backup.
+        if not isinstance(entry, journal.Opened):  # The project was restored from a backup.
             raise continuity.lost_snapshot(self.shard.project, self.shard.number)
         continuity.check_ids(self.shard.project, topics, entry.topic_ids)
         self.position, self.rules = (
@@ -156,7 +156,7 @@ class Replica:
             case journal.BallotPiece(last=True) | journal.Decided() | journal.Summarised():
                 yield from self._repeat_phase(entry)
             case journal.Opened() if entry.rules > RULES_VERSION:
-                raise RitaError("A later release of stream-rita has run this experiment. Upgrade this one.")
+                raise RitaError("A later release of stream-rita has run this project. Upgrade this one.")
             case journal.Snapshotted() if self.rules < RULES_VERSION:  # The rules changed at that snapshot.
                 raise continuity.lost_snapshot(self.shard.project, self.shard.number)
 
@@ -174,8 +174,8 @@ class Replica:
 
     def _unreproducible(self) -> Unreproducible:
         return Unreproducible(
-            f"Recovering shard {self.shard.number} gives other "
-            "decisions than were published, so nothing was written. Run the release that published them, on "
+            f"Recovering shard {self.shard.number} gives other decisions "
+            "than were published, so nothing was written. Run the release that published them, on "
             "the same kind of processor, until it has checkpointed and stopped cleanly. If that release is "
             "this one, `stream-rita verify` names the first difference."
         )

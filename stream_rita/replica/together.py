@@ -110,7 +110,7 @@ def _refuse_format_1(log: Log, start: Loaded) -> None:
         ) as batches:
             if next((batch.values[0][0] for batch in batches if len(batch)), None) == OLDEST_FORMAT:
                 raise RitaError(
-                    "An earlier release wrote this experiment, and its upgrade is not complete. "
+                    "An earlier release wrote this project, and its upgrade is not complete. "
                     "Start `stream-rita worker`, and try again when it is ready."
                 )
 

@@ -111,7 +111,8 @@ class Runner:
 
     def _recover(self, loaded: Loaded) -> Waiting[None]:
         shard = self._replica.shard
-        # One close behind is a checkpoint that a crash cut off. An older one would give lookups old arms.
+        # After a crash the checkpoint can be one close behind, and lookups may go on using it. If it is
+        # further behind, they must stop, because it would give them old arms.
         stored, seen, withdrawn = shard.timeline.lifecycles, None, False
         for progress in upgrade.recover_and_compare(self._replica):
             if (
@@ -132,7 +133,7 @@ class Runner:
         replica, shard = self._replica, self._replica.shard
         self._gauges = Gauges(shard.state.copied(), loaded.header.close_duration_s)
         self._snapshots = Snapshots(replica, loaded.trailer, self._clock)
-        # Only the true owner can commit this, so its offset ranks the store's writers.
+        # Only the true owner can commit this, so Redis uses its offset to refuse earlier owners.
         self._commit_opened()
         stamp = Stamp(replica.position.topic_ids["journal"], replica.position.journal, 0)
         self._checkpoints = Checkpoints(self._store, self._executor, self._clock, stamp, loaded.stamp)

@@ -57,8 +57,7 @@ class Scheduler:
                 )
         if ready:
             # The numbers make a second worker's copy a repeat. Dating it by our clock, which is past the
-            # tick,
-            # marks the tick as served even if the broker's clock is behind.
+            # tick, marks the tick as served even if the broker's clock is behind.
             self._connection.command(
                 Boundary(time=iso_time(now_s), periods={each.name: each.period for each in ready})
             )

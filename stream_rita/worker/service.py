@@ -58,9 +58,7 @@ class _Owned:
 
 
 class Worker(Service):
-    """Holds the process's place in the consumer group, and a runner for each shard that the group gives
-    it.
-    """
+    """Holds the process's place in the consumer group, and a runner for each shard that it is given."""
 
     def __init__(self, config: Config, skip_lost: bool = False) -> None:
         super().__init__()
@@ -162,7 +160,8 @@ class Worker(Service):
         starting = not self._topic_ids
         if starting:  # Later on, checkpoints notice an eviction and write everything again.
             refuse_eviction(connect_redis(self.config))
-        # With a past in Redis or in this process, missing inputs are lost ones, and are not made anew.
+        # If Redis or this process has seen the project run, a missing input topic is lost, and is not
+        # created.
         headers = [header for header in connection.headers() if header]
         if headers or not starting:
             found = continuity.current_topics(log, project, self._topic_ids)

@@ -19,7 +19,7 @@ def record_settings(connection: Connection, timeline: Timeline) -> Timeline:
     else:
         if ours.retention_days not in (None, recorded.retention_days):
             logger.warning(
-                "The file's retention_days is not the experiment's. `stream-rita apply` changes it.",
+                "The file's retention_days is not the project's. `stream-rita apply` changes it.",
                 file=ours.retention_days,
                 recorded=recorded.retention_days or "as set on the topics",
             )

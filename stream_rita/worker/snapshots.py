@@ -41,9 +41,7 @@ class Snapshots:
 
     @property
     def recovery_point_s(self) -> float | None:
-        """About when the oldest outcome that a recovery from Kafka would read was written, if it reads
-        any.
-        """
+        """The approximate time of the oldest outcome that a recovery from Kafka would need, if any."""
         if self._latest is None:
             return self._replica.shard.timeline.began_s
         return self._latest.read_to_s if self.is_behind else None

@@ -9,9 +9,7 @@ from stream_rita.replica.waits import Wait, for_transaction
 
 
 class StepCutter:
-    """Holds the ends of the input topics as they were last fetched, which say what may still be on its
-    way.
-    """
+    """Holds the last known ends of the input topics, which say what records may still be on their way."""
 
     def __init__(self, replica: Replica, clock: Callable[[], float]) -> None:
         self._replica, self._log, self._clock = replica, replica.log, clock

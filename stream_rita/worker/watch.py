@@ -51,9 +51,7 @@ class TopicWatch:
     def look(self) -> None:
         topics = self._connection.topics
         found = topics.settings()
-        if (
-            len(found.keys() & {"outcomes", "control", "snapshots"}) == 3
-        ):  # A shard's owner says what is lost.
+        if found.keys() >= {"outcomes", "control", "snapshots"}:  # A shard's owner reports a missing one.
             topics.mend(found, self._connection.recorded())
             limit_ms = retention_ms(found["outcomes"])
             self.retention_s = None if limit_ms is None else limit_ms / 1000

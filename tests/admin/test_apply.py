@@ -1,13 +1,18 @@
 """Changing the settings of a live experiment, on purpose and by accident."""
 
 import json
+import random
 
 from typer.testing import CliRunner
 
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.topic_definitions import DAY_MS, EXPIRING
 from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.cli import app
 from stream_rita.core.errors import RitaError
+from stream_rita.core.formats.snapshot import pack_trailer
+from stream_rita.replica.loading import load_from_kafka
+from stream_rita.replica.together import finish
 
 
 def run(config, *arguments):
@@ -91,3 +96,34 @@ def test_commands_tell_an_unknown_id_from_a_forgotten_one(live):
 def test_init_suggests_the_config_that_it_wrote(tmp_path):
     path = tmp_path / "my file.toml"
     assert f"`stream-rita worker --config '{path}'`" in run(path, "init", "--measure", "mean")
+
+
+def test_an_apply_that_another_overtakes_says_so(live, monkeypatch):
+    experiment = live(policy="pooled", arms=["A", "B", "C"])
+    run(experiment.path, "apply")
+    theirs, ours = experiment.config_file(arms=["A", "B"]), experiment.config_file(caliper=0.2)
+    send = Connection.command
+
+    def send_second(connection, command):
+        monkeypatch.undo()
+        assert "Recorded." in run(theirs, "apply")
+        send(connection, command)
+
+    monkeypatch.setattr(Connection, "command", send_second)
+    assert "Error: Someone else changed the project" in run(ours, "apply")
+    assert experiment.connection.recorded().project.only_experiment().caliper is None
+
+
+def test_a_snapshot_holds_more_settings_than_fit_one_kafka_record(live):
+    experiment, rng = live(), random.Random(0)
+    for _ in range(3):
+        schools = [rng.randbytes(16).hex() for _ in range(10_000)]
+        assert "Recorded." in run(file := experiment.config_file(eligible={"school": schools}), "apply")
+    worker = experiment.worker(config=file).ready()
+    experiment.boundary()
+    experiment.checkpointed(1)
+    assert worker.stop() == 0
+    log = experiment.connection.log
+    loaded = finish(load_from_kafka(log, experiment.connection.config.settings, 0))
+    assert sum(map(len, pack_trailer(loaded.trailer))) > 2**20
+    assert loaded.shard.timeline.of(None).experiment.eligible == {"school": tuple(schools)}

@@ -198,8 +198,8 @@ def snapshots_in(partition, start=0, end=None):
     offsets, pieces = [], []
     for record in partition.committed(start, end):
         offsets.append(record.offset)
-        if isinstance(item := snapshot.unpack_record(record.value), snapshot.Trailer):
-            yield item, offsets[0], pieces
+        if isinstance(item := snapshot.unpack_record(record.value), snapshot.TrailerPiece):
+            yield snapshot.join_trailer([item]), offsets[0], pieces
             offsets, pieces = [], []
         else:
             pieces.append(item)

@@ -180,7 +180,7 @@ class Simulation:
 
     def _trailer(self, shard):
         last = self.broker.topics["snapshots"][shard].committed()[-1:]
-        return snapshot.unpack_record(last[0].value) if last else None
+        return snapshot.join_trailer([snapshot.unpack_record(last[0].value)]) if last else None
 
     def _expire(self, whatever_is_old=False):
         """Faults can hold a worker up for longer than the retention, so outcomes wait for a snapshot."""

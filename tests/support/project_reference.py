@@ -145,6 +145,7 @@ class ExperimentReference(Reference):
             return "repeat"
         if metric not in values:
             return "applied"
+        self.people[name].level_ms = max(self.people[name].level_ms, self.on_ms)
         return self.take_outcome(name, {"id": None, "arm": arm, "time_ms": time_ms, "value": values[metric]})
 
     def judge(self, name, metric, value, event_id):

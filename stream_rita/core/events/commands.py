@@ -6,7 +6,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from stream_rita.core.events import fields
-from stream_rita.core.events.fields import Name, Time
+from stream_rita.core.events.fields import Name, Problem, Refused, Time
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.project import Project
 from stream_rita.core.settings import Design, Experiment, Schedule, from_plain, to_plain
@@ -15,6 +15,7 @@ COMMAND_LIMIT_BYTES = 900 * 1024  # Room for the settings of the most experiment
 ALL = "*"
 
 Period = Annotated[int, msgspec.Meta(ge=1)]
+Days = Annotated[float, msgspec.Meta(gt=0, le=2**63 / 86_400_000)]  # Kafka's limit is in milliseconds.
 Ranges = list[tuple[int, int]]  # Of buckets, each from its first up to but not including its second.
 
 
@@ -47,10 +48,8 @@ class Settings(_Command, frozen=True):
     project: Project = None  # type: ignore[assignment]  # `__post_init__` fills it in from a short form.
     source: Source | None = None
     schedule: Schedule | None = None
-    retention_days: float | Literal["unlimited"] | None = None  # None if it came from format 1.
-    ranges: dict[
-        str, Ranges
-    ] = {}  # The buckets reserved for each experiment. Any that are missing are chosen.
+    retention_days: Days | Literal["unlimited"] | None = None  # None if it came from format 1.
+    ranges: dict[str, Ranges] = {}  # Each experiment's reserved buckets. Any that are missing are chosen.
     experiment: Experiment | None = None  # The short form.
 
     def __post_init__(self) -> None:
@@ -148,4 +147,10 @@ _decode = msgspec.json.Decoder(Command, dec_hook=from_plain).decode
 
 def decode_command(payload: bytes) -> Command:
     command: Command = fields.decode_one(_decode, payload, COMMAND_LIMIT_BYTES)
+    if isinstance(command, Settings):
+        try:  # Checkpoints store the settings as MessagePack, whose integers have only 64 bits.
+            msgspec.msgpack.encode(command, enc_hook=to_plain)
+        except OverflowError:
+            detail = "the settings hold a whole number of over 64 bits; write it as text"
+            raise Refused(Problem("invalid_field", detail)) from None
     return command

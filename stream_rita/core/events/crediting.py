@@ -25,7 +25,7 @@ def credit(
 
     seen = slots
     if "level" in members:
-        positions, values = _level_changes(members, "", lifecycle.discarded, slots, values, times_s)
+        positions, values = _level_changes(members, "", lifecycle, slots, values, times_s)
         slots, uncredited = slots[positions], uncredited[positions]
     if uncredited_count:
         _add(members, "uncredited_", slots[uncredited], values[uncredited])
@@ -41,7 +41,7 @@ def watch(
     """Takes a guardrail's valid outcomes. No policy learns from them, so they count under any arm."""
     seen = slots
     if prefix + "level" in members:
-        positions, values = _level_changes(members, prefix, lifecycle.discarded, slots, values, times_s)
+        positions, values = _level_changes(members, prefix, lifecycle, slots, values, times_s)
         slots = slots[positions]
     _add(members, prefix, slots, values)
     members[prefix + "last_period"][seen] = lifecycle.period
@@ -54,16 +54,19 @@ def _add(members: Members, prefix: str, slots: Ints, values: Floats) -> None:
 
 
 def _level_changes(
-    members: Members, prefix: str, discarded: int, slots: Ints, values: Floats, times_s: Floats
+    members: Members, prefix: str, lifecycle: Lifecycle, slots: Ints, values: Floats, times_s: Floats
 ) -> tuple[Ints, Floats]:
     """Moves each level, and returns the positions that changed one, with the size of each change."""
     levels, levels_at_s, positions = members[prefix + "level"], members[prefix + "level_at_s"], grouped(slots)
     slots, times_s = slots[positions], times_s[positions]
-    has_baseline = (members[prefix + "last_period"][slots] > discarded) & ~np.isnan(levels[slots])
+    has_baseline = (members[prefix + "last_period"][slots] > lifecycle.discarded) & ~np.isnan(levels[slots])
 
     # Complex numbers order by real part first, so this running maximum starts again at each member.
     newest = np.maximum.accumulate(slots + 1j * times_s).imag
     fresh = (times_s >= newest) & (~has_baseline | (times_s >= levels_at_s[slots]))
+    if lifecycle.on_s is not None:  # A baseline from before `on` would count what was gained while off.
+        fresh &= times_s >= lifecycle.on_s
+        levels[slots[~has_baseline]] = np.nan
     positions, slots = positions[fresh], slots[fresh]
     times_s, has_baseline = times_s[fresh], has_baseline[fresh]
 

@@ -60,6 +60,7 @@ WANTED = {
         "the name of one of the project's experiments, or with `settings` a valid [experiment] table"
     ),
     "project": "valid settings, as `stream-rita apply` does",
+    "retention_days": 'a number above 0, or "unlimited"',
     "why": "text of up to 1,000 characters",
 }
 
@@ -110,7 +111,7 @@ def explain(error: Exception) -> Problem:
 
 
 def over_limit(payload: bytes, limit_bytes: int = RECORD_LIMIT_BYTES) -> Problem | None:
-    """Depth is checked here because the decoder's own limit moves with the call stack, and a replay must
+    """Depth is checked here because the decoder's own limit moves with the call stack, and a recovery must
     refuse exactly what the live run refused."""
     if len(payload) > limit_bytes:
         return Problem("too_large", f"the record has {len(payload)} bytes; send at most {limit_bytes}")

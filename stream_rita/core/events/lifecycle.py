@@ -11,6 +11,7 @@ from stream_rita.core.settings import Design, Experiment
 
 MOST_ARMS_EVER = 32
 _MOST_ENTRIES = 50
+_REPORTED = ("policy", "end")  # The report needs these entries of the log, so the others are dropped first.
 # The other settings that may change take effect at once. So does the removal of an arm.
 AT_BOUNDARY = ("arms", "policy", "bounds", "caliper", "min_ranked")
 
@@ -34,9 +35,9 @@ class LogEntry(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
-    """All that `.control` says of one experiment. It is replaced and never changed."""
+    """All that `.control` says of one experiment. A command replaces it with a new one."""
 
-    number: int  # Stands for the experiment in Redis's records. None is used twice.
+    number: int  # Stands for the experiment in Redis's records. No number is used twice.
     experiment: Experiment  # The settings in force.
     offers: tuple[Offer, ...]  # Every arm that it has had. An arm is stored as its position here, its id.
     ranges: Ranges = []
@@ -46,8 +47,8 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
     discarded: int = 0  # The last period that was discarded.
     paused: bool = False
     ended: str | None = None  # An arm, or "best".
-    off_s: float | None = None  # When it was last switched off, and then on.
-    on_s: float | None = None
+    off_s: float | None = None  # When it was last switched off.
+    on_s: float | None = None  # When it was switched on after that.
     removed: bool = False  # From the settings, after its end. Only its report and its name are left.
     log: tuple[LogEntry, ...] = ()  # The latest entries.
 
@@ -78,12 +79,17 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.arm_names.index(self.experiment.default_arm)
 
     def noting(self, time_s: float, what: str, old: Any = None, new: Any = None) -> Self:
-        return replace(
-            self, log=(*self.log[1 - _MOST_ENTRIES :], LogEntry(self.period, time_s, what, old, new))
-        )
+        """This lifecycle with one more entry in its log."""
+        log = list(self.log)
+        if len(log) >= _MOST_ENTRIES:
+            log.remove(next((entry for entry in log if entry.what not in _REPORTED), log[0]))
+        return replace(self, log=(*log, LogEntry(self.period, time_s, what, old, new)))
 
-    def at_once(self, wanted: Experiment, time_s: float) -> Self:
-        """With the part of these settings that takes effect at once. Raises Refused for what never can."""
+    def at_once(self, wanted: Experiment, recorded: Experiment, time_s: float) -> Self:
+        """Applies the part of the `wanted` settings that does not wait for a boundary.
+
+        `recorded` are the settings that they replace. Raises Refused for a change that is not allowed.
+        """
         now, name = self.experiment, self.name
         kept = tuple(arm for arm in now.arms if arm in wanted.arms)
         if now.default_arm not in kept:
@@ -103,8 +109,9 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
             raise refusal(
                 f"{name}: the arm {again[0]!r} was removed, and its past keeps that name; use another"
             )
-        if self.ended is not None and wanted.arms != now.arms:
-            raise refusal(f"{name} has ended, so its arms cannot change; put them back")
+        # A change that was still waiting at the end may stay in the file, although it never takes effect.
+        if self.ended is not None and _plan_of(wanted) not in (_plan_of(now), _plan_of(recorded)):
+            raise refusal(f"{name} has ended, so its arms and its policy cannot change; put them back")
         if len(self.offers) + len(added) > MOST_ARMS_EVER:
             raise refusal(
                 f"{name} cannot have over {MOST_ARMS_EVER} arms in its life; start a new experiment"
@@ -117,12 +124,16 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
         except ValueError:
             raise refusal(
                 f"{name}: an arm goes at once and a new one comes at the next boundary, and until "
-                f"then its policy "
-                f"cannot serve {list(kept)}; add first, and remove after the boundary"
+                f"then its policy cannot serve {list(kept)}; add first, and remove after the boundary"
             ) from None
 
+    def at_boundary(self, wanted: Experiment) -> Experiment:
+        """The settings after the next boundary. The end cancels a change of arms or policy that waits."""
+        cancelled = self.ended is not None and _plan_of(wanted) != _plan_of(self.experiment)
+        return self.experiment if cancelled else wanted
+
     def next_period(self, wanted: Experiment, time_s: float) -> Self:
-        return replace(self, period=self.period + 1)._with(wanted, time_s)
+        return replace(self, period=self.period + 1)._with(self.at_boundary(wanted), time_s)
 
     def _with(self, experiment: Experiment, time_s: float) -> Self:
         if experiment == self.experiment:
@@ -140,6 +151,10 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
             if old[key] != new[key]:
                 changed = changed.noting(time_s, key, old[key], new[key])
         return changed
+
+
+def _plan_of(experiment: Experiment) -> tuple[tuple[str, ...], str]:
+    return experiment.arms, experiment.policy
 
 
 def refusal(detail: str) -> Refused:

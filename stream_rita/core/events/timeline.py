@@ -42,7 +42,7 @@ class Close(NamedTuple):
     discard: bool
 
 
-# What is left for the shards to do. An override and an end name their experiment. No closes is a repeat.
+# What is left for the shards to do. An empty list means that a boundary was a repeat.
 Effect = list[Close] | Override | End | Forget | None
 
 
@@ -55,15 +55,19 @@ class Timeline(msgspec.Struct):
     first_settings: Settings  # Those that a recovery from the start begins with.
     recorded: Settings | None = None  # The latest. Parts of them may be waiting for a boundary.
     metrics: dict[str, Metric] = {}  # Those in force.
+    former_metrics: dict[str, Metric] = {}  # Those that were removed. The history still has their totals.
     source: Source | None = None  # The relay's mapping in force.
     lifecycles: dict[str, Lifecycle] = {}  # In the order in which they were added, with the removed ones.
-    fingerprints: list[int] = []  # Of all the settings ever recorded.
+    fingerprints: list[int] = []  # Hashes of all the settings ever recorded, to recognise an earlier file.
     began_s: float | None = None  # The time of the first command.
     commands: dict[str, int] = {}  # How many were applied, repeats and rejected.
 
     @classmethod
     def at_start(cls, first_settings: Settings) -> Self:
-        """A file may overfill a layer with experiments that have ended, which only `.control` can tell."""
+        """The timeline before any command.
+
+        Layers may be overfull here, because a file does not say which of its experiments have ended.
+        """
         timeline = cls(first_settings)
         timeline._adopt(first_settings, None, layers_must_fit=False)
         return timeline
@@ -79,7 +83,7 @@ class Timeline(msgspec.Struct):
 
     @property
     def in_force(self) -> Settings:
-        """The latest settings, less what waits for a boundary."""
+        """The latest settings, without the changes that wait for a boundary."""
         tables = {"metrics": self.metrics, "experiments": {each.name: each.experiment for each in self.live}}
         return replace(
             self.recorded or self.first_settings,
@@ -96,7 +100,7 @@ class Timeline(msgspec.Struct):
 
     def coming(self, lifecycle: Lifecycle) -> Experiment | None:
         """The experiment's settings from its next boundary, if they differ from those in force."""
-        latest = self.project.experiments[lifecycle.name]
+        latest = lifecycle.at_boundary(self.project.experiments[lifecycle.name])
         return None if latest == lifecycle.experiment else latest
 
     def schedule_of(self, lifecycle: Lifecycle) -> Schedule | None:
@@ -109,7 +113,10 @@ class Timeline(msgspec.Struct):
         """
         after = replace(self)
         after._adopt(settings, None)
-        return replace(settings, ranges={each.name: each.ranges for each in after.live if each.ended is None})
+        ranges = {each.name: each.ranges for each in after.live if each.ended is None}
+        settings = replace(settings, ranges=ranges)
+        decode_command(settings.encode())  # Checks the limits on a record, as every reader will.
+        return settings
 
     def accept(self, record: Record) -> Effect | Problem:
         """Takes the next `.control` record."""
@@ -162,10 +169,11 @@ class Timeline(msgspec.Struct):
         return None
 
     def _adopt(self, settings: Settings, record: Record | None, layers_must_fit: bool = True) -> None:
-        """Takes in what holds at once. It changes nothing if it raises."""
+        """Applies the settings that do not wait for a boundary. It changes nothing if it raises."""
         project, time_s = settings.project, record.timestamp_ms / 1000 if record else 0.0
-        if changes := project.fixed_changes(self.project):
-            raise Refused(Problem("fixed_setting", f"{changes}; start a new experiment instead"))
+        every_metric = self.former_metrics | self.project.metrics
+        if changes := project.fixed_changes(self.project.model_copy(update={"metrics": every_metric})):
+            raise Refused(Problem("fixed_setting", f"{changes}; put it back, or use a new name"))
         if settings.source and (unmapped := settings.source.unmapped_attribute(project)):
             raise refusal(unmapped)
         changed, ranges = [], reserve(settings, self.lifecycles, layers_must_fit)
@@ -186,7 +194,7 @@ class Timeline(msgspec.Struct):
                     f"an experiment called {name} was removed, and its report keeps that name; use another"
                 )
             else:
-                after = before.at_once(experiment, time_s)
+                after = before.at_once(experiment, self.project.experiments[name], time_s)
             began_s = after.began_s or (time_s if record and record.stamped else None)
             changed.append(replace(after, ranges=ranges.get(name, after.ranges), began_s=began_s))
         if number > MOST_EXPERIMENTS_EVER:
@@ -195,6 +203,7 @@ class Timeline(msgspec.Struct):
                 f"new project"
             )
         self._put(*(each for each in changed if each != self.lifecycles.get(each.name)))
+        self.former_metrics = {key: each for key, each in every_metric.items() if key not in project.metrics}
         # The short form's range changes at its boundary. Other metrics may be shared, so theirs do at once.
         waiting = (
             VALUE in self.metrics.keys() & project.metrics.keys() and project.name in project.experiments

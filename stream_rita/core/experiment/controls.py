@@ -104,7 +104,7 @@ def override(part: ExperimentPart, row: int, arm: str, time_s: float) -> list[De
 
 
 def _would_enter(part: ExperimentPart, row: int) -> bool:
-    """Where any event lets someone in, as in the short form, so does an override."""
+    """With `enroll = "outcome"`, an override enters anyone whom an outcome would."""
     if part.experiment.enroll != "outcome" or part.lifecycle.is_off:
         return False
     population = part.members.population
@@ -136,7 +136,7 @@ def _let_go(part: ExperimentPart, outsiders: Ints) -> Decisions:
 
 
 def _back_to_holdout(part: ExperimentPart, slots: Ints, time_s: float) -> Decisions:
-    """With the probabilities of their one draw, among the arms on offer in the period that they entered."""
+    """Puts them on their first arm, with equal probabilities for the arms on offer when they entered."""
     arms, entered_in = part.members["first_arm"][slots], part.members["first_period"][slots]
     ppm = np.zeros((len(slots), len(part.lifecycle.offers)), np.uint32)
     for period in np.unique(entered_in).tolist():
@@ -167,7 +167,7 @@ def _final_arms(part: ExperimentPart, slots: Ints) -> Ints:
 
 
 def retire(part: ExperimentPart) -> History:
-    """What the report of a removed experiment needs of its members. Their records lose its part."""
+    """Copies a removed experiment's members for its report, and marks their records for rewriting."""
     members, slots = part.members, part.entered
     members.touch(members.everyone)
     columns = {"serial": members.serials(slots)} | members.gather(members.layout.names or (), slots)

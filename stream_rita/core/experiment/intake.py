@@ -73,7 +73,7 @@ def take_events(
 
 
 def _take_out(left: Mask, some: Mask | bool) -> int:
-    """Returns how many of them were still left."""
+    """Clears `some` records from the mask `left`, and returns how many were in it."""
     if some is False or not (count := int(np.count_nonzero(left & some))):
         return 0
     left &= np.logical_not(some)
@@ -85,7 +85,7 @@ def _where(mask: Mask) -> slice | Ints:
 
 
 def _while_off(part: ExperimentPart, events: Events) -> Mask | bool:
-    """An event that comes after `on` may have happened before it."""
+    """Which events belong to the time off. One that arrives after `on` may have happened before it."""
     off_s, on_s = part.lifecycle.off_s, part.lifecycle.on_s
     if off_s is None or on_s is None:
         return off_s is not None

@@ -38,9 +38,9 @@ class ExperimentPart:
 
     @property
     def gate(self) -> Gate:
-        """Its one row is this experiment.
+        """A gate for this experiment alone, which is built again when the lifecycle changes.
 
-        The favourite matters only after the end, when it no longer moves.
+        That is often enough, because it uses the favourite arm only after the end, when that is fixed.
         """
         if self._gate is None or self._gate[0] is not self.lifecycle:
             gate = Gate(self.members.population.salt, [self.lifecycle], [self.state.favourite])

@@ -18,6 +18,7 @@ from stream_rita.core.records import Records, Topic
 from stream_rita.core.state.members import Reason
 
 ORIGINAL_LIMIT_BYTES = 1024
+_DETAIL_LIMIT = 10_000  # Characters. Refused settings can have more to explain than a Kafka record holds.
 _CHUNK = 5_000  # Bounds the memory that encoding takes, and keeps it in cache.
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _REASONS = np.array([reason.name for reason in Reason], object)
@@ -187,7 +188,8 @@ class Rejections:
         originals = [
             value[:ORIGINAL_LIMIT_BYTES].decode(errors="backslashreplace") for value in self.records.values
         ]
-        reasons, details = zip(*self.problems, strict=True)
+        reasons = [problem.reason for problem in self.problems]
+        details = [problem.detail[:_DETAIL_LIMIT] for problem in self.problems]
         partitions, offsets = self.records.partitions.tolist(), self.records.offsets.tolist()
         rejections = map(Rejection, reasons, details, repeat(self.source), partitions, offsets, originals)
         yield [None] * len(originals), list(map(_encode, rejections))

@@ -1,6 +1,6 @@
 """A shard's whole state as `.snapshots` holds it: chunks of columns in pieces, and then a trailer.
 
-One transaction holds all of a snapshot, so the last committed record of a partition is always a trailer.
+One transaction holds all of a snapshot, so the last committed record of a partition always ends a trailer.
 """
 
 import zlib
@@ -33,10 +33,12 @@ class Trailer(msgspec.Struct):
     published: dict[str, dict[int, int]]
 
 
-class _Deflated(msgspec.Struct, tag=1):
-    """A packed `Trailer`. The settings of hundreds of experiments fit one record only when compressed."""
+class TrailerPiece(msgspec.Struct, tag=1):
+    """Part of a compressed `Trailer`. It takes several records only if the settings are very large."""
 
     trailer: bytes
+    earlier: int = 0  # How many of its pieces come directly before this one.
+    last: bool = True
 
 
 class Chunk(msgspec.Struct):
@@ -53,17 +55,18 @@ class Chunk(msgspec.Struct):
     tombstones: dict[bytes, int] = {}
 
 
-def pack_trailer(trailer: Trailer) -> bytes:
-    return pack(_Deflated(zlib.compress(pack(trailer), 1)))
+def pack_trailer(trailer: Trailer) -> list[bytes]:
+    parts = enumerate(pieces(zlib.compress(pack(trailer), 1)))
+    return [pack(TrailerPiece(piece, earlier, last)) for earlier, (last, piece) in parts]
 
 
-def unpack_record(packed: bytes) -> Piece | Trailer:
-    record: Piece | _Deflated = unpack(packed, Piece | _Deflated, "A snapshot")
-    return (
-        record
-        if isinstance(record, Piece)
-        else unpack(zlib.decompress(record.trailer), Trailer, "A snapshot")
-    )
+def unpack_record(packed: bytes) -> Piece | TrailerPiece:
+    record: Piece | TrailerPiece = unpack(packed, Piece | TrailerPiece, "A snapshot")
+    return record
+
+
+def join_trailer(parts: list[TrailerPiece]) -> Trailer:
+    return unpack(zlib.decompress(b"".join(part.trailer for part in parts)), Trailer, "A snapshot")
 
 
 def chunks_of(shard: Shard) -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""RITA: move each individual's odds toward the arm under which they rank higher.
+"""RITA: move each individual's probabilities toward the arm under which they rank higher.
 
 From "Recurrent individual treatment assignment: a treatment policy approach to account for heterogeneous
 treatment effects", npj Science of Learning, article s41539-021-00117-4. Ranking 600th of 1,000 on the first

@@ -56,7 +56,7 @@ class Arm(str):
 class ArmReader:
     """Holds a directory as tables, and reads arms from records in any released format.
 
-    Keep it until that changes.
+    Building one is slow, so keep it until the directory or the notice changes.
     """
 
     def __init__(self, directory: Directory, notice: Notice) -> None:

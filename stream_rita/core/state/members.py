@@ -37,7 +37,7 @@ class Reason(IntEnum):
 
 
 class Group(IntEnum):
-    """Whom a member is compared as. The numbers are stored format."""
+    """The group that a member is in for comparisons. The numbers are stored format."""
 
     policy = 0
     holdout = 1
@@ -92,21 +92,21 @@ def member_layout(lifecycle: Lifecycle, metrics: Mapping[str, Metric]) -> Layout
 
 
 class Members(Rows):
-    """Holds the columns of `layout`, each member's `row` in the population and `seed`, and each row's
-    slot.
-    """
+    """Holds the columns of `layout`, each member's `seed` and population `row`, and each row's slot."""
 
     def __init__(self, population: Population, salt: str, layout: Layout) -> None:
         super().__init__({"row": np.zeros(0, np.uint32), "seed": np.zeros(0, np.uint64)})
         self.population, self._salt = population, salt
-        self._slots = np.zeros(
-            0, np.int32
-        )  # One more than the slot, so that zeros, which cost nothing, are none.
+        # Each row's slot plus one. So zero means no slot, and untouched zeros take no memory.
+        self._slots = np.zeros(0, np.int32)
         self.layout: Layout = np.dtype([])
         self.lay_out(layout, {})
 
     def lay_out(self, layout: Layout, replaced: Mapping[str, Array]) -> None:
-        """Keeps the columns that stay, but for those `replaced`. New ones are zeros."""
+        """Changes to this layout.
+
+        A column keeps its values unless it is `replaced`, and a new one is zeros.
+        """
         old, room = self._columns, len(self["row"])
         self._columns = {"row": old["row"], "seed": old["seed"]}
         for name in layout.names or ():

@@ -1,5 +1,6 @@
 """What each change of settings does to a running experiment, and which changes are refused."""
 
+import json
 import random
 from collections import Counter
 
@@ -145,6 +146,75 @@ def test_a_guardrail_is_summed_under_any_arm_and_teaches_nothing():
     driver.restart()
     assert not driver.close(experiment="hints")
     assert driver.profile("u1", "hints").guardrails["errors"].total == 4
+
+
+def test_the_end_cancels_a_change_of_arms_and_policy_that_was_waiting():
+    driver = started(pooled("AB", policy="rita"))
+    run(driver, 3, best="B")
+    driver.apply(pooled("ABC"))
+    final = driver.command("end", experiment="hints", arm="best")
+    driver.apply(pooled("ABC", traffic=0.5))
+    driver.close(experiment="hints")
+    timeline = driver.shards[0].timeline
+    assert not driver.rejected and timeline.coming(timeline.of("hints")) is None
+    assert (timeline.of("hints").arm_names, timeline.of("hints").experiment.policy) == (("A", "B"), "rita")
+    again = driver.command("end", experiment="hints", arm="best")
+    assert all(again[name]["arm"] == final[name]["arm"] for name in CROWD)
+    driver.apply(pooled("AB"))
+    assert "its policy cannot change" in driver.rejected.pop()["detail"]
+
+
+def test_a_metric_that_was_removed_comes_back_only_as_it_was():
+    driver = Driver(tables_of(hints={}))
+    kept = {"correct": METRICS["correct"]}
+    driver.apply(tables_of(1, kept, hints={}))
+    driver.restart()
+    driver.apply(tables_of(1, kept | {"rating": {"measure": "sum"}}, hints={}))
+    assert "the metric rating began with 'level'" in driver.rejected.pop()["detail"]
+    driver.apply(tables_of(hints={}))
+    assert not driver.rejected
+
+
+def test_a_change_of_policy_stays_in_the_log_however_much_follows():
+    driver = Driver(pooled("AB", policy="rita"))
+    driver.apply(pooled("AB"))
+    driver.close(experiment="hints")
+    for command in ["pause", "resume"] * 40:
+        driver.command(command, experiment="hints")
+    log = driver.part_of("hints").lifecycle.log
+    assert (len(log), log[0].what, log[-1].what) == (50, "policy", "resume")
+
+
+@pytest.mark.parametrize("entered_before", [True, False])
+def test_a_level_from_before_off_that_arrives_after_on_is_no_baseline(entered_before):
+    driver = Driver(measure="level")
+    if entered_before:
+        driver.outcome("u1", 5)
+    before_s = (driver.now_ms + 500) / 1000
+    driver.command("off")
+    driver.command("on")
+    driver.outcome("u1", 10, time=before_s)
+    driver.outcome("u1", 50)
+    assert driver.close({"u1": 51})["u1"]["previous"]["response"] == 1
+
+
+MAPPED = {"topic": "t", "fields": {"individual": "u"}, "metrics": {"correct": {"value": 1}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ranges": {"other": [[0, 10**30]]}},
+        {"source": MAPPED | {"where": {"school": 10**30}}},
+        {"retention_days": -1},
+        {"retention_days": 1e308},
+    ],
+)
+def test_settings_that_a_worker_could_not_store_or_follow_are_rejected(fields):
+    driver = Driver(tables_of(hints={}))
+    driver.command("settings", **json.loads(settings_of(tables_of(hints={})).encode()) | fields)
+    driver.restart()
+    assert [each["reason"] for each in driver.rejected] == ["invalid_field"]
 
 
 def test_each_experiment_counts_its_own_periods():
