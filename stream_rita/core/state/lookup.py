@@ -38,7 +38,7 @@ class Arm(str):
     reason: str
     """As on `.decisions`: enrolled, policy, holdout and so on.
 
-    Without a probability: ineligible, traffic or off.
+    Without a probability: ineligible, traffic, off, or removed until a worker has drawn them a new arm.
     """
 
     def __new__(cls, name: str, period: int, probability: float | None, reason: str) -> Self:

@@ -72,7 +72,8 @@ def test_whoever_is_on_a_removed_arm_is_drawn_again_at_once():
     driver.send({"individual": "u1", "values": {"correct": 1}, "arms": {"hints": "B"}})
     assert driver.fates_of("hints")["wrong_arm"] == 1
     decisions = run(driver, 1, best="C")
-    assert {arm for each in decisions.values() for arm in each["probabilities"]} == {"A", "C"}
+    for each in decisions.values():  # The holdout keeps the probabilities of its one draw.
+        assert set(each["probabilities"]) == set("ABC" if each["reason"] == "holdout" else "AC")
     assert mean_probability(decisions, "C") > 0.7
 
 
