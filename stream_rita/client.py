@@ -98,7 +98,7 @@ class Client:
         """
         given = _table("arms", arms) or {}
         inside = {name: arm for name, arm in given.items() if getattr(arm, "probability", arm) is not None}
-        if inside:  # Without arms it would be a plain enrolment, which brings back someone forgotten.
+        if inside:
             self._send(
                 individual, wait, type="enroll", arms=inside, attributes=_table("attributes", attributes)
             )

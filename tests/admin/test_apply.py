@@ -118,7 +118,8 @@ def test_a_snapshot_holds_more_settings_than_fit_one_kafka_record(live):
     experiment, rng = live(), random.Random(0)
     for _ in range(3):
         schools = [rng.randbytes(16).hex() for _ in range(10_000)]
-        assert "Recorded." in run(file := experiment.config_file(eligible={"school": schools}), "apply")
+        file = experiment.config_file(eligible={"school": schools})
+        assert "Recorded." in run(file, "apply")
     worker = experiment.worker(config=file).ready()
     experiment.boundary()
     experiment.checkpointed(1)

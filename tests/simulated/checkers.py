@@ -198,11 +198,11 @@ def snapshots_in(partition, start=0, end=None):
     offsets, pieces = [], []
     for record in partition.committed(start, end):
         offsets.append(record.offset)
-        if isinstance(item := snapshot.unpack_record(record.value), snapshot.TrailerPiece):
-            yield snapshot.join_trailer([item]), offsets[0], pieces
+        pieces.append(item := snapshot.unpack_record(record.value))
+        if isinstance(item, snapshot.TrailerPiece) and item.last:
+            cut = -1 - item.earlier
+            yield snapshot.join_trailer(pieces[cut:]), offsets[0], pieces[:cut]
             offsets, pieces = [], []
-        else:
-            pieces.append(item)
     assert not pieces, "A snapshot was committed without its trailer."
 
 

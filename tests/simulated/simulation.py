@@ -179,8 +179,10 @@ class Simulation:
         return checkers.header_of(head[b"header"]).position.journal if b"header" in head else 0
 
     def _trailer(self, shard):
-        last = self.broker.topics["snapshots"][shard].committed()[-1:]
-        return snapshot.join_trailer([snapshot.unpack_record(last[0].value)]) if last else None
+        if not (records := self.broker.topics["snapshots"][shard].committed()):
+            return None
+        pieces = records[-1 - snapshot.unpack_record(records[-1].value).earlier :]
+        return snapshot.join_trailer([snapshot.unpack_record(each.value) for each in pieces])
 
     def _expire(self, whatever_is_old=False):
         """Faults can hold a worker up for longer than the retention, so outcomes wait for a snapshot."""

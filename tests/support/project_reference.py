@@ -117,11 +117,13 @@ class ExperimentReference(Reference):
         if kind == "outcome" and not values:
             return "ignored"
         if name in self.forgotten_ms:
-            if kind != "enroll" or arms:
+            if kind != "enroll" or "arms" in event:
                 return "ignored"
             del self.forgotten_ms[name]
         if given := event.get("attributes"):
-            self.attributes[name] = given if kind == "enroll" and not arms else self.attributes[name] | given
+            self.attributes[name] = (
+                given if kind == "enroll" and "arms" not in event else self.attributes[name] | given
+            )
         verdicts = {key: self.judge(name, key, value, event.get("id")) for key, value in values.items()}
         if not self.arms:
             return "ignored"

@@ -165,7 +165,7 @@ def _enrolls_and_forgets(records: list[Event]) -> tuple[dict[int, bool], set[int
             forgets.add(position)
             records[position] = Event(record.individual)
         elif record.type == "enroll":
-            enrolls[position] = not (isinstance(record.arms, dict) and record.arms)
+            enrolls[position] = not isinstance(record.arms, dict)
             records[position] = Event(
                 record.individual, arm=record.arm, attributes=record.attributes, arms=record.arms
             )

@@ -126,7 +126,8 @@ def test_forgetting_covers_later_experiments_and_only_a_plain_enrolment_lifts_it
     driver.send(exposure("u1", a="A"), {"type": "forget", "individual": "u1"})
     driver.apply(tables_of(a={}, b={}))
     driver.send(exposure("u1", a="A", b="A"))
-    assert driver.fates_of("b") == {"forgotten": 1}
+    driver.send(exposure("u1"))  # An app may log its empty set of arms, for someone who is in no experiment.
+    assert driver.fates_of("b") == {"forgotten": 2}
     driver.send({"type": "enroll", "individual": "u1"}, exposure("u1", b="A"))
     assert members_of(driver, "b") == {"u1"}
     assert driver.profile("u1", "a") is None
