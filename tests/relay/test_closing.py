@@ -11,10 +11,11 @@ from stream_rita.admin.close import close_periods
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka.relay_wait import RelayWait
 from stream_rita.backends.status import read_status
+from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Boundary
 from stream_rita.core.mapping.source import MetricMapping, SourceTable
-from stream_rita.core.settings import Schedule
+from stream_rita.core.settings import Design, Schedule
 from stream_rita.relay.mapping import mapping_in_force
 from stream_rita.worker.schedule import Scheduler
 from tests.relay.app import FIELDS, done
@@ -142,3 +143,24 @@ def test_a_mapping_that_was_removed_is_not_recorded_again(app):
     with pytest.raises(Unavailable, match="stream-rita apply"):
         mapping_in_force(connection)
     assert connection.timeline().source is None
+
+
+def test_an_added_metric_and_experiment_are_relayed_without_a_restart(app):
+    app = app()
+    tables, name = app.experiment.tables, app.experiment.name
+    with app.relaying():
+        project = app.config.settings.project
+        own = project.only_experiment().model_dump(include=set(Design.model_fields))
+        grown = config_from(
+            {
+                "project": {"name": name, "shards": project.shards, "salt": project.salt},
+                "metrics": {"value": dict(project.metrics["value"]), "views": {"measure": "sum", "value": 1}},
+                "experiments": {name: own, "new": {"arms": ["a", "b"], "metric": "views"}},
+                "source": tables["source"] | {"fields": FIELDS | {"arms": "flags"}},
+            }
+        ).settings
+        record(app, project=grown.project, source=grown.source)
+        app.send([done(1, flags={"new": "b"})])
+        assert app.ids(1) == [1]
+    (outcome,) = app.experiment.read("outcomes")
+    assert (outcome["value"], outcome["values"], outcome["arms"]) == (1, {"views": 1}, {"new": "b"})

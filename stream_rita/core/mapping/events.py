@@ -7,6 +7,7 @@ events, JSON inside a string, NaN) fails that decoder, and is taken apart in Pyt
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import accumulate, repeat
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -14,7 +15,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from stream_rita.core.events.fields import Problem, Refused
-from stream_rita.core.mapping.paths import Tree, index_of, keys_of, tree_of
+from stream_rita.core.mapping.paths import HEADERS, KEY, Tree, index_of, keys_of, tree_of
 from stream_rita.core.mapping.source import Source, listed
 
 MOST_EVENTS = 10_000  # In one record.
@@ -107,7 +108,8 @@ class _Node:
 
     def read(self, value: Any, value_keys: Sequence[str] = ()) -> list[_Found]:
         """The events in this JSON value. A list on the way along `value_keys` holds one in each item."""
-        value = parsed(value)
+        if isinstance(value := parsed(value), str | int | float):
+            return [_Found(value)]  # As the fast decoder has it, for a fallback path that ends here.
         if self._splits(value, value_keys):
             items = [item if isinstance(item, dict | list) else _IN_A_LIST for item in map(parsed, value)]
             if not items or items.count(_IN_A_LIST) < len(items):
@@ -195,14 +197,22 @@ class EventReader:
 
     def __init__(self, source: Source) -> None:
         self._root = _Node(tree_of(source.paths), _first_keys(listed(source.fields.id)))
+        self._outside = _Node(
+            {key: below for key, below in tree_of(source.paths).items() if key in (KEY, HEADERS)}, ()
+        )
+        self._id_is_outside = any(keys_of(path)[0] in (KEY, HEADERS) for path in listed(source.fields.id))
         self._value_keys = {name: _first_keys(listed(each.value)) for name, each in source.metrics.items()}
         self._has_arms = source.fields.arms is not None
         self._each = keys_of(source.each) if source.each else []
+        self.tree = tree_of(source.paths)  # Every path of a record that may be read.
+        if self._each:
+            *way, last = self._each
+            reduce(lambda node, key: node.setdefault(key, {}), way, self.tree)[last] = tree_of(source.paths)
         # A record that has anything where `each` begins must fail the fast decoder.
         fast = self._root.struct_with(dict.fromkeys(self._each[:1], None))
         self._decode = msgspec.json.Decoder(fast).decode
 
-    def read(self, payloads: list[bytes]) -> Events:
+    def read(self, payloads: list[bytes], envelopes: list[dict[str, Any]] | None = None) -> Events:
         events, records = Events(), list[int]()
         structs, decoded, done = events.structs, map(self._decode, payloads), 0
         while True:
@@ -217,7 +227,20 @@ class EventReader:
             done = failed + 1
         rest = range(done, len(payloads))
         events.records = [*records, *rest] if records else rest
+        if envelopes is not None:
+            self._add_envelopes(envelopes, events)
         return events
+
+    def _add_envelopes(self, envelopes: list[dict[str, Any]], events: Events) -> None:
+        events.plain, attributes, first = False, self._outside.struct.__struct_fields__, 0
+        outside = [self._outside.read(envelope)[0].struct for envelope in envelopes]
+        for number, (struct, record) in enumerate(zip(events.structs, events.records, strict=True)):
+            for attribute in attributes if struct is not None else ():
+                setattr(struct, attribute, getattr(outside[record], attribute))
+            if record != events.records[first]:
+                first = number
+            elif self._id_is_outside and number > first:  # The events of one record are not repeats.
+                events.id_suffixes[number] = f"#{number - first}"
 
     def _take_apart(self, payload: bytes, events: Events) -> None:
         found: list[_Found] = []

@@ -92,6 +92,7 @@ class Mapper:
     def __init__(self, vocabulary: Vocabulary, source: Source) -> None:
         self.source, self._vocabulary, self._reader = source, vocabulary, EventReader(source)
         self._metrics = {name: each for name, each in source.metrics.items() if name in vocabulary.metrics}
+        self.tree = self._reader.tree
         self._no_arms = _no_arms(vocabulary)
         # Ranges and arms can change at a boundary, so only the worker can check them.
         self._lenient = Vocabulary(
@@ -103,9 +104,18 @@ class Mapper:
         ours = self.source, self._vocabulary.metrics.keys(), self._no_arms
         return ours == (source, vocabulary.metrics.keys(), _no_arms(vocabulary))
 
-    def map(self, payloads: list[bytes], timestamps_ms: list[int], as_worker: bool = False) -> Mapped:
-        """With `as_worker`, it also rejects what the worker would under the project's settings."""
-        batch = _Batch(events := self._reader.read(payloads))
+    def map(
+        self,
+        payloads: list[bytes],
+        timestamps_ms: list[int],
+        as_worker: bool = False,
+        envelopes: list[dict[str, Any]] | None = None,
+    ) -> Mapped:
+        """With `as_worker`, it also rejects what the worker would under the project's settings.
+
+        `envelopes` has each record's key and headers. They are needed only if `tree` has a path into them.
+        """
+        batch = _Batch(events := self._reader.read(payloads, envelopes))
         numbers = list(range(len(events.structs)))
         if not events.plain:
             numbers = [number for number in numbers if events.structs[number] is not None]

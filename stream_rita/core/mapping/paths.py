@@ -12,6 +12,8 @@ PLACEHOLDERS = frozenset(
     | {"\\N", "NA", "<NA>", "N/A", "#N/A", "n/a"}
 )
 
+KEY, HEADERS = "$key", "$headers"  # A path that starts with one of these is outside the record's value.
+
 Tree = dict[str, "Tree"]
 
 

@@ -52,6 +52,14 @@ def listed(paths: Value | None) -> tuple[str, ...]:
     return (paths,) if isinstance(paths, str) else paths if isinstance(paths, tuple) else ()
 
 
+def _deepest(paths: Value | None) -> list[str]:
+    """Leaves out a fallback that ends on the way to an earlier path, as `user` does after `user.id`."""
+    given = listed(paths)
+    return [
+        path for at, path in enumerate(given) if not any(starts_with(other, path) for other in given[:at])
+    ]
+
+
 class MetricMapping(Table):
     """Which of the app's events count for one metric, and with what value."""
 
@@ -68,7 +76,7 @@ class MetricMapping(Table):
 
     @property
     def paths(self) -> list[str]:
-        return [*listed(self.value), *self.where]
+        return [*_deepest(self.value), *self.where]
 
 
 class SourceFields(Table):
@@ -124,7 +132,7 @@ class Source(_Shared):
         settings = [*dict(self.fields).values(), *self.attributes.values()]
         of_metrics = (path for metric in self.metrics.values() for path in metric.paths)
         return list(
-            dict.fromkeys([*(p for each in settings for p in listed(each)), *self.where, *of_metrics])
+            dict.fromkeys([*(p for each in settings for p in _deepest(each)), *self.where, *of_metrics])
         )
 
     def unmapped_attribute(self, project: Project) -> str | None:
