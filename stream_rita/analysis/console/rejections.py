@@ -14,6 +14,7 @@ _LOOK_BACK = 500  # Offsets of each partition.
 REMEDIES = {
     "invalid_json": "Send each record as one JSON object, in UTF-8.",
     "invalid_avro": "Check that the record's schema is in the registry that [source] names.",
+    "invalid_protobuf": "Check that the record was written with the schema that its id names.",
     "missing_field": "Add the missing field to the event, or correct its path in [source].",
     "invalid_field": "Send the field in the form that the event contract gives.",
     "out_of_range": "Correct the value, or widen the metric's range.",
