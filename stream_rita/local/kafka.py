@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stream_rita.local.install import java, kafka_jars
-from stream_rita.local.server import HOST, Server, free_port
+from stream_rita.local.server import HOST, Server
 from stream_rita.local.workspace import Command
 
 # Fixed, so that nodes given the same voters form one cluster.
@@ -51,7 +51,7 @@ class KafkaServer(Server):
     ) -> None:
         super().__init__()
         self.bootstrap = f"{HOST}:{self.port}"
-        self.controller = f"{HOST}:{free_port()}"
+        self.controller = f"{HOST}:{self.hold_port()}"
         self.format_options = format_options
         self.settings: dict[str, object] = {
             "process.roles": "broker,controller",

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,9 +34,19 @@ class Server(ABC):
     ready_line: ClassVar[str]
 
     def __init__(self) -> None:
-        self.port = free_port()
+        self._held_ports = ExitStack()
+        self.port = self.hold_port()
         self.process: subprocess.Popen[bytes] | None = None
         self._workspace: Workspace | None = None
+
+    def hold_port(self) -> int:
+        """A port that Linux gives to no other socket until `close`, even while the server is down."""
+        port = free_port()
+        if sys.platform == "linux":  # Elsewhere, the server could not bind a port that is held.
+            holder = self._held_ports.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((HOST, port))
+        return port
 
     @abstractmethod
     def prepare(self) -> Command:
@@ -94,6 +105,7 @@ class Server(ABC):
         workspace, self._workspace = self._workspace, None
         if workspace:
             workspace.close()
+        self._held_ports.close()
 
     def __enter__(self) -> Self:
         try:

@@ -94,6 +94,21 @@ def test_a_free_port_goes_to_nobody_else_before_its_server_starts():
     socket.create_server(("127.0.0.1", reserved.pop())).close()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a server bind a port that is held")
+def test_a_stopped_server_keeps_its_port(monkeypatch):
+    def unreserved_port():
+        """As `free_port` gives it, once its minute is over."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return probe.getsockname()[1]
+
+    monkeypatch.setattr("stream_rita.local.server.free_port", unreserved_port)
+    with RedisServer() as server, socket.socket() as other:
+        server.kill()
+        with pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", server.port))
+        server.start()
+
+
 def test_a_server_outlives_the_thread_that_started_it():
     with RedisServer() as server:
         server.kill()
