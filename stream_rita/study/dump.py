@@ -14,12 +14,14 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.decoding import Event, Vocabulary
 from stream_rita.core.events.fields import Problem, seconds_of
+from stream_rita.core.mapping.events import NOT_JSON
 from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.core.settings import VALUE
 from stream_rita.study.logfile import OutcomeLog, cut_into_periods, parse_duration
 
 _BATCH_LINES = 20_000
 _NO_TIME = Problem("missing_field", "`time` is missing, and a dump has no Kafka timestamp to stand in for it")
+_NOT_A_LINE = "it is not JSON in UTF-8. Save the dump with one whole record on each line"
 _decode = msgspec.json.Decoder(Event).decode
 
 
@@ -49,10 +51,9 @@ def read_dump(
                     (who, seconds_of(event.time), float(event.value or 0), first + mapped.records[number])
                 )
         if problems and not skip_missing:
-            raise RitaError(
-                f"{path}, line {first + mapped.records[min(problems)]}: {problems[min(problems)].detail}. "
-                "Correct the mapping, or skip such events with --skip-missing."
-            )
+            number, problem = min(problems.items())
+            why = _NOT_A_LINE if problem == NOT_JSON else f"{problem.detail}. Correct the mapping"
+            raise RitaError(f"{path}, line {first + mapped.records[number]}: {why}, or give --skip-missing.")
         skipped += Counter({"not matching": mapped.skipped})
         skipped += Counter(problem.reason for problem in problems.values())
     if not rows:

@@ -1,6 +1,7 @@
 """Logs that need a mapping: nested fields, words, filters, and dumps of the app's topic."""
 
 import json
+import tomllib
 
 import duckdb
 import pytest
@@ -125,3 +126,9 @@ def test_a_report_takes_column_names(tmp_path):
     )
     assert own["notes"] == ["Rows left out by --where: 1.", *usual["notes"]]
     assert own | {"title": "", "notes": []} == usual | {"title": "", "notes": []}
+
+
+def test_a_dump_that_is_not_one_record_a_line_says_so(tmp_path):
+    (tmp_path / "dump.json").write_text(json.dumps([event("u1", 13, 1)], indent=2))
+    with pytest.raises(RitaError, match=r"line 1: .*one whole record on each line"):
+        read_dump(tmp_path / "dump.json", config_from(tomllib.loads(CONFIG)).settings, "value")

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from stream_rita.backends.files.tables import open_columns
 from stream_rita.core.errors import RitaError
 from stream_rita.study.logfile import parse_duration, read_log
 
@@ -76,3 +77,12 @@ def test_real_logs(shared_data, name, time, rows, students, days, empty_days):
     until_boundary_ms = log.boundary_times_ms[log.periods - 1] - log.times_ms
     assert ((until_boundary_ms > 0) & (until_boundary_ms <= DAY_MS)).all()
     assert (np.diff(log.times_ms) >= 0).all()
+
+
+def test_the_fence_of_a_pasted_block_is_no_id(tmp_path):
+    (tmp_path / "ids.csv").write_text("```csv\nuser,name\nu1,Ada\n```\n")
+    with (
+        open_columns(tmp_path / "ids.csv", ["user"]) as columns,
+        pytest.raises(RitaError, match=r"row 2.*Markdown"),
+    ):
+        columns["user"].ids()

@@ -51,6 +51,7 @@ class Column:
     def ids(self) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
         """As `labels`, but refuses any text that would merge several individuals into one."""
         self.refuse(self.matches(_NO_ID), "stands for a missing id. Fill it in or remove the row.")
+        self.refuse(self.matches("```|~~~"), "ends a block of Markdown, and is no id. Remove that line.")
         self.refuse_rounded(self.matches(_ROUNDED_ID))
         return self.labels()
 

@@ -23,8 +23,8 @@ MOST_EVENTS = 10_000  # In one record.
 _MOST_MAPPED_BYTES = 16 * 1024 * 1024
 _JSON_STARTS = ("{", "[")
 _NOTHING_INSIDE = Annotated[str, msgspec.Meta(pattern=r"^(?!\s*[{\[])")] | int | float | bool | None
-_NOT_JSON = Problem(
-    "invalid_json", "the record is not JSON in UTF-8; if it is Avro, set source.schema_registry"
+NOT_JSON = Problem(
+    "invalid_json", "the record is not JSON in UTF-8; if it is Avro or Protobuf, set source.schema_registry"
 )
 _NOT_AN_OBJECT = Problem("invalid_json", "the event is not a JSON object; send one, or a list of them")
 _TOO_MANY = Problem("too_large", f"the record holds over {MOST_EVENTS:,} events; send shorter lists")
@@ -257,7 +257,7 @@ class EventReader:
         except Refused as refused:
             found = [_Found(refused.problem)]
         except (ValueError, RecursionError):
-            found = [_Found(_NOT_JSON)]
+            found = [_Found(NOT_JSON)]
         events.plain = False
         for number, (struct, _, id_suffix, metrics) in enumerate(
             found or [_Found(None)], len(events.structs)
