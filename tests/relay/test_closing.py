@@ -72,7 +72,7 @@ def test_a_discard_that_another_boundary_overtakes_says_so(app, monkeypatch):
     app = app()
     record(app, source=mapping(app))
     monkeypatch.setattr(RelayWait, "waiting_for", lambda *_: app.experiment.boundary())
-    with pytest.raises(RitaError, match="period 1 first, so it was not discarded"):
+    with pytest.raises(RitaError, match=r"period 1 of \w+ first, so it was not discarded"):
         close_periods(app.experiment.connection, None, discard=True, wait=False)
     assert period(app) == 2
 

@@ -132,3 +132,10 @@ def test_a_dump_that_is_not_one_record_a_line_says_so(tmp_path):
     (tmp_path / "dump.json").write_text(json.dumps([event("u1", 13, 1)], indent=2))
     with pytest.raises(RitaError, match=r"line 1: .*one whole record on each line"):
         read_dump(tmp_path / "dump.json", config_from(tomllib.loads(CONFIG)).settings, "value")
+
+
+def test_a_dump_is_replayed_with_the_config_that_will_relay_it(live, tmp_path):
+    experiment = live(measure="mean", tables={"source": tomllib.loads(CONFIG)["source"]})
+    path = lines(tmp_path / "dump.jsonl", [event("u1", 13, True), {"type": "view"}, event("u2", 14, False)])
+    CliRunner().invoke(app, f"replay {path} --dump --config {experiment.path}", catch_exceptions=False)
+    assert {each["individual"]: each["value"] for each in experiment.read("outcomes")} == {"u1": 1, "u2": 0}
