@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import stage
-from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.local import local_servers
 from tests.support.commands import LiveProject
 from tests.support.console import chromium, get
@@ -30,14 +29,14 @@ def played(servers, experiments, individuals, periods):
         tempfile.TemporaryDirectory() as folder,
         closing(LiveProject(servers, Path(folder), designs, metrics, tables=tables)) as project,
     ):
-        project.worker().ready()
+        worker = project.worker().ready()
         names = stage.names_of(individuals)
         for period in range(1, periods + 1):
             stage.note(f"period {period} of {periods}")
             stage.send(project, names, np.arange(individuals))
             project.boundary(experiment="*")
-            project.summaries(period * experiments)
-        wait_for_checkpoints(project.connection, dict.fromkeys(designs, periods))
+            stage.wait_for(lambda due=period * experiments: len(project.read("periods")) >= due, every_s=0.5)
+        stage.wait_for_redis(worker)
         yield project, names
 
 
@@ -68,11 +67,14 @@ def measure(servers, repeats, experiments, individuals, periods):
         for label, paths in pages.items():
             stage.report(f"{label}, answered", [1000 * _answered(address + path)[0] for path in paths], "ms")
         with chromium() as browser:
-            for label, (first, *later) in pages.items():
+            for label, paths in pages.items():
                 with closing(browser.new_context(base_url=address)) as context:
                     page = context.new_page()
-                    stage.report(f"{label}, drawn in Chromium on a first visit", _drawn_ms(page, first), "ms")
-                    stage.report("  on later visits", [_drawn_ms(page, path) for path in later], "ms")
+                    texts, charts = zip(*(_shown_ms(page, path) for path in paths), strict=True)
+                stage.report(f"{label}, readable in Chromium", texts, "ms")
+                if label != "Front page":
+                    stage.report("  with every chart, on a first visit", charts[0], "ms")
+                    stage.report("  with every chart, on later visits", charts[1:], "ms")
         console.stop()
 
 
@@ -83,11 +85,16 @@ def _answered(url):
     return time.perf_counter() - began, text
 
 
-def _drawn_ms(page, path):
-    """By the page's own clock, from the navigation until every chart is there."""
+def _shown_ms(page, path):
+    """By the page's own clock, from the navigation until its text is painted, and until its charts are."""
     page.goto(path)
-    page.locator(".plot:not(.js-plotly-plot)").first.wait_for(state="detached")
-    return page.evaluate("() => performance.now()")
+    return page.evaluate("""async () => {
+        const painted = () => performance.getEntriesByName("first-contentful-paint")[0];
+        while (!painted() || document.querySelector(".plot:not(.js-plotly-plot)")) {
+            await new Promise(requestAnimationFrame);
+        }
+        return [painted().startTime, performance.now()];
+    }""")
 
 
 SIZES = {"many": (100, 5_000, 10), "large": (1, 1_000_000, 60)}

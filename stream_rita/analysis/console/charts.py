@@ -93,7 +93,7 @@ def _of_course(course: Course) -> list[Chart]:
             "probabilities",
             "The spread of probabilities",
             f"The share of each period's responses at each probability of "
-            f"{course.probability_of or 'the arm received'}. Shares move to the edges as the policy learns.",
+            f"{course.probability_of or 'the arm received'}.",
             periods,
             [Series(f"{at / 10:.1f} to {(at + 1) / 10:.1f}", shares) for at, shares in enumerate(tenths)],
             kind="heat",

@@ -98,22 +98,26 @@ function draw(element) {
     },
     yaxis: isHeat ? { ...axis, showgrid: false, type: "category", ticks: "" } : {
       ...axis,
-      autorangeoptions: { include: chart.spans },
       ticklabelstandoff: 4,
       tickformat: chart.percent ? "~%" : "",
       zeroline: chart.kind === "intervals",
       zerolinecolor: themed("--faint"),
     },
   };
-  const traces = isHeat ? [heatTrace(chart)] : chart.series.flatMap((series, at) => lineTraces(chart, series, at));
+  // An unseen trace stretches the axis. Plotly's own option for that does not help a flat line.
+  const stretch = { x: chart.spans.map(() => chart.periods[0]), y: chart.spans, mode: "none", hoverinfo: "skip", showlegend: false };
+  const lines = () => [...chart.series.flatMap((series, at) => lineTraces(chart, series, at)), stretch];
+  const traces = isHeat ? [heatTrace(chart)] : lines();
   Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
 }
 
-export function drawAll() {
+export async function drawAll() {
   for (const element of document.querySelectorAll(".plot")) {
     const wanted = dark.matches + element.dataset.chart;
-    if (shown.get(element) !== wanted) draw(element);
+    if (shown.get(element) === wanted) continue;
     shown.set(element, wanted);
+    draw(element);
+    await new Promise((resume) => setTimeout(resume)); // Lets the browser show it, and answer the reader.
   }
 }
 
