@@ -1,4 +1,4 @@
-# Everything on one machine. Nothing has a password, so every port is on loopback. See docs/deploy.md.
+# Everything on one machine. Only the console has a password, so every port is on loopback. See docs/deploy.md.
 name: stream-rita
 
 x-healthcheck: &healthcheck
@@ -22,7 +22,8 @@ x-rita: &rita
     STREAM_RITA_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
     STREAM_RITA_REDIS__URL: redis://redis:6379/0
   volumes:
-    - type: bind
+    - &config
+      type: bind
       source: ${RITA_CONFIG:-./deploy/compose/rita.toml}
       target: /etc/stream-rita/rita.toml
       read_only: true
@@ -94,6 +95,20 @@ services:
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8016/readyz')"]
+
+  console:
+    <<: *rita
+    build: {context: ., dockerfile: deploy/Dockerfile, target: tools, args: {EXTRAS: "avro,study"}}
+    # Unless your shell sets a password, `docker compose logs console` shows the one that it made up.
+    command: [console, --host, 0.0.0.0, --port, "8017", --random-password]
+    environment:
+      <<: *addresses
+      STREAM_RITA_CONSOLE__PASSWORD:
+    volumes: [*config, /tmp]
+    ports: ["127.0.0.1:8017:8017"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8017/readyz')"]
 
   # Copies outcomes from your app's own topic. It needs a [source] table in the config.
   relay:

@@ -18,11 +18,13 @@ ENV PATH="/opt/stream-rita/bin:$PATH" PYTHONUNBUFFERED=1
 # Every command looks for rita.toml in the working directory.
 WORKDIR /etc/stream-rita
 USER 10001:10001
-EXPOSE 8016 9464
+EXPOSE 8016 8017 9464
 ENTRYPOINT ["stream-rita"]
 CMD ["worker", "--host", "0.0.0.0", "--port", "9464"]
 
 FROM base AS tools
+# The user has no home directory.
+ENV MPLCONFIGDIR=/tmp/matplotlib
 COPY --from=build /opt/stream-rita /opt/stream-rita
 
 FROM base AS services

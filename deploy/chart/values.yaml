@@ -33,6 +33,14 @@ relay:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
 
+# The web app. It needs STREAM_RITA_CONSOLE__PASSWORD in secrets.env, and an image that can make reports.
+console:
+  enabled: false
+  imageTag: "" # The image's tag and "-console" by default.
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {memory: 3Gi}
+
 monitoring:
   # These two need the Prometheus Operator. `labels` are those by which your Prometheus selects them.
   podMonitor: {enabled: false, interval: 15s, labels: {}}

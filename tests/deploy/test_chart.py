@@ -30,6 +30,7 @@ EVERYTHING = {
     "image": {"tag": "1", "pullSecrets": ["pull"]},
     "secrets": {"env": "passwords", "files": "certificates"},
     "relay": {"enabled": True},
+    "console": {"enabled": True},
     "monitoring": {
         part: {"enabled": True, "labels": {"release": "watch"}}
         for part in ("podMonitor", "alerts", "dashboard")
@@ -76,7 +77,7 @@ def test_it_deploys_this_version():
 
 def test_each_selector_picks_its_own_pods_and_secrets_are_references():
     resources = render(EVERYTHING)
-    pods = {component: pod(resources, component) for component in ("worker", "lookup", "relay")}
+    pods = {component: pod(resources, component) for component in ("worker", "lookup", "relay", "console")}
 
     def picked(labels):
         return [name for name, each in pods.items() if labels.items() <= each["metadata"]["labels"].items()]
@@ -85,7 +86,11 @@ def test_each_selector_picks_its_own_pods_and_secrets_are_references():
         for kind in ("Deployment", "PodDisruptionBudget"):
             assert picked(resources[kind, f"hints-{name}"]["spec"]["selector"]["matchLabels"]) == [name]
         assert each["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "passwords"}}]
-    assert picked(resources["Service", "hints-lookup"]["spec"]["selector"]) == ["lookup"]
+    for name in ("lookup", "console"):
+        assert picked(resources["Service", f"hints-{name}"]["spec"]["selector"]) == [name]
+    [console] = pods["console"]["spec"]["containers"]
+    assert console["image"] == "stream-rita:1-console"
+    assert {"name": "scratch", "mountPath": "/tmp"} in console["volumeMounts"]
     assert picked(resources["PodMonitor", "hints"]["spec"]["selector"]["matchLabels"]) == list(pods)
     assert "Secret" not in {kind for kind, _ in resources}
 
@@ -124,6 +129,7 @@ def test_the_config_arrives_unchanged_and_a_change_restarts_the_pods(text):
         ({}, "--set-file config="),
         ({"config": "name = hints"}, "not valid TOML"),
         ({"config": CONFIG, "relay": {"enabled": True}}, "[source]"),
+        ({"config": CONFIG, "console": {"enabled": True}}, "STREAM_RITA_CONSOLE__PASSWORD"),
         ({"config": CONFIG, "worker": {"replica": 3}}, "replica"),
         *(
             ({"config": CONFIG + secret}, "secrets.env")
@@ -134,6 +140,7 @@ def test_the_config_arrives_unchanged_and_a_change_restarts_the_pods(text):
                 '[kafka]\n"sasl.password" = "hunter2"',
                 '[kafka]\nssl.key.pem = "hunter2"',
                 '[serve]\ntoken = "hunter2"',
+                '[console]\npassword = "hunter2"',
                 '[serve]\nevents_token = "hunter2"',
                 SOURCE + 'schema_registry = { url = "https://a", "basic.auth.user.info" = "me:hunter2" }',
             )

@@ -18,6 +18,7 @@ from stream_rita.local.install import KAFKA_VERSION, java, kafka_jars
 from stream_rita.local.server import HOST
 from stream_rita.local.workspace import Workspace
 from tests.deploy.tools import IN_THE_IMAGE, LEFT_OUT, ROOT, compose_services, promtool, run
+from tests.support.console import basic, get
 from tests.support.live import COMMAND, PATIENCE_S
 from tests.support.servers import wait_until
 
@@ -34,7 +35,7 @@ class Stack:
 
     def __init__(self, services, resources):
         self.services, self.resources, self.workspaces = services, resources, {}
-        self.ports = {port: free_port() for port in ("9092", "9093", "19092", "6379", "8016", "9464")}
+        self.ports = {port: free_port() for port in ("9092", "9093", "19092", "6379", "8016", "8017", "9464")}
 
     def local(self, text):
         text = re.sub(r"(kafka|redis|(?<=//)):(?=\d)", f"{HOST}:", text)
@@ -78,7 +79,7 @@ def test_the_services_run_a_simulated_world_as_plain_processes():
         # The lookup takes the simulated world's config too, so that there is a decision to look up.
         config = ROOT / "deploy/compose/simulated.toml"
         stack = Stack(compose_services(RITA_CONFIG=str(config), STREAM_RITA_SERVE__TOKEN="t0ken"), resources)
-        names = ["kafka", "redis", "simulated-worker", "lookup"]
+        names = ["kafka", "redis", "simulated-worker", "lookup", "console"]
         for name in names:  # All at once, as after a reboot, when nothing keeps their order.
             stack.start(name)
         for name in names:
@@ -93,6 +94,14 @@ def test_the_services_run_a_simulated_world_as_plain_processes():
         )
         with urllib.request.urlopen(request, timeout=PATIENCE_S) as answer:
             assert json.load(answer)["metadata"]["period"] == 3
+
+        front = stack.local(f"http://{HOST}:8017/")
+        password = re.search(r'"password": "(.*?)"', stack.workspaces["console"].output())[1]
+        assert get(front)[0] == 401
+        wait_until(
+            lambda: "/experiments/simulated-world" in get(front, Authorization=basic(f"me:{password}"))[1],
+            "it shows the world",
+        )
 
         # From outside, by the published ports.
         outside = {
@@ -118,7 +127,9 @@ def test_images_are_pinned_ports_are_on_loopback_and_what_is_mounted_exists():
 def test_the_simulated_world_never_gets_the_users_config():
     services = compose_services(RITA_CONFIG=str(ROOT / "mine.toml"))
     config = {name: list(mounts(service).values()) for name, service in services.items()}
-    assert config["worker"] == config["lookup"] == config["relay"] == [ROOT / "mine.toml"]
+    assert (
+        config["worker"] == config["lookup"] == config["relay"] == config["console"] == [ROOT / "mine.toml"]
+    )
     assert config["simulated-worker"] == config["simulated-world"] == [ROOT / "deploy/compose/simulated.toml"]
     assert "--append" not in services["simulated-world"]["command"]
     assert len({load_config(path).name for path in ROOT.glob("deploy/compose/*.toml")}) == 2

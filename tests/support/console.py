@@ -5,6 +5,7 @@ import shutil
 import threading
 import urllib.error
 import urllib.request
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -27,6 +28,10 @@ def console_of(path):
         finally:
             stopping.set()
             running.result()
+
+
+def basic(credentials):
+    return f"Basic {b64encode(credentials.encode()).decode()}"
 
 
 def get(url, **headers):

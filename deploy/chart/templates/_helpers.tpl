@@ -9,7 +9,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* The Deployment and disruption budget of one component. Takes root, component, command, port, replicas. */}}
+{{/* The Deployment and disruption budget of one component. Takes root, component, command, port, replicas, and optionally tag. */}}
 {{- define "rita.workload" -}}
 {{- $values := .root.Values -}}
 apiVersion: apps/v1
@@ -60,7 +60,7 @@ spec:
             matchLabels: {{- include "rita.podSelector" . | nindent 14 }}
       containers:
         - name: {{ .component }}
-          image: "{{ $values.image.repository }}:{{ $values.image.tag | default .root.Chart.AppVersion }}"
+          image: "{{ $values.image.repository }}:{{ .tag | default $values.image.tag | default .root.Chart.AppVersion }}"
           imagePullPolicy: {{ $values.image.pullPolicy }}
           args: [{{ .command }}, --host, 0.0.0.0, --port, {{ quote .port }}]
           ports:
@@ -96,12 +96,18 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/stream-rita, readOnly: true}
+            {{- if eq .component "console" }}
+            - {name: scratch, mountPath: /tmp}
+            {{- end }}
             {{- if $values.secrets.files }}
             - {name: secrets, mountPath: /etc/stream-rita-secrets, readOnly: true}
             {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ .root.Release.Name }}-config}
+        {{- if eq .component "console" }}
+        - {name: scratch, emptyDir: {}}
+        {{- end }}
         {{- with $values.secrets.files }}
         - name: secrets
           secret: {secretName: {{ quote . }}}
@@ -120,6 +126,19 @@ spec:
     matchLabels: {{- include "rita.podSelector" . | nindent 6 }}
 {{- end }}
 
+{{/* The Service of one component. Takes root and component. */}}
+{{- define "rita.service" -}}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .root.Release.Name }}-{{ .component }}
+  labels: {{- include "rita.labels" .root | nindent 4 }}
+spec:
+  selector: {{- include "rita.podSelector" . | nindent 4 }}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+{{- end }}
+
 {{- define "rita.podSelector" -}}
 {{ include "rita.selector" .root }}
 app.kubernetes.io/component: {{ .component }}
@@ -136,7 +155,7 @@ app.kubernetes.io/component: {{ .component }}
 {{- if not $config.project.name -}}
 {{- fail "config names no project. Pass the file that `stream-rita init` wrote: --set-file config=rita.toml" -}}
 {{- end -}}
-{{- $connections := toJson (list $config.kafka $config.redis $config.serve (dig "source" "schema_registry" "" $config)) -}}
+{{- $connections := toJson (list $config.kafka $config.redis $config.serve $config.console (dig "source" "schema_registry" "" $config)) -}}
 {{- if regexMatch `(?i)(password|secret|token|passphrase|key[._]pem|user[._]info)":"|"(key":\{"pem|user":\{"info)":|://[^"@/]*:[^"@]+@|password=` $connections -}}
 {{- fail "config holds a password, key or token, and a ConfigMap is not secret. Move it to a Secret, as a variable such as STREAM_RITA_REDIS__URL, and name that in secrets.env." -}}
 {{- end -}}

@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-from base64 import b64encode
 from contextlib import closing
 from functools import partial
 
@@ -19,7 +18,7 @@ from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.core.errors import RitaError
 from stream_rita.local import Servers, free_port
 from tests.support.commands import LiveProject, design
-from tests.support.console import console_of, get
+from tests.support.console import basic, console_of, get
 from tests.support.servers import wait_until
 
 
@@ -27,10 +26,6 @@ from tests.support.servers import wait_until
 def empty(servers, tmp_path):
     with closing(LiveProject(servers, tmp_path, {})) as project:
         yield project
-
-
-def basic(credentials):
-    return f"Basic {b64encode(credentials.encode()).decode()}"
 
 
 def test_another_address_than_loopback_needs_a_password():
