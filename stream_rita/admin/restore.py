@@ -17,12 +17,10 @@ from stream_rita.admin.backup_shards import NewShards
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import read_batches, read_last
 from stream_rita.backends.kafka import KafkaLog
-from stream_rita.backends.kafka.log import TOPICS
-from stream_rita.backends.kafka.producing import QUEUE
 from stream_rita.backends.kafka.publishing import Publisher
 from stream_rita.backends.kafka.relay_position import Position, restore_position
 from stream_rita.backends.kafka.topics import Topics
-from stream_rita.backends.kafka.writer import TRANSACTION_TIMEOUT_MS
+from stream_rita.backends.kafka.writer import JournalPublisher
 from stream_rita.backends.snapshots import latest_trailer, write_snapshot
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
@@ -40,7 +38,6 @@ from stream_rita.replica.together import OnProgress, finish
 
 COMMIT_BYTES = 64 * 1024 * 1024  # Of history, which can take longer than one transaction may last.
 _MARK = pack(Snapshotted())
-_WRITTEN = [topic for topic in TOPICS if topic not in ("outcomes", "control")]
 
 
 class Restored(NamedTuple):
@@ -57,13 +54,15 @@ def restore(connection: Connection, path: Path, on_progress: OnProgress) -> Rest
         assert settings
         _refuse_other_project(config, contents, settings)
         _refuse_workers(log)
+        if log.describe(["journal"]):  # An earlier run's last commit may be readable only in part.
+            with closing(JournalPublisher(log, "restore", 0)) as earlier:
+                earlier.finish_last()
         is_written = _is_written(connection)
         # A relay waits for the topics, so its position must be there before them.
         resumes = restore_position(log, config, msgspec.json.decode(contents.relay, type=Position))
         if not is_written:
             _create_topics(connection, settings)
-            defaults = {**QUEUE, "transaction.timeout.ms": TRANSACTION_TIMEOUT_MS}
-            with closing(Publisher(log, "restore", _WRITTEN, defaults)) as publisher:
+            with closing(JournalPublisher(log, "restore", 0)) as publisher:
                 _begin(publisher, config.shards)
                 _copy(backup, publisher, shards)
                 _write_snapshots(publisher, shards.shards, on_progress)
@@ -165,7 +164,7 @@ def _copy(backup: BackupReader, publisher: Publisher, shards: NewShards) -> None
     publisher.manifest()  # Waits for the brokers, because each snapshot notes where the output topics end.
 
 
-def _write_snapshots(publisher: Publisher, shards: list[Shard], on_progress: OnProgress) -> None:
+def _write_snapshots(publisher: JournalPublisher, shards: list[Shard], on_progress: OnProgress) -> None:
     log, now_s, count = publisher.log, time.time(), len(shards)
     topics = log.describe()
     for number, shard in enumerate(shards):
@@ -176,7 +175,7 @@ def _write_snapshots(publisher: Publisher, shards: list[Shard], on_progress: OnP
     # A worker that began before the journal was marked would have started from nothing.
     _refuse_workers(log)
     _count_marks(log)
-    publisher.commit()
+    publisher.commit_with([_MARK])
 
 
 class _SharedTransaction:
