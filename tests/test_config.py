@@ -58,6 +58,8 @@ def test_defaults(load):
         "default": None,
         "metric": "value",
         "guardrails": (),
+        "judge": None,
+        "on_harm": "alert",
         "enroll": "outcome",
         "eligible": {},
         "traffic": 1,

@@ -124,7 +124,8 @@ def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, 
     if config is not None:
         from stream_rita.config import load_config
 
-        settings = dict(load_config(config).settings.project.only_experiment()) | {"guardrails": ()}
+        unwatched = {"guardrails": (), "judge": None, "on_harm": "alert"}  # A world has one metric.
+        settings = dict(load_config(config).settings.project.only_experiment()) | unwatched
     try:
         return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
     except ValidationError as error:

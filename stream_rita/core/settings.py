@@ -82,6 +82,8 @@ class Design(Table):
     default: Arm | None = None
     metric: str | None = None
     guardrails: tuple[str, ...] = Field(default=(), max_length=MOST_GUARDRAILS)
+    judge: str | None = None  # The metric of the verdict, if not the policy's. It is also a guardrail.
+    on_harm: Literal["alert", "off"] = "alert"
     salt: str | None = Field(default=None, max_length=1000)
     policy: str = "rita"
     holdout: float = Field(default=0.0, ge=0, lt=1)
@@ -103,6 +105,15 @@ class Design(Table):
             # pydantic would read `caliper = false` as 0, which is a caliper that is on.
             if isinstance(given.get(key), bool):
                 raise ValueError(f"{key} is a number, not true or false; leave it out for the default")
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judge_is_watched(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(judge := given.get("judge"), str):
+            guardrails = given.get("guardrails", ())
+            if isinstance(guardrails, list | tuple) and judge not in guardrails:
+                return given | {"guardrails": (*guardrails, judge)}
         return given
 
     @field_validator("arms")
@@ -143,6 +154,13 @@ class Design(Table):
     def _fits_together(self) -> Self:
         if self.default_arm not in self.arms:
             raise ValueError(f"default is {self.default!r}; choose one of {list(self.arms)}")
+        if self.judge is not None and self.judge == self.metric:
+            raise ValueError("judge is the metric that the policy learns from; name another, or leave it out")
+        if not self.holdout and (self.judge is not None or self.on_harm == "off"):
+            raise ValueError(
+                "judge and on_harm compare the policy with a holdout; leave them out, or start an experiment "
+                "with holdout = 0.1"
+            )
         if len({self.metric, *self.guardrails}) <= len(self.guardrails):
             raise ValueError("name each guardrail once, and not the metric that the policy learns from")
         load_policy(self)

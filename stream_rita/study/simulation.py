@@ -53,7 +53,7 @@ class Simulator:
 
     def __init__(self, experiment: Experiment) -> None:
         # The world decides who takes part, and has one metric.
-        alone = {"shards": 1, "guardrails": (), "eligible": {}, "traffic": 1.0, "layer": None}
+        alone = {"shards": 1, "guardrails": (), "judge": None, "eligible": {}, "traffic": 1.0, "layer": None}
         self.shard = Shard.at_start(Settings(Project.of(experiment.model_copy(update=alone))))
         self.part = self.shard.experiments[experiment.name]
 

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from stream_rita.analysis.console.children import in_child
 from stream_rita.analysis.console.studies import Study, Version, study
 from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.runtime.children import in_child
 
 _LOOK_EVERY_S = 0.5
 _RETRY_S = 20.0

@@ -14,7 +14,6 @@ from aiohttp.typedefs import Handler
 
 from stream_rita.analysis.console import charts, overview, past
 from stream_rita.analysis.console.analyst import Analyst
-from stream_rita.analysis.console.children import in_child
 from stream_rita.analysis.console.rejections import REMEDIES
 from stream_rita.analysis.console.rendering import render
 from stream_rita.analysis.console.studies import zipped_export
@@ -27,6 +26,7 @@ from stream_rita.core.events.fields import Refused, individual_of
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.state import explaining
 from stream_rita.core.state.profile import profiles_of
+from stream_rita.runtime.children import in_child
 
 _CHUNK_BYTES = 1024 * 1024
 

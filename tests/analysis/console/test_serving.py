@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from stream_rita.analysis.console.access import listen_safely
 from stream_rita.analysis.console.analyst import Analyst
-from stream_rita.analysis.console.children import in_child
 from stream_rita.analysis.console.rejections import REMEDIES
 from stream_rita.analysis.console.studies import Study, Version
 from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.core.errors import RitaError
 from stream_rita.local import Servers, free_port
+from stream_rita.runtime.children import in_child
 from tests.support.commands import LiveProject, design
 from tests.support.console import basic, console_of, get
 from tests.support.servers import wait_until

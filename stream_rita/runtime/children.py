@@ -1,10 +1,11 @@
-"""Runs long work in a process of its own, so that it slows no page and its memory is given back."""
+"""Runs long work in a process of its own, so that it holds up no thread and its memory is given back."""
 
 import multiprocessing
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -13,14 +14,17 @@ from stream_rita.core.errors import RitaError
 T = TypeVar("T")
 
 
-def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event) -> Iterator[T]:
+def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event, writes: bool = True) -> Iterator[T]:
     """Yields what the picklable `work` yields, and raises its RitaError.
 
-    It also raises once `stopping` is set.
+    It also raises once `stopping` is set. Work that `writes` no files needs no temporary folder.
     """
     spawning = multiprocessing.get_context("spawn")
     receiving, sending = spawning.Pipe(duplex=False)
-    with receiving, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
+    with (
+        receiving,
+        tempfile.TemporaryDirectory(prefix="stream-rita-") if writes else nullcontext() as scratch,
+    ):
         child = spawning.Process(target=_run, args=(work, sending, scratch), name="analysis", daemon=True)
         with sending:  # Once only the child holds this end, its exit ends the pipe.
             child.start()
@@ -32,10 +36,10 @@ def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event) -> Iter
                     if result is None:
                         return
                     yield result
-            raise RitaError("The console is stopping.")
+            raise RitaError("The service is stopping.")
         except EOFError:
             raise RitaError(
-                "The process that reads the history stopped early. See the console's log, and check that it "
+                "The process that reads the history stopped early. See the log, and check that it "
                 "has enough memory."
             ) from None
         finally:
@@ -43,7 +47,7 @@ def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event) -> Iter
             child.join()
 
 
-def _run(work: Callable[[], Iterable[object]], sending: Connection, scratch: str) -> None:
+def _run(work: Callable[[], Iterable[object]], sending: Connection, scratch: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process.
     tempfile.tempdir = scratch  # The parent removes it, even after a kill.
     try:
