@@ -64,6 +64,7 @@ def write_export(files: Files, roster: Roster, history: Iterable[Block], notes: 
         offers=[export_files.ExportedOffer(*astuple(offer)) for offer in lifecycle.offers],
         log=[export_files.ExportedEntry(*astuple(entry)) for entry in lifecycle.log],
         guardrails=roster.guardrails,
+        misexposed=roster.misexposed,
     )
     export_files.write_manifest(files, manifest)
     return manifest

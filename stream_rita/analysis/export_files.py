@@ -73,10 +73,11 @@ class Manifest(msgspec.Struct):
     individuals: int
     notes: list[str]
     sha256: list[str] = []  # Of the two tables, so that those of different exports are never read as one.
-    # These three are empty in an export from before there were projects.
+    # These four are empty in an export from before there were projects.
     offers: list[ExportedOffer] = []
     log: list[ExportedEntry] = []
     guardrails: dict[str, Metric] = {}
+    misexposed: int = 0  # Records of outsiders who were on another arm than the default.
 
 
 def guardrail_columns(metric: str) -> dict[str, str]:
@@ -195,7 +196,11 @@ def open_export(db: duckdb.DuckDBPyConnection, files: Files) -> Manifest:
         given: dict[str, object] = {"path": glob.escape(str(path.absolute()))}
         query = "FROM read_parquet($path, hive_partitioning = false)"
         if _is_csv(path):
-            given["columns"] = columns
+            # DuckDB ignores the case of names, so guardrails, whose names are the user's, go by position.
+            own = ROW_COLUMNS | INDIVIDUAL_COLUMNS
+            given["columns"] = {
+                name if name in own else str(at): kind for at, (name, kind) in enumerate(columns.items())
+            }
             unguarded = _replacing(columns, "regexp_replace({0}, '^''', '')")
             query = (
                 f"SELECT {unguarded} FROM read_csv($path, columns = $columns, header = true, "

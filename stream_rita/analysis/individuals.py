@@ -33,6 +33,7 @@ class Roster:
     lifecycle: Lifecycle
     ended_in: int | None
     guardrails: dict[str, Metric]
+    misexposed: int  # Records of outsiders on another arm than the default. 0 once it is removed.
     columns: Columns  # `individual`, `serial`, `attributes`, and those that `_stored_names` gives.
 
 
@@ -48,7 +49,8 @@ def roster_of(shards: list[Shard], name: str, history: Callable[[], Iterable[Blo
     columns |= {key: column[rows[known]] for key, column in everyone.items()}
     metrics = timeline.former_metrics | timeline.metrics
     guardrails = {key: metrics[key] for key in lifecycle.experiment.guardrails}
-    return Roster(lifecycle, ended_in, guardrails, columns)
+    misexposed = 0 if lifecycle.removed else sum(each.state.experiments[name].misexposed for each in shards)
+    return Roster(lifecycle, ended_in, guardrails, misexposed, columns)
 
 
 def _stored_names(lifecycle: Lifecycle) -> list[str]:

@@ -108,5 +108,12 @@ def describe_report(findings: "Findings") -> str:
     from stream_rita.analysis.report.wording import verdict_of
 
     verdict = verdict_of(findings)
-    lines = [verdict.sentence, verdict.outlook, verdict.participation, verdict.arms, *verdict.caveats]
+    lines = [
+        verdict.sentence,
+        verdict.outlook,
+        verdict.participation,
+        verdict.guardrails,
+        verdict.arms,
+        *verdict.caveats,
+    ]
     return "\n".join(printable(line) for line in [*lines, *findings.notes] if line)

@@ -12,6 +12,7 @@ from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, listed_f
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.events.ticks import next_tick_s
 from stream_rita.core.state.counts import ShardState
+from stream_rita.worker.guard import Guard, Sample
 from stream_rita.worker.runner import Gauges
 from stream_rita.worker.service import Worker
 from stream_rita.worker.waits import Waits
@@ -57,6 +58,14 @@ HELP = {
     "ended": "1 once the experiment has ended.",
     "last_boundary_timestamp_seconds": "Time of the last boundary, or of the experiment's start.",
     "next_boundary_timestamp_seconds": "The schedule's first tick after the last boundary.",
+    # The same, for an experiment with a holdout, once a close has been checked.
+    "verdict": "1 if the policy helped, -1 if it did worse than a single arm, and 0 if that cannot be said.",
+    "verdict_period": "The last period that the verdict, the lift and the guardrails cover.",
+    "verdict_wait_seconds": "How long a close has waited to be checked. Absent if none is waiting.",
+    "lift": "The policy less each holdout arm, in what the verdict is on.",
+    "lift_low": "The lower end of the lift's 95% interval.",
+    "lift_high": "The upper end of the lift's 95% interval.",
+    "guardrail_state": "-1 if the guardrail shows harm, 1 if it shows none, and 0 if a group is too small.",
     # The same, about the last closed period.
     "mean_response": "Mean response on each arm. Individuals are sorted into arms, so it is not an effect.",
     "ranked": "Individuals ranked.",
@@ -70,8 +79,6 @@ HELP = {
     "tied_share": "Share of the ranked whose response tied with another.",
     "probability_spread": "Share of the ranked whose new probability of each arm is in each band.",
 }
-
-Sample = tuple[str, float, dict[str, str]]
 
 
 class WorkerCollector(Collector):
@@ -107,7 +114,7 @@ class WorkerCollector(Collector):
             yield "shard_live", gauges is not None, shard
             if gauges:
                 yield from ((name, value, shard | labels) for name, value, labels in _of_shard(gauges))
-                yield from _of_experiments(gauges.state, shard)
+                yield from _of_experiments(gauges.state, shard, worker.guard)
 
 
 def _of_waits(waits: Waits, labels: dict[str, str]) -> Iterator[Sample]:
@@ -116,16 +123,15 @@ def _of_waits(waits: Waits, labels: dict[str, str]) -> Iterator[Sample]:
             yield "wait_seconds", seconds, labels | {"reason": reason}
 
 
-def _of_experiments(state: ShardState, shard: dict[str, str]) -> Iterator[Sample]:
+def _of_experiments(state: ShardState, shard: dict[str, str], guard: Guard) -> Iterator[Sample]:
     for lifecycle in state.timeline.live:
         named = {"experiment": lifecycle.name}
         yield from (
             (name, value, named | shard | labels) for name, value, labels in _of_part(state, lifecycle)
         )
         if shard["shard"] == "0":
-            yield from (
-                (name, value, named | labels) for name, value, labels in _of_experiment(state, lifecycle)
-            )
+            whole = (*_of_experiment(state, lifecycle), *guard.samples(lifecycle.name))
+            yield from ((name, value, named | labels) for name, value, labels in whole)
 
 
 def _of_experiment(state: ShardState, lifecycle: Lifecycle) -> Iterator[Sample]:

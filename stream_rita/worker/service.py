@@ -14,10 +14,12 @@ from stream_rita.backends.redis.client import connect_redis, refuse_eviction
 from stream_rita.config import Config
 from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats.packing import RULES_VERSION
+from stream_rita.core.state.counts import ShardState
 from stream_rita.replica import continuity
 from stream_rita.replica.waits import Wait
 from stream_rita.runtime.retrying import Service
 from stream_rita.worker.background import Background
+from stream_rita.worker.guard import Guard
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 from stream_rita.worker.settings import record_settings
@@ -64,6 +66,7 @@ class Worker(Service):
         super().__init__()
         self.config, self._skip_lost = config, skip_lost
         self.waits = Waits(logger, time.time)
+        self.guard = Guard(config)
         self._watch = TopicWatch(Connection(config))
         self._owned: dict[int, _Owned] = {}
         self._settled = False  # Whether the group has finished sharing out the shards since this one joined.
@@ -126,6 +129,7 @@ class Worker(Service):
             self._watch.stopping,
             lambda: any(runner.gauges for runner in self.runners),
         )
+        guarding = Background().submit(self.guard.run, self._state_of_shard_0, self._watch.stopping)
         trimmed_s, all_owned = time.monotonic(), False
         while not self.stopping.is_set():
             self._beat_s = time.monotonic()
@@ -136,7 +140,7 @@ class Worker(Service):
             # A newcomer first gets nothing, and its shards in a second round. The poll after that has them.
             self._settled = all_owned
             all_owned = all_owned or (membership.joined and self._all_owned(connection))
-            for running in (watching, directing, *(owned.done for owned in self._owned.values())):
+            for running in (watching, directing, guarding, *(owned.done for owned in self._owned.values())):
                 if running.done():
                     running.result()
             for runner in self.runners:
@@ -148,6 +152,10 @@ class Worker(Service):
                 scheduler.tend(time.time())
             held_up = scheduler.waiting_for if 0 in self._owned else None
             self.waits.note("schedule", Wait("relay", held_up) if held_up else None)
+
+    def _state_of_shard_0(self) -> ShardState | None:
+        owned = self._owned.get(0)
+        return owned.runner.gauges.state if owned and owned.runner.gauges else None
 
     def _all_owned(self, connection: Connection) -> bool:
         shards = set(range(self.config.shards))

@@ -11,6 +11,7 @@ from stream_rita.config import Config
 from stream_rita.relay import metrics as relay
 from stream_rita.study.simulation import Simulator, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
+from stream_rita.worker.guard import Guard
 from stream_rita.worker.metrics import HELP, PREFIX, WorkerCollector
 from stream_rita.worker.runner import Gauges
 from stream_rita.worker.waits import Waits
@@ -57,7 +58,9 @@ def scraped(config, state):
     """What the owner of shard 0 exports, as each sample's value by its name and labels."""
     waits = Waits(None, float)
     runner = SimpleNamespace(number=0, waits=waits, gauges=Gauges(state, None))
-    worker = SimpleNamespace(config=config, restarts=0, retention_s=None, waits=waits, runners=[runner])
+    worker = SimpleNamespace(
+        config=config, restarts=0, retention_s=None, waits=waits, runners=[runner], guard=Guard(config)
+    )
     return {
         (sample.name.removeprefix(PREFIX), *sample.labels.items()): sample.value
         for family in WorkerCollector(worker).collect()
@@ -136,6 +139,28 @@ APP_STOPPED = [
 
 # For each alert and situation: the series, the minute to look at, what fires, and any other interval.
 CASES = {
+    "RitaGuardrailHarmed": {
+        "harm": (
+            [series("guardrail_state", "1x2 -1", guardrail="lessons"), series("ended", "0x3")],
+            3,
+            [HINTS],
+        ),
+        "too few, and then none": ([series("guardrail_state", "0x2 1x2", guardrail="lessons")], 5, []),
+        "after the end": (
+            [series("guardrail_state", "-1x3", guardrail="lessons"), series("ended", "1x3")],
+            3,
+            [],
+        ),
+    },
+    "RitaPolicyDidWorse": {
+        "worse": ([series("verdict", "0x2 -1"), series("ended", "0x3")], 3, [HINTS]),
+        "unsaid, and then helped": ([series("verdict", "0x2 1x2")], 5, []),
+        "after the end": ([series("verdict", "-1x3"), series("ended", "1x3")], 3, []),
+    },
+    "RitaGuardrailsUnchecked": {
+        "checks fail": ([series("verdict_wait_seconds", "0+60x35")], 35, [HINTS]),
+        "a slow check": ([series("verdict_wait_seconds", "0+60x10 stale")], 35, []),
+    },
     "RitaShardUnowned": {
         "owners and a standby": ([*shards("w1", "1x30"), *shards("w2", "1x30"), *BOTH_LIVE], 30, []),
         "a standby takes over": (

@@ -29,7 +29,7 @@ def filled(query, project, window_s=60, experiment=None):
 
 
 def test_the_dashboard_is_right_with_shards_a_standby_another_project_and_a_failover(live):
-    ours, other = live(shards=2, caliper=0.05), live()
+    ours, other = live(shards=2, caliper=0.05, holdout=0.5), live()
     design = {"arms": ["A", "B"], "metric": "score"}
     long_form = {
         "project": {"name": other.name},
@@ -86,7 +86,7 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_project_and_a_fail
         truth = {
             "Enrolled": {"": INDIVIDUALS},
             "Open period": {"": PERIODS + 1},
-            "Ranked": {"": INDIVIDUALS},
+            "Ranked": {"": last["ranked"]},
             "Arm shares": {name: arm["enrolled"] / INDIVIDUALS for name, arm in last["arms"].items()},
             "Events since the start": fates,
             "Mean response by arm (not causal)": {n: arm["mean_response"] for n, arm in last["arms"].items()},
@@ -107,6 +107,7 @@ def test_the_dashboard_is_right_with_shards_a_standby_another_project_and_a_fail
             return [title for title, rows in every if not rows or not all(map(math.isfinite, rows.values()))]
 
         settles(without_data, [])
+        settles(lambda: panel("Guardrails"), {"participation built_in": 1})
         for variable in BOARD["templating"]["list"][2:]:
             selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             options = prometheus.api(

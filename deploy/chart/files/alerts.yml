@@ -216,3 +216,30 @@ groups:
         annotations:
           summary: "{{ $labels.experiment }}: one arm has fewer responses than its probabilities allow."
           runbook: docs/monitoring.md#ritasampleratiomismatch
+
+      # These two have no `for`, because their intervals already allow for a look after every period.
+      - alert: RitaGuardrailHarmed
+        expr: |
+          min by (namespace, project, experiment, guardrail) (rita_guardrail_state{project!=""}) == -1
+          unless on (namespace, project, experiment) rita_ended{project!=""} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.experiment }}: the guardrail {{ $labels.guardrail }} shows harm."
+          runbook: docs/monitoring.md#ritaguardrailharmed
+
+      - alert: RitaPolicyDidWorse
+        expr: |
+          min by (namespace, project, experiment) (rita_verdict{project!=""}) == -1
+          unless on (namespace, project, experiment) rita_ended{project!=""} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: the policy did worse than a single arm."
+          runbook: docs/monitoring.md#ritapolicydidworse
+
+      - alert: RitaGuardrailsUnchecked
+        expr: |
+          max by (namespace, project, experiment) (rita_verdict_wait_seconds{project!=""}) > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }}: its guardrails have not been checked since a close half an hour ago."
+          runbook: docs/monitoring.md#ritaguardrailsunchecked

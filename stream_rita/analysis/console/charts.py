@@ -8,7 +8,6 @@ import msgspec
 from stream_rita.analysis.console.past import Row
 from stream_rita.analysis.report.findings import Course, Findings
 from stream_rita.analysis.report.holdout import Holdout, Look, Versus
-from stream_rita.analysis.report.wording import optimised_name
 from stream_rita.core.estimates.intervals import Interval
 
 _MOST_POINTS = 200
@@ -34,14 +33,14 @@ class Chart(msgspec.Struct):
 
 def of_experiment(findings: Findings) -> list[Chart]:
     charts = []
-    if (holdout := findings.holdout) and (settings := findings.settings):
-        better = "Above" if settings.sign > 0 else "Below"
+    if holdout := findings.holdout:
+        better = "Above" if holdout.sign > 0 else "Below"
         lift = Chart(
             "lift",
             "Lift",
-            f"The policy less each holdout arm, in {optimised_name(settings)} so far, with 95% intervals. "
+            f"The policy less each holdout arm, in {holdout.judged_on} so far, with 95% intervals. "
             f"{better} zero, the policy is ahead.",
-            *_looks(holdout, lambda versus: versus.optimised(settings.measure)),
+            *_looks(holdout, lambda versus: versus.lift),
             kind="intervals",
             percent=False,
             spans=[0],

@@ -9,6 +9,7 @@ from stream_rita.analysis.console.analyst import Analyst
 from stream_rita.analysis.console.studies import Study
 from stream_rita.analysis.console.watcher import View
 from stream_rita.backends.status import ExperimentStatus
+from stream_rita.core.estimates.guardrails import State
 from stream_rita.core.estimates.intervals import Interval
 from stream_rita.core.estimates.verdict import Result
 from stream_rita.core.events.lifecycle import Lifecycle
@@ -123,6 +124,8 @@ def _verdict(lifecycle: Lifecycle, study: Study | None) -> Label:
         return Label("No closed period", "waiting")
     if study is None or study.findings.holdout is None:
         return Label("Being worked out", "waiting")
+    if study.verdict.harmed:
+        return Label("Does harm", "bad")
     if study.verdict.helped is not None:
         return Label("Helps", "good") if study.verdict.helped else Label("Does harm", "bad")
     results = {versus.result for versus in study.findings.holdout.versus}
@@ -132,11 +135,10 @@ def _verdict(lifecycle: Lifecycle, study: Study | None) -> Label:
 
 
 def _lift(study: Study) -> Interval | None:
-    holdout, settings = study.findings.holdout, study.findings.settings
-    if holdout is None or settings is None:
+    if (holdout := study.findings.holdout) is None:
         return None
-    lifts = filter(None, (versus.optimised(settings.measure) for versus in holdout.versus))
-    return min(lifts, key=lambda lift: lift.estimate * settings.sign, default=None)
+    lifts = filter(None, (versus.lift for versus in holdout.versus))
+    return min(lifts, key=lambda lift: lift.estimate * holdout.sign, default=None)
 
 
 def _of_findings(study: Study) -> list[Concern]:
@@ -146,6 +148,10 @@ def _of_findings(study: Study) -> list[Concern]:
         concerns.append(Concern("A single arm does better", advice))
     if holdout and any(versus.took_part_less for versus in holdout.versus):
         concerns.append(Concern("People take part less", "Find out why, before you trust any gain."))
+    for guardrail in holdout.guardrails if holdout else ():
+        if guardrail.metric and guardrail.state == State.harm:
+            advice = "`stream-rita off` gives everyone the default arm while you find out why."
+            concerns.append(Concern(f"The guardrail {guardrail.metric} shows harm", advice))
     return concerns
 
 

@@ -8,14 +8,20 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
-from stream_rita.analysis.export_files import Files, Manifest, open_export
+from stream_rita.analysis.export_files import (
+    Files,
+    Manifest,
+    guardrail_columns,
+    individual_columns,
+    open_export,
+)
 from stream_rita.analysis.report.spelling import likely_typos
 from stream_rita.backends.files.database import database
 from stream_rita.backends.files.tables import open_columns
 from stream_rita.core.arrays import Array, Columns, Floats, Ints, Mask, starts_of
 from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
-from stream_rita.core.estimates.activity import NO_GROUP, POLICY
+from stream_rita.core.estimates.activity import POLICY
 from stream_rita.core.estimates.intervals import FEWEST
 from stream_rita.core.policies.pooled import MOST_ARMS
 from stream_rita.core.settings import VALUE_LIMIT
@@ -85,14 +91,21 @@ class Evidence:
     def people(self) -> Columns:
         """Everyone in an export, in the group that they were drawn into."""
         return self._columns(
-            """SELECT CASE "group" WHEN 'holdout' THEN coalesce(list_position($1, first_arm) - 1, $3) """
-            """WHEN 'policy' THEN $2 ELSE $3 END AS "group", total, """
+            """SELECT if("group" = 'policy', $2, list_position($1, first_arm) - 1) AS "group", total, """
             "outcomes, uncredited, first_period, coalesce(last_period, 0) AS last_period FROM people "
             "ORDER BY who",
-            list(self.arms),
+            list(self.all_arms),
             POLICY,
-            NO_GROUP,
         )
+
+    def guardrail(self, metric: str) -> tuple[Floats, Ints]:
+        """Everyone's total and number of outcomes in a guardrail of an export."""
+        # By position, because DuckDB ignores the case of names and two metrics may differ only in that.
+        assert self.manifest
+        names = list(individual_columns(self.manifest.experiment))
+        total, outcomes = (names.index(name) + 2 for name in guardrail_columns(metric))  # `who` is the first.
+        found = self._columns(f"SELECT #{total} AS total, #{outcomes} AS outcomes FROM people ORDER BY who")
+        return found["total"], found["outcomes"]
 
     def periods(self, until: int) -> Iterator[tuple[int, Columns]]:
         """Each period of an export in turn, with all its responses. Only a few are in memory at a time."""
@@ -169,6 +182,13 @@ def _exported(db: duckdb.DuckDBPyConnection, files: Files) -> Evidence:
     db.execute("CREATE VIEW responses AS FROM all_responses WHERE on_policy")
     overridden = manifest.individuals - db.table("people").shape[0]
     notes = [f"Individuals left out because they were overridden: {overridden:,}."] if overridden else []
+    if manifest.misexposed:
+        notes.append(
+            f"Records of people outside the experiment who got another arm than the default: "
+            f"{manifest.misexposed:,}. They are in no figure, so the arms may not be comparable. "
+            f"Check that the "
+            "app delivers what lookups answer, and gives events the same attributes."
+        )
     notes += _changes(manifest, settled_in)
     return Evidence(
         db, experiment.name, experiment.arms, manifest.individuals, manifest, manifest.notes + notes, removed
@@ -185,7 +205,8 @@ def _changes(manifest: Manifest, settled_in: int) -> list[str]:
     for offer in manifest.offers:
         if offer.removed_in is not None:
             notes.append(
-                f"The arm {offer.name} was removed in period {offer.removed_in:,}. Its holdout is left out."
+                f"The arm {offer.name} was removed in period {offer.removed_in:,}. Its holdout is "
+                f"compared only up to the period before, and does not set the verdict."
             )
         elif offer.first_period > 1:
             notes.append(

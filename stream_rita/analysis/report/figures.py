@@ -15,8 +15,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stream_rita.analysis.report.findings import Course, Findings
 from stream_rita.analysis.report.holdout import Holdout
-from stream_rita.analysis.report.wording import optimised_name
-from stream_rita.core.settings import Experiment
 
 # The Okabe-Ito palette, which stays distinct under colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
@@ -36,10 +34,10 @@ _STYLE = {
 
 def draw_figures(findings: Findings) -> dict[str, bytes]:
     """Draws the figures that have something to show, by name."""
-    figures, holdout, course, settings = {}, findings.holdout, findings.course, findings.settings
-    if holdout and settings and any(versus.score for versus in holdout.versus):
+    figures, holdout, course = {}, findings.holdout, findings.course
+    if holdout and any(versus.lift for versus in holdout.versus):
         height_in = 0.9 + 0.4 * len(holdout.versus)
-        figures["holdout"] = _svg(lambda axes: _holdout(axes, holdout, settings), height_in)
+        figures["holdout"] = _svg(lambda axes: _holdout(axes, holdout), height_in)
     if course.periods:
         figures["shares"] = _svg(lambda axes: _shares(axes, course), 2.6)
         figures["probabilities"] = _svg(lambda axes: _probabilities(axes, course), 2.8)
@@ -63,10 +61,10 @@ def _label(arm: str) -> str:
     return text if len(text) <= _LABEL_LIMIT else f"{text[: _LABEL_LIMIT - 9]}…{text[-8:]}"
 
 
-def _holdout(axes: Axes, holdout: Holdout, settings: Experiment) -> None:
-    better = "higher" if settings.sign > 0 else "lower"
+def _holdout(axes: Axes, holdout: Holdout) -> None:
+    better = "higher" if holdout.sign > 0 else "lower"
     for row, (versus, colour) in enumerate(zip(holdout.versus, cycle(_COLOURS))):
-        if gap := versus.optimised(settings.measure):
+        if gap := versus.lift:
             axes.plot([gap.low, gap.high], [row, row], color=colour, linewidth=2.5)
             axes.plot(gap.estimate, row, "o", color=colour, markersize=8)
     axes.axvline(0, color=_INK, linewidth=1, linestyle="--")
@@ -75,7 +73,7 @@ def _holdout(axes: Axes, holdout: Holdout, settings: Experiment) -> None:
     )
     axes.set(
         ylim=(len(holdout.versus) - 0.4, -0.6),
-        xlabel=f"Policy less holdout, in {optimised_name(settings)} ({better} is better)",
+        xlabel=f"Policy less holdout, in {holdout.judged_on} ({better} is better)",
     )
 
 

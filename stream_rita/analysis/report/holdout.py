@@ -1,7 +1,7 @@
 """The report's figures on the policy: against each holdout arm, and within single periods."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -10,7 +10,8 @@ from stream_rita.analysis.export_files import Manifest
 from stream_rita.analysis.report.evidence import Evidence
 from stream_rita.core.arrays import Ints
 from stream_rita.core.estimates.activity import POLICY, Activity
-from stream_rita.core.estimates.comparison import Comparison, retained_from
+from stream_rita.core.estimates.comparison import Comparison, groups_of, retained_from
+from stream_rita.core.estimates.guardrails import Guardrail, Watched, assess, figure_name, watched_since
 from stream_rita.core.estimates.immediate import ImmediateEffect, contradicts
 from stream_rita.core.estimates.intervals import Estimate, Interval
 from stream_rita.core.estimates.power import periods_needed
@@ -18,10 +19,14 @@ from stream_rita.core.estimates.verdict import (
     Judgement,
     Result,
     between_arms,
+    compare,
     judge,
+    lift_of,
     result_of,
     took_part_less,
+    widest_z,
 )
+from stream_rita.core.events.lifecycle import Offer
 from stream_rita.core.settings import Experiment
 
 
@@ -53,9 +58,7 @@ class Versus:
     outcomes: Interval | None = None
     participation: Interval | None = None  # In active periods, as a share of the second group's.
     retention: Interval | None = None
-
-    def optimised(self, measure: str) -> Interval | None:
-        return self.score if measure == "mean" else self.total
+    lift: Interval | None = None  # In what `result` is on: `score`, `total`, or the metric of a `judge`.
 
 
 @dataclass(frozen=True)
@@ -84,12 +87,16 @@ class Holdout:
     retained_from: int  # Retention is the share who took part in or after this period.
     overridden: int  # How many individuals are in no group, because they were overridden.
     groups: list[GroupMeans]  # The policy's is first.
+    judged_on: str  # What the verdict is on, in words.
+    sign: int  # 1 where more of that is better, and -1 where less is.
     helped: bool | None
     versus: list[Versus]  # The policy against each arm. This and `between` are empty without a holdout.
     between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
     outlook: Outlook | None
-    # Only if asked for. They lack uncredited outcomes, which an export has only as totals.
-    earlier_looks: list[Look]
+    guardrails: list[Guardrail]  # Participation is first.
+    # These two lack uncredited outcomes and a judge's, which an export has only as totals.
+    removed: list[Look]  # The policy against each removed arm, after its last whole period on offer.
+    earlier_looks: list[Look]  # Only if asked for.
 
 
 @dataclass(frozen=True)
@@ -116,23 +123,35 @@ def assess_policy(
     held_out, halfway, looks = arms if settings.holdout else (), None, []
     # Evenly spaced, and counted from period 1, so that they stay the same from one close to the next.
     look_at = range(1, period, period // most_looks + 1) if most_looks and held_out else ()
+    gone = [(offer, offer.removed_in - 1) for offer in manifest.offers if held_out and offer.removed_in]
+    removed: dict[str, Look] = {}
+
+    def look_at_removed(before: float) -> None:
+        for offer, last in gone:
+            if last < before and offer.name not in removed:
+                removed[offer.name] = _removed(activity, settings, evidence.all_arms, offer, last)
+
     for number, rows in evidence.periods(until=period):
+        look_at_removed(before=number)
         if halfway is None and number > period // 2:
             halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2, offered_from))
         activity.add(number, rows["who"], rows["response"], rows["outcomes"])
         if number in look_at:
-            looks.append(
-                Look(
-                    number,
-                    _against(held_out, judge(activity, len(arms), settings.sign, number, offered_from)),
-                )
-            )
+            earlier = judge(activity, len(arms), settings.sign, number, offered_from)
+            looks.append(Look(number, _against(held_out, earlier, None if settings.judge else earlier)))
         on_policy = (activity.groups[rows["who"]] == POLICY) & rows["comparable"]
         immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
+    look_at_removed(before=math.inf)
     # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
     activity.complete(people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in))
 
-    judgement = judge(activity, len(arms), settings.sign, period, offered_from)
+    watched = {
+        name: Watched(metric, *evidence.guardrail(name), watched_since(manifest.log, name))
+        for name, metric in manifest.guardrails.items()
+    }
+    assessment = assess(settings, activity, watched, period, offered_from)
+    optimised, judgement = assessment.optimised, assessment.verdict
+    judged = watched[settings.judge].metric if settings.judge else settings
     holdout = Holdout(
         period=manifest.ended_in or period,
         z=judgement.z,
@@ -143,14 +162,20 @@ def assess_policy(
             _group(number, arm, activity, people["uncredited"], period)
             for number, arm in enumerate((None, *held_out), POLICY)
         ],
+        judged_on=figure_name(judged.measure, settings.judge),
+        sign=judged.sign,
         helped=judgement.helped,
-        versus=_against(held_out, judgement),
-        between=_between(judgement, arms) if held_out else [],
-        outlook=_outlook(judgement, settings, activity.joined, period, halfway) if held_out else None,
+        versus=_against(held_out, optimised, judgement),
+        between=_between(arms, optimised, judgement) if held_out else [],
+        outlook=_outlook(judgement, settings, activity.joined, period, None if settings.judge else halfway)
+        if held_out
+        else None,
+        guardrails=assessment.guardrails if held_out else [],
+        removed=list(removed.values()),
         earlier_looks=looks,
     )
-    effects = zip(arms, immediate.estimates(), judgement.comparisons, strict=True)
-    return holdout, [_immediate(*effect, judgement.z) for effect in effects]
+    effects = zip(arms, immediate.estimates(), optimised.comparisons, strict=True)
+    return holdout, [_immediate(*effect, optimised.z) for effect in effects]
 
 
 def share(part: float, whole: float) -> float | None:
@@ -188,17 +213,36 @@ def _versus(first: str | None, second: str, comparison: Comparison | None, z: fl
         outcomes=comparison.difference("outcomes").interval(z),
         participation=comparison.change("active").interval(z),
         retention=comparison.retention(z),
+        lift=lift_of(comparison, z),
     )
 
 
-def _against(arms: tuple[str, ...], judgement: Judgement) -> list[Versus]:
-    pairs = zip(arms, judgement.comparisons, strict=False)
-    return [_versus(None, arm, comparison, judgement.z) for arm, comparison in pairs]
+def _against(arms: tuple[str, ...], optimised: Judgement, verdict: Judgement | None) -> list[Versus]:
+    """Without a `verdict`, there is no lift."""
+    lifts, results = verdict.lifts if verdict else [None] * len(arms), (verdict or optimised).results
+    return [
+        replace(_versus(None, arm, comparison, optimised.z), result=result, lift=lift)
+        for arm, comparison, result, lift in zip(arms, optimised.comparisons, results, lifts, strict=False)
+    ]
 
 
-def _between(judgement: Judgement, arms: tuple[str, ...]) -> list[Versus]:
-    pairs, z = between_arms(judgement)
-    return [_versus(arms[first], arms[second], each, z) for (first, second), each in pairs.items()]
+def _between(arms: tuple[str, ...], optimised: Judgement, verdict: Judgement) -> list[Versus]:
+    (own, own_z), (pairs, z), found = between_arms(optimised), between_arms(verdict), []
+    own |= {(second, first): each and each.reversed() for (first, second), each in own.items()}
+    for (first, second), judged in pairs.items():
+        versus = _versus(arms[first], arms[second], own[first, second], own_z)
+        found.append(replace(versus, result=result_of(judged, z), lift=lift_of(judged, z)))
+    return found
+
+
+def _removed(
+    activity: Activity, settings: Experiment, arms: tuple[str, ...], offer: Offer, last: int
+) -> Look:
+    """`activity` must reach to the end of the period `last`, and no further."""
+    number, start = arms.index(offer.name), offer.first_period
+    groups = groups_of(activity, settings.sign, last, [POLICY, number], start)
+    z = widest_z(last, [start], len(arms), settings.measure)
+    return Look(last, [_versus(None, offer.name, compare(groups[POLICY], groups[number]), z)])
 
 
 def _immediate(arm: str, effect: Estimate | None, comparison: Comparison | None, z: float) -> Immediate:

@@ -10,6 +10,7 @@ from stream_rita.analysis.export_files import staging
 from stream_rita.analysis.report import wording
 from stream_rita.analysis.report.figures import draw_figures
 from stream_rita.analysis.report.findings import Findings
+from stream_rita.core.estimates.guardrails import figure_name
 from stream_rita.core.estimates.intervals import FEWEST
 
 
@@ -24,7 +25,7 @@ def templates_in(package: str, folder: str) -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters |= {"number": wording.number, "span": wording.span, "formatted": format}
-    environment.globals["optimised_name"] = wording.optimised_name
+    environment.globals["figure_name"] = figure_name
     return environment
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stream_rita.analysis.report.findings import Arms, Findings
 from stream_rita.analysis.report.holdout import Holdout, Immediate, Versus
+from stream_rita.core.estimates.guardrails import State, describe_harm
 from stream_rita.core.estimates.intervals import FEWEST, Interval
 from stream_rita.core.estimates.verdict import Result
 from stream_rita.core.settings import Experiment
@@ -22,6 +23,8 @@ class Verdict:
     outlook: str | None = None  # What it would take to get a verdict.
     participation: str | None = None
     immediate: str | None = None
+    guardrails: str | None = None
+    harmed: bool = False  # Whether a guardrail shows harm.
 
 
 def number(value: float, sign: str = "-") -> str:
@@ -33,13 +36,6 @@ def number(value: float, sign: str = "-") -> str:
 
 def span(interval: Interval) -> str:
     return f"{number(interval.low, '+')} to {number(interval.high, '+')}"
-
-
-def optimised_name(settings: Experiment) -> str:
-    """What the verdict is on."""
-    return {"mean": "mean score", "sum": "total per individual", "level": "change in level per individual"}[
-        settings.measure
-    ]
 
 
 def verdict_of(findings: Findings) -> Verdict:
@@ -67,6 +63,8 @@ def verdict_of(findings: Findings) -> Verdict:
         outlook=_outlook(holdout, ended),
         participation=_participation(holdout),
         immediate=_immediate(findings.immediate, settings),
+        guardrails=_guardrails(holdout),
+        harmed=any(each.state == State.harm for each in holdout.guardrails),
     )
 
 
@@ -82,18 +80,35 @@ def _sentence(holdout: Holdout, settings: Experiment, ended: bool) -> str:
     if ended and holdout.period == 1:
         return _unsaid("the experiment ended before any period closed")
     if holdout.helped:
-        return f"The policy helped: {_differences(holdout.versus, holdout, settings)}."
+        return f"The policy helped: {_differences(holdout.versus, holdout)}."
     if losses := [versus for versus in holdout.versus if versus.result == Result.worse]:
-        return f"The policy did worse than a single arm: {_differences(losses, holdout, settings)}."
-    return _unsaid(_obstacle(holdout, optimised_name(settings)))
+        return f"The policy did worse than a single arm: {_differences(losses, holdout)}."
+    return _unsaid(_obstacle(holdout, settings))
 
 
-def _obstacle(holdout: Holdout, name: str) -> str:
+def _guardrails(holdout: Holdout) -> str | None:
+    if harms := [describe_harm(each) for each in holdout.guardrails if each.state == State.harm]:
+        return f"There is harm: {'; '.join(harms)}."
+    clear, unknown = (
+        _listed([each.name for each in holdout.guardrails if each.state == state])
+        for state in (State.no_harm, State.too_few)
+    )
+    sentences = [
+        clear and f"No harm is shown in {clear}.",
+        unknown and f"There is too little to check {unknown}.",
+    ]
+    return " ".join(filter(None, sentences)) or None
+
+
+def _obstacle(holdout: Holdout, settings: Experiment) -> str:
     """Why there is no verdict. Of several reasons, the one that is hardest to overcome."""
+    name = holdout.judged_on
 
     def arms(result: Result) -> str:
         return _listed([versus.arm for versus in holdout.versus if versus.result == result])
 
+    if arms(Result.too_few) and settings.judge:
+        return f"each group needs {FEWEST} individuals with a value of {settings.judge}"
     if arms(Result.too_few):
         smallest = min(holdout.groups, key=lambda group: group.took_part)
         group = "policy group" if smallest.holdout_arm is None else f"holdout on {smallest.holdout_arm}"
@@ -102,7 +117,7 @@ def _obstacle(holdout: Holdout, name: str) -> str:
         )
     if arms(Result.no_variation):
         return "everyone in one of the groups has the same result, which leaves its spread unknown"
-    if fewer := _listed([versus.arm for versus in holdout.versus if versus.took_part_less]):
+    if fewer := _listed([versus.arm for versus in holdout.versus if _lost_people(versus)]):
         return (
             f"people took part less under it than on {fewer}, and losing people can by itself improve the "
             f"{name}"
@@ -116,15 +131,20 @@ def _obstacle(holdout: Holdout, name: str) -> str:
     return f"its {name} is better than on {ahead}, but people taking part less could still explain that"
 
 
-def _differences(against: list[Versus], holdout: Holdout, settings: Experiment) -> str:
+def _lost_people(versus: Versus) -> bool:
+    """In the policy's metric, or in a judge's."""
+    return versus.took_part_less or versus.result == Result.took_part_less
+
+
+def _differences(against: list[Versus], holdout: Holdout) -> str:
     """For comparisons that all point one way. Of many, only the policy's least favourable is given."""
-    gaps = {versus.arm: gap for versus in against if (gap := versus.optimised(settings.measure))}
+    gaps = {versus.arm: versus.lift for versus in against if versus.lift}
     others = ""
     if len(gaps) > 2:
         others = f", and it also differs clearly from {len(gaps) - 1} other arms"
-        gaps = dict([min(gaps.items(), key=lambda item: item[1].estimate * settings.sign)])
+        gaps = dict([min(gaps.items(), key=lambda item: item[1].estimate * holdout.sign)])
     parts = [_gap(gap, f"with everyone on {arm}") for arm, gap in gaps.items()]
-    return f"by period {holdout.period:,}, the {optimised_name(settings)} is {_listed(parts)}{others}"
+    return f"by period {holdout.period:,}, the {holdout.judged_on} is {_listed(parts)}{others}"
 
 
 def _gap(gap: Interval, other: str) -> str:
@@ -144,7 +164,7 @@ def _listed(items: list[str]) -> str:
 def _outlook(holdout: Holdout, ended: bool) -> str | None:
     outlook = holdout.outlook
     if outlook is None:
-        if holdout.helped is None and any(versus.took_part_less for versus in holdout.versus):
+        if holdout.helped is None and any(map(_lost_people, holdout.versus)):
             return "More individuals will not change this. Find out why people take part less."
         return None
     enrolled = sum(group.individuals for group in holdout.groups)
@@ -211,7 +231,7 @@ def _volume(holdout: Holdout, settings: Experiment) -> list[str]:
         for versus in holdout.versus
         if versus.outcomes and (side := versus.outcomes.side())
     ]
-    if gaps and settings.measure == "mean":
+    if gaps and settings.measure == "mean" and not settings.judge:
         caveats.append(
             "The verdict is on how well people did, not on how much. Under the policy, the outcomes per "
             f"individual are {_listed(gaps)}."
@@ -249,11 +269,13 @@ def _contradictions(effects: list[Immediate], holdout: Holdout) -> list[str]:
 def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
     """The holdout comes first, because only it shows what an arm does in the long run."""
     within = _within_a_period(arms, settings.sign)
-    gaps = [(pair, gap) for pair in holdout.between if (gap := pair.optimised(settings.measure))]
+    gaps = [(pair, pair.lift) for pair in holdout.between if pair.lift]
     if not gaps or len(gaps) < len(holdout.between):
         return within + (" That leaves out what an arm does to later periods." if arms.contrasts else "")
     behind = {pair.arm for pair, _ in gaps}
-    leader = next(arm for arm in settings.arms if arm not in behind)
+    # An added arm is compared among other people than the rest are, so each arm may be behind another.
+    if (leader := next((arm for arm in settings.arms if arm not in behind), None)) is None:
+        return f"Among those kept on one arm, no arm is ahead of all the others. {within}"
     pair, gap = min(
         (each for each in gaps if each[0].holdout_arm == leader), key=lambda each: abs(each[1].estimate)
     )
@@ -265,8 +287,7 @@ def _arms(holdout: Holdout, arms: Arms, settings: Experiment) -> str:
     }[pair.result]
     other = f"on {pair.arm}{', the next best' if len(settings.arms) > 2 else ''}"
     lasting = (
-        f"Among those kept on one arm, {leader} {position}: its {optimised_name(settings)} is "
-        f"{_gap(gap, other)}."
+        f"Among those kept on one arm, {leader} {position}: its {holdout.judged_on} is {_gap(gap, other)}."
     )
     if not arms.contrasts:
         return lasting

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_rita.core.arrays import Array, Floats, Ints
+from stream_rita.core.arrays import Array, Floats, Ints, grown
 
 POLICY = -1  # As a group. A holdout member's group is the number of their arm.
 NO_GROUP = -2  # Held out on an arm that was later removed.
@@ -26,6 +26,19 @@ class Activity:
         self.active: Floats = np.zeros(size)  # How many periods they took part in.
         self.uncredited_periods: Floats = np.zeros(size)  # At most about this many more went unseen.
         self.last_active: Ints = np.zeros(size, np.int64)  # 0 if there is none.
+
+    def make_room(self, size: int) -> None:
+        """Lengthens every column with zeros, to at least this many rows."""
+        vars(self).update(
+            {name: grown(column, size) for name, column in vars(self).items() if name != "measure"}
+        )
+
+    def of_other_metric(self, measure: str, total: Floats, outcomes: Array) -> "Activity":
+        """The same individuals in a metric that is known only by its totals. Each gives one response."""
+        other = Activity(measure, self.groups, self.joined)
+        other.weights, other.last_active = self.weights, self.last_active
+        other.complete(total, outcomes, self.last_active)
+        return other
 
     def weigh(self, offers: Sequence[tuple[int, int | None]]) -> None:
         """Takes the period in which each arm was first on offer, and the one in which it was removed.
@@ -54,19 +67,20 @@ class Activity:
         """Takes in the outcomes that made no response, given everyone's figures over all valid outcomes.
 
         Mostly those who switch arms have uncredited outcomes, so leaving them out would flatter a policy.
-        `last_period` is that of the last outcome, or 0 where it is not known.
+        `last_period` is that of the last outcome, or 0 where it is not known. It replaces columns and changes
+        none, so a shallow copy from before can go on adding periods.
         """
         # Their periods are not known, so they are taken to come at the individual's usual number a period.
         self.uncredited_periods = (outcomes - self.outcomes) * self.responses / np.maximum(self.outcomes, 1)
         unseen = (self.responses == 0) & (outcomes > 0)
-        self.responses[unseen] = 1
+        self.responses = np.where(unseen, 1, self.responses)
         if self.measure == "mean":
             # The other outcomes count toward an individual's mean by their share of all outcomes.
             credited = self.outcomes * self.response_total + self.responses * (total - self.total)
             self.response_total = credited / np.maximum(outcomes, 1)
         else:
             self.response_total = total
-        self.active[unseen & ((total != 0) | (self.measure != "sum"))] = 1
+        self.active = np.where(unseen & ((total != 0) | (self.measure != "sum")), 1, self.active)
         if self.measure != "sum":
             self.last_active = np.where(last_period > 0, last_period, self.last_active)
         self.total, self.outcomes = total, outcomes.astype(np.float64)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
-from scipy import special
-from statsmodels.stats.proportion import confint_proportions_2indep
 
 from stream_rita.core.arrays import Floats, Ints, Mask
 from stream_rita.core.estimates.activity import Activity
@@ -68,10 +66,12 @@ class Group:
         mean, magnitude = float((weights * values).mean()), float(np.abs(self.sums[name]).max())
         return _Figure(mean, {self.number: weights * (values - mean)}, magnitude)
 
-    def retained(self) -> tuple[float, float]:
-        """How many stayed, and of how many, in an unweighted group that would be as precise."""
-        size = float(self.weights.sum() ** 2 / (self.weights**2).sum())
-        return float(np.average(self.stayed, weights=self.weights)) * size, size
+    def retention(self, z: float) -> Interval:
+        """Wilson's interval for the share who stayed."""
+        size = float(self.weights.sum() ** 2 / (self.weights**2).sum())  # Unweighted, and as precise.
+        share, prior = float(np.average(self.stayed, weights=self.weights)), z**2 / size
+        centre, reach = share + prior / 2, math.sqrt(prior * (share * (1 - share) + prior / 4))
+        return Interval(share, (centre - reach) / (1 + prior), (centre + reach) / (1 + prior))
 
     @property
     def size(self) -> int:
@@ -80,6 +80,10 @@ class Group:
     @cached_property
     def took_part(self) -> int:
         return int(np.count_nonzero(self.sums["active"]))
+
+    @property
+    def responded(self) -> bool:
+        return bool(self.sums["outcomes"].any())
 
     @cached_property
     def comparable(self) -> bool:
@@ -172,9 +176,11 @@ class Comparison:
 
     def retention(self, z: float) -> Interval:
         """Newcombe's interval for the difference in the share who stayed."""
-        counts = (*self.first.retained(), *self.second.retained())
-        low, high = confint_proportions_2indep(*counts, method="newcomb", alpha=2 * special.ndtr(-z))
-        return Interval(counts[0] / counts[1] - counts[2] / counts[3], float(low), float(high))
+        first, second = self.first.retention(z), self.second.retention(z)
+        gap = first.estimate - second.estimate
+        below = math.hypot(first.estimate - first.low, second.high - second.estimate)
+        above = math.hypot(first.high - first.estimate, second.estimate - second.low)
+        return Interval(gap, gap - below, gap + above)
 
     @cached_property
     def gain(self) -> Estimate:

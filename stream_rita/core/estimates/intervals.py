@@ -1,12 +1,15 @@
-"""Estimates with their sampling error, and intervals that hold however often one looks at them."""
+"""Estimates with their sampling error, and intervals that hold however often one looks at them.
+
+The worker uses these too, so they need nothing from the `study` extra.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
-from scipy import special
 
 from stream_rita.core.arrays import Floats
 
@@ -39,8 +42,16 @@ def critical_value(period: int, comparisons: int = 1, measure: str = "mean") -> 
     if measure == "level":
         # A level's error does not build up: each look brings a fresh one. So each spends a share of alpha.
         share = _HALF_SPENT_AT / ((_HALF_SPENT_AT + period - 1) * (_HALF_SPENT_AT + period))
-        return -float(special.ndtri(alpha * share / 2))
+        return -NormalDist().inv_cdf(alpha * share / 2)
     return math.sqrt((1 + 1 / time) * math.log((1 + time) / alpha**2))
+
+
+def t_quantile(z: float, freedom: float) -> float:
+    """Student's t with the same tail as the normal `z`, by Wallace's (1959) formula.
+
+    It errs on the wide side.
+    """
+    return math.sqrt(freedom * math.expm1((z * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +107,14 @@ class Estimate:
         noises = (replace(noise, size=size) for noise, size in zip(self.noises, sizes, strict=True))
         return replace(self, noises=tuple(noises))
 
+    def at_larger_spread(self) -> Self:
+        """For one group less another: as if each varied as much as the one that varies more.
+
+        A small group may by luck have had none of a rare event, and its own spread then says too little.
+        """
+        lesser, larger = sorted(self.noises, key=lambda noise: noise.sd)
+        return replace(self, noises=(larger, replace(larger, size=lesser.size, skewness=-larger.skewness)))
+
     def interval(self, z: float) -> Interval:
         """Welch's interval at the level of `z`, widened for heavy tails and on the side of any skew."""
         error = self.error
@@ -107,7 +126,7 @@ class Estimate:
             skewness += share**3 * noise.skewness / math.sqrt(noise.size)
             # Satterthwaite's degrees of freedom. Heavy tails make a group's variance less certain.
             unsteadiness += share**4 * max(noise.kurtosis - 1, 2) / 2 / (noise.size - 1)
-        quantile = -float(special.stdtrit(1 / unsteadiness, special.ndtr(-z)))
+        quantile = t_quantile(z, 1 / unsteadiness)
         stretch = skewness * (2 * z**2 + 1) / 6  # The first Cornish-Fisher term.
         return Interval(
             self.value,

@@ -1,17 +1,17 @@
 """How many individuals or periods it takes for intervals to lie above zero."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
-from scipy import optimize
 
 from stream_rita.core.arrays import Floats
 from stream_rita.core.estimates.intervals import FEWEST, Estimate
 
 POWER = 0.8
-_MOST_INDIVIDUALS = 1e12
+_MOST_INDIVIDUALS = 10**12
 _DRAWS = 20_000
 
 
@@ -25,18 +25,14 @@ def individuals_needed(
     """
     errors = _sampling_errors([claim.resized(shares) for claim in claims])
 
-    def surplus(log_size: float) -> float:
-        size = math.exp(log_size)
+    def is_enough(size: int) -> bool:
         lows = [claim.resized([share * size for share in shares]).interval(z).low for claim in claims]
-        return float((lows + errors / math.sqrt(size) > 0).all(axis=1).mean()) - power
+        return bool((lows + errors / math.sqrt(size) > 0).all(axis=1).mean() >= power)
 
-    fewest = FEWEST / min(shares)
-    low, high = math.log(fewest), math.log(_MOST_INDIVIDUALS)
-    if min(claim.value for claim in claims) <= 0 or surplus(high) < 0:
+    sizes = range(math.ceil(FEWEST / min(shares)), _MOST_INDIVIDUALS + 1)
+    if not sizes or min(claim.value for claim in claims) <= 0 or not is_enough(sizes[-1]):
         return None
-    if surplus(low) >= 0:
-        return math.ceil(fewest)
-    return math.ceil(math.exp(optimize.bisect(surplus, low, high, xtol=1e-4)))
+    return sizes[bisect_left(sizes, True, key=is_enough)]
 
 
 def periods_needed(period: int, error_ratio: float, variance_share: float) -> int | None:

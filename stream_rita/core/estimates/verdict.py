@@ -1,14 +1,14 @@
 """Decides whether one group did better than another, and how many individuals it would take to tell."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import combinations
 
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, Group, groups_of
-from stream_rita.core.estimates.intervals import FEWEST, critical_value
+from stream_rita.core.estimates.intervals import FEWEST, Interval, critical_value
 from stream_rita.core.estimates.power import POWER, individuals_needed
 
 _NEGLIGIBLE = 0.01  # A fall in participation below this share does not by itself stop a verdict.
@@ -50,6 +50,13 @@ def result_of(comparison: Comparison | None, z: float) -> Result:
     return Result.unclear
 
 
+def lift_of(comparison: Comparison | None, z: float) -> Interval | None:
+    """None if a group is too small, or its values do not vary."""
+    if comparison and comparison.first.varies and comparison.second.varies:
+        return comparison.optimised.interval(z)
+    return None
+
+
 def took_part_less(comparison: Comparison, z: float) -> bool:
     """Whether the first group clearly took part in fewer periods, or fewer of it stayed."""
     if comparison.measure == "sum" and comparison.sign < 0:
@@ -74,6 +81,12 @@ class Judgement:
     entrants: list[dict[int, Group]]  # For each arm, the groups of those who joined while it was on offer.
     comparisons: list[Comparison | None]  # This and `results` have an entry for each arm.
     results: list[Result]
+    starts: set[int]  # The periods from which its comparisons have data.
+
+    @property
+    def lifts(self) -> list[Interval | None]:
+        """The policy less each arm, in what is judged."""
+        return [lift_of(comparison, self.z) for comparison in self.comparisons]
 
     @property
     def helped(self) -> bool | None:
@@ -103,7 +116,9 @@ class Judgement:
         comparisons, shares = list(filter(None, self.comparisons)), self._shares(holdout)
         if (
             self.helped is not None
-            or not {Result.no_variation, Result.took_part_more}.isdisjoint(self.results)
+            or not {Result.no_variation, Result.took_part_more, Result.took_part_less}.isdisjoint(
+                self.results
+            )
             or any(took_part_less(comparison, self.z) for comparison in comparisons)
         ):
             return self.helped, None
@@ -126,20 +141,48 @@ class Judgement:
         return 1 - holdout, holdout / len(self.results)
 
 
+def widest_z(
+    period: int, starts: Iterable[int], comparisons: int, measure: str = "mean", since: int = 1
+) -> float:
+    """For comparisons that begin in these periods, of a metric that has been counted from `since` on.
+
+    The first looks at new data err the most, so each comparison counts periods from its own start.
+    """
+    ages = (max(period + 1 - max(start, since), 1) for start in starts)
+    return max(critical_value(age, comparisons, measure) for age in ages)
+
+
+def entrants_of(
+    activity: Activity, arm_count: int, sign: int, period: int, starts: Iterable[int]
+) -> dict[int, dict[int, Group]]:
+    """For each of these periods, the groups of those who joined from then on."""
+    numbers = [POLICY, *range(arm_count)]
+    return {start: groups_of(activity, sign, period, numbers, start) for start in set(starts)}
+
+
 def judge(
-    activity: Activity, arm_count: int, sign: int, period: int, offered_from: Sequence[int] = ()
+    activity: Activity,
+    arm_count: int,
+    sign: int,
+    period: int,
+    offered_from: Sequence[int] = (),
+    since: int = 1,
 ) -> Judgement:
     """The look after `period`. `sign` is 1 where more is better, and -1 where less is.
 
-    `offered_from` has the first period of each arm, if some were added later.
+    `offered_from` has the first period of each arm, if some were added later. `since` is the first period
+    in which the metric was counted.
     """
-    offered_from, numbers = offered_from or [1] * arm_count, [POLICY, *range(arm_count)]
-    since = {first: groups_of(activity, sign, period, numbers, first) for first in {1, *offered_from}}
-    entrants = [since[first] for first in offered_from]
+    offered_from = offered_from or [1] * arm_count
+    by_start = entrants_of(activity, arm_count, sign, period, [1, *offered_from])
+    entrants, starts = (
+        [by_start[first] for first in offered_from],
+        {max(first, since) for first in offered_from},
+    )
     comparisons = [compare(groups[POLICY], groups[arm]) for arm, groups in enumerate(entrants)]
-    z = critical_value(period, arm_count, activity.measure)
+    z = widest_z(period, starts, arm_count, activity.measure)
     results = [result_of(comparison, z) for comparison in comparisons]
-    return Judgement(period, z, since[1], entrants, comparisons, results)
+    return Judgement(period, z, by_start[1], entrants, comparisons, results, starts)
 
 
 def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison | None], float]:
@@ -156,4 +199,6 @@ def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison
         else:
             pairs[first, second] = comparison
     # Either arm of a pair could wrongly come out ahead.
-    return pairs, critical_value(judgement.period, 2 * len(pairs), judgement.groups[POLICY].measure)
+    return pairs, widest_z(
+        judgement.period, judgement.starts, 2 * len(pairs), judgement.groups[POLICY].measure
+    )

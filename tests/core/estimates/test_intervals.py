@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from stream_rita.core.estimates.intervals import Estimate, Noise, critical_value
+from stream_rita.core.estimates.intervals import Estimate, Noise, critical_value, t_quantile
 from stream_rita.core.estimates.power import individuals_needed, periods_needed
 
 
@@ -31,7 +31,7 @@ def test_without_skew_or_heavy_tails_the_interval_is_welchs():
     first, second = values[:400] + 1, values[400:] * 3
     interval = difference(first, second).interval(3)
     welch = stats.ttest_ind(first, second, equal_var=False).confidence_interval(1 - 2 * stats.norm.sf(3))
-    assert (interval.low, interval.high) == pytest.approx(welch)
+    assert (interval.low, interval.high) == pytest.approx(tuple(welch), abs=1e-4)  # Its t is by a formula.
 
 
 def test_a_long_tail_in_a_small_group_stretches_the_interval_on_that_side():
@@ -61,3 +61,9 @@ def test_more_periods_remove_only_the_noise_between_periods():
 
     assert periods_needed(10, error(5) / error(10), (error(40.5) / error(10)) ** 2) == 41
     assert periods_needed(10, error(5) / error(10), 0.3) is None
+
+
+@pytest.mark.parametrize(("freedom", "excess"), [(2, 1.1), (10, 0.01), (58, 0.0002), (1e9, 1e-8)])
+def test_the_t_quantile_is_close_and_never_too_small(freedom, excess):
+    for z in (1.96, 3, 4.5):
+        assert -1e-8 < t_quantile(z, freedom) / stats.t.isf(stats.norm.sf(z), freedom) - 1 < excess
