@@ -125,7 +125,8 @@ class Estimate:
             share = noise.error / error
             skewness += share**3 * noise.skewness / math.sqrt(noise.size)
             # Satterthwaite's degrees of freedom. Heavy tails make a group's variance less certain.
-            unsteadiness += share**4 * max(noise.kurtosis - 1, 2) / 2 / (noise.size - 1)
+            kurtosis = min(noise.kurtosis, noise.size)  # No group of this size can show more.
+            unsteadiness += share**4 * max(kurtosis - 1, 2) / 2 / (noise.size - 1)
         quantile = t_quantile(z, 1 / unsteadiness)
         stretch = skewness * (2 * z**2 + 1) / 6  # The first Cornish-Fisher term.
         return Interval(

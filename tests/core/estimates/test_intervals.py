@@ -67,3 +67,9 @@ def test_more_periods_remove_only_the_noise_between_periods():
 def test_the_t_quantile_is_close_and_never_too_small(freedom, excess):
     for z in (1.96, 3, 4.5):
         assert -1e-8 < t_quantile(z, freedom) / stats.t.isf(stats.norm.sf(z), freedom) - 1 < excess
+
+
+def test_one_event_in_a_large_group_leaves_a_small_one_a_finite_interval():
+    estimate = difference(1.0 * (np.arange(50_000) < 1), np.zeros(30))
+    for each in (estimate.at_larger_spread(), estimate.resized([30, 30])):
+        assert -1 < each.interval(3).low < 0 < each.interval(3).high < 1
