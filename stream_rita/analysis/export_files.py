@@ -196,10 +196,11 @@ def open_export(db: duckdb.DuckDBPyConnection, files: Files) -> Manifest:
         given: dict[str, object] = {"path": glob.escape(str(path.absolute()))}
         query = "FROM read_parquet($path, hive_partitioning = false)"
         if _is_csv(path):
-            # DuckDB ignores the case of names, so guardrails, whose names are the user's, go by position.
-            own = ROW_COLUMNS | INDIVIDUAL_COLUMNS
+            # DuckDB ignores the case of names, so a guardrail that differs only in that gets a number.
+            lowered = [name.lower() for name in columns]
             given["columns"] = {
-                name if name in own else str(at): kind for at, (name, kind) in enumerate(columns.items())
+                name if lowered.index(name.lower()) == at else str(at): kind
+                for at, (name, kind) in enumerate(columns.items())
             }
             unguarded = _replacing(columns, "regexp_replace({0}, '^''', '')")
             query = (

@@ -12,6 +12,7 @@ from stream_rita.cli.common import (
     ConfigOption,
     ExperimentOption,
     JsonOption,
+    chosen,
     connect,
     print_json,
     progress_bars,
@@ -36,8 +37,10 @@ def export(
     from stream_rita.analysis import export as exporting
     from stream_rita.analysis.export_files import Files
 
+    connection = connect(config)
     with stages() as on_progress:
-        manifest = exporting.export(connect(config), out, on_progress, experiment)
+        name = chosen(connection.timeline(), experiment, removed_too=True).name
+        manifest = exporting.export(connection, out, on_progress, name)
     files = Files.of(out)
     if as_json:
         print_json({"files": list(map(str, files))} | msgspec.structs.asdict(manifest))

@@ -12,6 +12,7 @@ from stream_rita.cli.common import (
     ConfigOption,
     ExperimentOption,
     JsonOption,
+    chosen,
     connect,
     print_json,
     printable,
@@ -95,7 +96,7 @@ def make_report(
     with stages() as on_progress, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
         path = source if isinstance(source, Path) else Path(scratch, "live.parquet")
         if not isinstance(source, Path):
-            export(source, path, on_progress, experiment)
+            export(source, path, on_progress, chosen(source.timeline(), experiment, removed_too=True).name)
         on_progress("Estimating", 0, 0)
         with open_evidence(path, names, where) as evidence:
             findings = find(evidence, reference)

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from stream_rita.core.errors import RitaError
+from stream_rita.runtime.together import stop_with_parent
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event, writes:
 
 def _run(work: Callable[[], Iterable[object]], sending: Connection, scratch: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process.
+    threading.Thread(target=stop_with_parent, daemon=True).start()
     tempfile.tempdir = scratch  # The parent removes it, even after a kill.
     try:
         for result in work():

@@ -66,7 +66,7 @@ def _stop(processes: list[BaseProcess]) -> None:
 def _run_one(project: str, service: Callable[[], object]) -> None:
     faulthandler.enable()
     set_up_logs(project)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
         service()
     except RitaError as error:
@@ -74,7 +74,7 @@ def _run_one(project: str, service: Callable[[], object]) -> None:
         sys.exit(1)
 
 
-def _stop_with_parent() -> None:
+def stop_with_parent() -> None:
     """A parent that was killed would otherwise leave its services running, and holding their ports."""
     if parent := multiprocessing.parent_process():
         parent.join()
