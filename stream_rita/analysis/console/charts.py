@@ -1,13 +1,15 @@
 """What each chart shows. `static/charts.js` draws it, and the page repeats its figures in a table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from stream_rita.analysis.console.past import Row
+from stream_rita.analysis.console.trend import Point
 from stream_rita.analysis.report.findings import Course, Findings
-from stream_rita.analysis.report.holdout import Holdout, Look, Versus
+from stream_rita.analysis.report.holdout import Holdout
+from stream_rita.core.estimates.guardrails import State
 from stream_rita.core.estimates.intervals import Interval
 
 _MOST_POINTS = 200
@@ -31,40 +33,38 @@ class Chart(msgspec.Struct):
     spans: Sequence[float] = (0, 1)  # Values that its axis reaches, whatever the figures are.
 
 
-def of_experiment(findings: Findings) -> list[Chart]:
-    charts = []
-    if holdout := findings.holdout:
-        better = "Above" if holdout.sign > 0 else "Below"
-        lift = Chart(
-            "lift",
-            "Lift",
-            f"The policy less each holdout arm, in {holdout.judged_on} so far, with 95% intervals. "
-            f"{better} zero, the policy is ahead.",
-            *_looks(holdout, lambda versus: versus.lift),
-            kind="intervals",
-            percent=False,
-            spans=[0],
-        )
-        participation = Chart(
-            "participation",
-            "Guardrail: participation",
-            "How many more periods people took part in under the policy than on each holdout arm.",
-            *_looks(holdout, lambda versus: versus.participation),
-            kind="intervals",
-            spans=[-0.01, 0.01],
-        )
-        charts = [lift, participation]
-    return _with_figures([*charts, *_of_course(findings.course)])
+def of_experiment(findings: Findings, trend: list[Point]) -> list[Chart]:
+    compared = _of_holdout(findings.holdout, trend) if findings.holdout and trend else []
+    return _with_figures([*compared, *_of_course(findings.course)])
 
 
-def _looks(holdout: Holdout, pick: Callable[[Versus], Interval | None]) -> tuple[list[int], list[Series]]:
-    looks = [*holdout.earlier_looks, Look(holdout.period, holdout.versus)]
-    series = []
-    for at, latest in enumerate(holdout.versus):
-        found = [pick(look.versus[at]) for look in looks]
-        parts = ([getattr(each, part, None) for each in found] for part in ("estimate", "low", "high"))
-        series.append(Series(f"Against {latest.arm}", *parts))
-    return [look.period for look in looks], series
+def _of_holdout(holdout: Holdout, trend: list[Point]) -> list[Chart]:
+    def chart(name: str, title: str, figure: str, sign: int, rows: list[list[Interval | None]]) -> Chart:
+        """Takes a row for each point, with an interval for each arm."""
+        series = [
+            Series(
+                f"Against {versus.arm}",
+                *([getattr(each, part, None) for each in intervals] for part in ("estimate", "low", "high")),
+            )
+            for versus, intervals in zip(holdout.versus, zip(*rows, strict=True), strict=True)
+        ]
+        caption = (
+            f"The policy less each holdout arm, in {figure} so far, with intervals. "
+            f"{'Above' if sign > 0 else 'Below'} zero, the policy is ahead."
+        )
+        periods, percent = [point.period for point in trend], name == "participation"
+        return Chart(
+            name, title, caption, periods, series, "intervals", percent, [-0.01, 0.01] if percent else [0]
+        )
+
+    charts = [chart("lift", "Lift", holdout.judged_on, holdout.sign, [point.lifts for point in trend])]
+    for at, guardrail in enumerate(holdout.guardrails):
+        rows = [[check.difference for check in point.guardrails[at].versus] for point in trend]
+        name = f"guardrail-{guardrail.metric}" if guardrail.metric else "participation"
+        figure = guardrail.figure if guardrail.metric else "active periods"
+        title = f"Guardrail: {guardrail.name}" + " (shows harm)" * (guardrail.state == State.harm)
+        charts.append(chart(name, title, figure, guardrail.sign, rows))
+    return charts
 
 
 def _of_course(course: Course) -> list[Chart]:

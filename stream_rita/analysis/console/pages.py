@@ -94,7 +94,7 @@ class Pages:
             "experiment.html",
             one=one,
             report=report.parts_of(one.study.findings, figures={}) if one.study else None,
-            charts=charts.of_experiment(one.study.findings) if one.study else [],
+            charts=charts.of_experiment(one.study.findings, one.study.trend) if one.study else [],
             causes=explaining.OUTSIDE_CAUSES,
         )
 

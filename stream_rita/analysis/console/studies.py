@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import structlog
 
 from stream_rita.analysis.console.past import index_rows
+from stream_rita.analysis.console.trend import Point, trend_of
 from stream_rita.analysis.export import export, write_export
 from stream_rita.analysis.export_files import Files
 from stream_rita.analysis.individuals import remove_forgotten, roster_of
@@ -28,7 +29,6 @@ from stream_rita.core.shard import Shard
 from stream_rita.replica.together import recover_together
 from stream_rita.runtime.logs import set_up_logs
 
-_MOST_LOOKS = 24  # Each costs a pass over all individuals.
 _LENGTH_BYTES = 4
 
 
@@ -51,6 +51,7 @@ class Study:
     version: Version
     findings: Findings
     verdict: Verdict
+    trend: list[Point]
     rows: Path
 
 
@@ -62,7 +63,7 @@ def study(config: Config, names: list[str], folder: Path) -> Iterator[tuple[str,
     remove_forgotten(connection.log, recovered, _no_progress)
     shards = [shard for shard, _ in recovered]
     with tempfile.TemporaryDirectory() as scratch:
-        spools = {name: Path(scratch, f"{number}.history") for number, name in enumerate(names)}
+        spools = {name: Path(scratch, str(number)) for number, name in enumerate(names)}
         _spool(read_history(connection.log), spools)
         for name in names:
             try:
@@ -84,26 +85,29 @@ def _study_one(shards: list[Shard], name: str, spool: Path, folder: Path) -> Stu
         files = Files.of(Path(scratch, "export.parquet"))
         write_export(files, roster, history(), [])
         with open_evidence(files.rows) as evidence:
-            findings = find(evidence, most_looks=_MOST_LOOKS)
+            findings = find(evidence)
         index_rows(files.rows, rows)
-    return Study(Version.of(roster.lifecycle), findings, verdict_of(findings), rows)
+    trend = trend_of(roster.lifecycle, roster.guardrails, history(), findings.holdout)
+    return Study(Version.of(roster.lifecycle), findings, verdict_of(findings), trend, rows)
 
 
 def _spool(history: Iterable[Block | None], spools: dict[str, Path]) -> None:
-    """Sorts the history into a file for each experiment."""
+    """Sorts the history into a folder for each experiment, with a file for each period."""
     for spool in spools.values():
-        spool.touch()
+        spool.mkdir()
     for block in history:
         if block and block.experiment in spools:
-            with spools[block.experiment].open("ab") as file:
+            with (spools[block.experiment] / str(block.period)).open("ab") as file:
                 packed = pack(block)
                 file.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
 
 
 def _unspooled(spool: Path) -> Iterator[Block]:
-    with spool.open("rb") as file:
-        while length := int.from_bytes(file.read(_LENGTH_BYTES)):
-            yield unpack_block(file.read(length))
+    """In order of period, which keeps each individual's blocks in order too."""
+    for path in sorted(spool.iterdir(), key=lambda path: int(path.name)):
+        with path.open("rb") as file:
+            while length := int.from_bytes(file.read(_LENGTH_BYTES)):
+                yield unpack_block(file.read(length))
 
 
 def zipped_export(config: Config, name: str, suffix: str, out: Path) -> Iterator[Path]:

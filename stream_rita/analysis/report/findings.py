@@ -56,15 +56,12 @@ class Findings:
     notes: list[str]
 
 
-def find(evidence: Evidence, reference: str | None = None, most_looks: int = 0) -> Findings:
-    """`reference` is the arm that the others are compared with, by default the first.
-
-    `most_looks` asks for the comparisons with the holdout after up to that many earlier periods.
-    """
+def find(evidence: Evidence, reference: str | None = None) -> Findings:
+    """`reference` is the arm that the others are compared with, by default the first."""
     if reference is not None and reference not in evidence.arms:
         raise RitaError(f"There is no arm {reference!r}. Choose from {', '.join(map(repr, evidence.arms))}.")
     manifest, course, notes = evidence.manifest, _course(evidence), list(evidence.notes)
-    holdout, immediate = assess_policy(evidence, manifest, most_looks) if manifest else (None, [])
+    holdout, immediate = assess_policy(evidence, manifest) if manifest else (None, [])
     return Findings(
         title=evidence.title,
         individuals=evidence.individuals,

@@ -94,9 +94,8 @@ class Holdout:
     between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
     outlook: Outlook | None
     guardrails: list[Guardrail]  # Participation is first.
-    # These two lack uncredited outcomes and a judge's, which an export has only as totals.
+    # These lack uncredited outcomes and a judge's, which an export has only as totals.
     removed: list[Look]  # The policy against each removed arm, after its last whole period on offer.
-    earlier_looks: list[Look]  # Only if asked for.
 
 
 @dataclass(frozen=True)
@@ -108,9 +107,7 @@ class Immediate:
     contradicted: bool  # Whether the holdout shows a clearly different effect.
 
 
-def assess_policy(
-    evidence: Evidence, manifest: Manifest, most_looks: int = 0
-) -> tuple[Holdout, list[Immediate]]:
+def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list[Immediate]]:
     settings, arms = manifest.experiment, manifest.experiment.arms
     # Totals stop at the end, so a later report repeats the look after the last whole period.
     period = manifest.ended_in - 1 if manifest.ended_in else manifest.periods
@@ -120,9 +117,7 @@ def assess_policy(
     activity.weigh([(offer.first_period, offer.removed_in) for offer in manifest.offers] or [(1, None)])
     first_periods = {offer.name: offer.first_period for offer in manifest.offers}
     offered_from = [first_periods.get(arm, 1) for arm in arms]
-    held_out, halfway, looks = arms if settings.holdout else (), None, []
-    # Evenly spaced, and counted from period 1, so that they stay the same from one close to the next.
-    look_at = range(1, period, period // most_looks + 1) if most_looks and held_out else ()
+    held_out, halfway = arms if settings.holdout else (), None
     gone = [(offer, offer.removed_in - 1) for offer in manifest.offers if held_out and offer.removed_in]
     removed: dict[str, Look] = {}
 
@@ -136,9 +131,6 @@ def assess_policy(
         if halfway is None and number > period // 2:
             halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2, offered_from))
         activity.add(number, rows["who"], rows["response"], rows["outcomes"])
-        if number in look_at:
-            earlier = judge(activity, len(arms), settings.sign, number, offered_from)
-            looks.append(Look(number, _against(held_out, earlier, None if settings.judge else earlier)))
         on_policy = (activity.groups[rows["who"]] == POLICY) & rows["comparable"]
         immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
     look_at_removed(before=math.inf)
@@ -172,7 +164,6 @@ def assess_policy(
         else None,
         guardrails=assessment.guardrails if held_out else [],
         removed=list(removed.values()),
-        earlier_looks=looks,
     )
     effects = zip(arms, immediate.estimates(), optimised.comparisons, strict=True)
     return holdout, [_immediate(*effect, optimised.z) for effect in effects]

@@ -4,6 +4,8 @@ import html
 import re
 from contextlib import closing
 
+from stream_rita.analysis.report.wording import number, verdict_of
+from stream_rita.cli.report import make_report
 from tests.support import changing
 from tests.support.commands import LiveProject
 from tests.support.console import console_of, get
@@ -40,6 +42,10 @@ def test_removed_ended_and_changed_experiments_and_forgotten_people_have_true_pa
         assert "The arm C was removed in period 4" in hints and "Switched on" in hints
         assert 'arms went from ["A", "B", "C"] to ["A", "B", "C", "D"]' in hints
         assert "At the next close 9 caliper becomes 0.1" in hints
+        findings = make_report(project.connection, None, experiment="hints")
+        assert verdict_of(findings).sentence in hints
+        for group in findings.holdout.groups[:2]:
+            assert f"{group.individuals} {number(group.score)} {number(group.total)}" in hints
         assert "Ended on short" in text("/experiments/length")
         assert "They have not entered the experiment" in text("/individual?id=outsider6")
         stays = text("/individual?id=stays&experiment=colour")

@@ -1,34 +1,84 @@
 """What the charts show."""
 
+import numpy as np
 import pytest
 
 from stream_rita.analysis.console import charts
 from stream_rita.analysis.console.past import Row
+from stream_rita.analysis.console.trend import trend_of
+from stream_rita.analysis.export import write_export
+from stream_rita.analysis.export_files import Files
+from stream_rita.analysis.individuals import roster_of
 from stream_rita.analysis.report.evidence import open_evidence
 from stream_rita.analysis.report.findings import find
 from stream_rita.study.worlds import PAPER_WORLDS
+from tests.support.driver import Driver
 from tests.support.exported import export_shard, simulate
 
 
-def findings_after(periods, tmp_path, individuals=600, most_looks=0, **settings):
+def findings_after(periods, tmp_path, individuals):
     world = PAPER_WORLDS[4].but(individuals=individuals, periods=periods)
-    with open_evidence(export_shard(tmp_path / "rows.parquet", *simulate(world, **settings))) as evidence:
-        return find(evidence, most_looks=most_looks)
+    with open_evidence(export_shard(tmp_path / "rows.parquet", *simulate(world))) as evidence:
+        return find(evidence)
 
 
-def test_the_lift_at_an_earlier_period_is_what_a_report_said_then(tmp_path):
-    lift = charts.of_experiment(findings_after(8, tmp_path, most_looks=4, holdout=0.3))[0]
-    assert (lift.name, lift.periods) == ("lift", [1, 4, 7, 8])
-    for at in (1, 3):
-        then = findings_after(lift.periods[at], tmp_path, holdout=0.3).holdout.versus
-        for series, versus in zip(lift.series, then, strict=True):
-            shown = series.values[at], series.lows[at], series.highs[at]
-            assert shown == pytest.approx((versus.score.estimate, versus.score.low, versus.score.high))
+def test_the_lift_and_guardrails_at_an_earlier_period_are_what_a_report_said_then(tmp_path):
+    metrics = {
+        "correct": {"measure": "mean"},
+        "test": {"measure": "mean"},
+        "crashes": {"measure": "sum", "goal": "minimize"},
+    }
+    design = {
+        "arms": ["A", "B"],
+        "metric": "correct",
+        "holdout": 0.4,
+        "guardrails": ["test"],
+        "judge": "test",
+    }
+    tables = {"project": {"name": "app", "shards": 2}, "metrics": metrics, "experiments": {"app": design}}
+    driver, random, reports = Driver(tables), np.random.default_rng(0), []
+    for period in range(1, 5):
+        if period == 3:
+            design["guardrails"] = ["test", "crashes"]
+            driver.apply(tables)
+        for number in range(400):  # Some name A while they are on B, and so go uncredited.
+            values = dict(zip(metrics, random.normal(size=3), strict=True))
+            driver.send(
+                {
+                    "individual": f"u{number}",
+                    "values": values,
+                    "arms": {"app": "A"} if number % 4 == period % 4 or period == 1 else {},
+                }
+            )
+        driver.close()
+        roster = roster_of(driver.shards, "app", list)
+        write_export(Files.of(tmp_path / "rows.parquet"), roster, driver.history, [])
+        with open_evidence(tmp_path / "rows.parquet") as evidence:
+            reports.append(find(evidence))
+
+    history = sorted(driver.history, key=lambda block: block.period)
+    trend = trend_of(roster.lifecycle, roster.guardrails, history, reports[-1].holdout)
+    lift, _, _, crashes, *_ = charts.of_experiment(reports[-1], trend)
+    assert (lift.periods, crashes.title) == ([1, 2, 3, 4], "Guardrail: crashes")
+    assert "in test" in lift.caption and "Below zero" in crashes.caption
+
+    def shown(chart, at):
+        return [part[at] for each in chart.series for part in (each.values, each.lows, each.highs)]
+
+    def reported(intervals):
+        return pytest.approx([end for each in intervals for end in (each.estimate, each.low, each.high)])
+
+    for at, report in enumerate(reports):
+        assert shown(lift, at) == reported(versus.lift for versus in report.holdout.versus)
+    assert shown(crashes, 1) == [None] * 6
+    assert shown(crashes, 2) == reported(
+        check.difference for check in reports[2].holdout.guardrails[2].versus
+    )
 
 
 def test_a_long_experiment_without_a_holdout_shows_some_periods_and_always_the_last(tmp_path):
     findings = findings_after(202, tmp_path, individuals=10)
-    shares, *others = charts.of_experiment(findings)
+    shares, *others = charts.of_experiment(findings, [])
     assert [chart.name for chart in others] == ["switches", "probabilities"]
     assert shares.periods == list(range(2, 203, 2))
     assert shares.series[0].values == [findings.course.shares["A"][period - 1] for period in shares.periods]
