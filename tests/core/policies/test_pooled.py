@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from stream_rita.core.policies import load_policy
-from stream_rita.core.policies.pooled import ABILITY, DRIFT, NOISE, Model
+from stream_rita.core.policies.pooled.model import ABILITY, DRIFT, NOISE, Model
 from stream_rita.study.simulation import CorePolicy, Simulator, Track, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
 from tests.support.driver import Driver
