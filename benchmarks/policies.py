@@ -164,8 +164,9 @@ class VowpalWabbit(Peer):
             self.model.learn(lines)
 
 
-def core(policy: str) -> MakeSystem:
-    return lambda realisation, _: CorePolicy(realisation, experiment_for(realisation.world, policy=policy))
+def core(policy: str, context: list[str] | None = None) -> MakeSystem:
+    settings = {"policy": policy, "context": context}
+    return lambda realisation, _: CorePolicy(realisation, experiment_for(realisation.world, **settings))
 
 
 SYSTEMS: dict[str, MakeSystem] = {
@@ -175,6 +176,7 @@ SYSTEMS: dict[str, MakeSystem] = {
     "MABWiser": Mabwiser,
     "Vowpal Wabbit": VowpalWabbit,
     "Pooled": core("pooled"),
+    "With `context = []`": core("pooled", []),
 }
 
 
@@ -224,13 +226,13 @@ def compare(worlds: dict[str, World], seeds: int) -> None:
         print(f"Pooled's share of RITA's {what}: median {np.median(shares):.2f}, worst {max(shares):.2f}.")
 
 
-def close_times(policy: str, individuals: int, arms: int) -> tuple[float, float]:
+def close_times(world: World, experiment: Experiment) -> tuple[float, float]:
     """Median CPU seconds to decide a period, and to encode its decisions as well."""
-    world = NOISY.but(
-        individuals=individuals, periods=12, arms=dict.fromkeys("ABCDEFGH"[:arms], TWO.arms["A"])
-    )
-    realisation, simulator = Realisation(world, FIRST_SEED), Simulator(experiment_for(world, policy=policy))
-    rows, times_s = simulator.enroll(realisation.names).slots, []
+    realisation, simulator, times_s = Realisation(world, FIRST_SEED), Simulator(experiment), []
+    rows = np.arange(realisation.size)
+    for who in np.array_split(rows, 100):
+        attributes = realisation.attributes_of(who) if experiment.context else ()
+        simulator.enroll([realisation.names[number] for number in who], attributes)
     for period in realisation.periods():
         simulator.send(rows, period.under(simulator.arms(rows)))
         started_s = time.process_time()
@@ -247,9 +249,10 @@ def close_times(policy: str, individuals: int, arms: int) -> tuple[float, float]
 def time_closes() -> None:
     heading("Individuals", "CPU ms", "RITA", "Pooled", "Ratio", "Pooled, eight arms")
     for individuals in (2000, 20_000, 100_000, 1_000_000):
-        times = [
-            close_times(name, individuals, arms) for name, arms in (("rita", 2), ("pooled", 2), ("pooled", 8))
-        ]
+        times = []
+        for policy, arms in (("rita", "AB"), ("pooled", "AB"), ("pooled", "ABCDEFGH")):
+            world = NOISY.but(individuals=individuals, periods=12, arms=dict.fromkeys(arms, TWO.arms["A"]))
+            times.append(close_times(world, experiment_for(world, policy=policy)))
         for what, rita, pooled, eight in zip(("decide", "decide and encode"), *times, strict=True):
             cells = (
                 f"{rita * 1000:.1f}",

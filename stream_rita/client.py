@@ -54,7 +54,8 @@ class Client:
     ) -> Arm:
         """The individual's current arm. For a newcomer, it is the arm that they will enter on.
 
-        Without `experiment`, it is the one with the project's name. `attributes` decide who is eligible.
+        Without `experiment`, it is the one with the project's name. `attributes` decide who is eligible,
+        and with `context` a newcomer's arm.
         """
         (arm,) = self._ask(individual, [experiment], attributes).values()
         return arm

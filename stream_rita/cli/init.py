@@ -98,6 +98,7 @@ def _filled(template_name: str, **values: Any) -> str:
     known |= {"bare_name": values["name"], "bare_metric": values.get("metric", "")}
     unchosen = '# Choose one; there is no default.\n# measure = "mean"'
     known["measure_line"] = f"measure = {known['measure']}" if values["measure"] else unchosen
+    known["context_line"] = "context = []" if values["policy"] == "pooled" else "# context = []"
     template = Template(files(__package__).joinpath("templates", f"{template_name}.toml").read_text())
     parts = {key: _filled(key, **values).rstrip() for key in template.get_identifiers() if key not in known}
     return template.substitute(known | parts)

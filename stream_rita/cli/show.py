@@ -60,7 +60,7 @@ def show(
 
 
 def _describe(profile: "Profile", named: bool) -> str:
-    from stream_rita.core.state.explaining import why_of
+    from stream_rita.core.state.explaining import estimates_of, why_of
 
     def by_arm(figures: dict[str, float]) -> str:
         return ", ".join(f"{printable(arm)} {figure:g}" for arm, figure in figures.items())
@@ -73,6 +73,7 @@ def _describe(profile: "Profile", named: bool) -> str:
         "Why": printable(why_of(profile)),
         "Probabilities": by_arm(profile.probabilities),
         "Usual rank": by_arm(profile.merits),
+        **{f"Estimate on {printable(arm)}": words for arm, words in estimates_of(profile).items()},
         "Open period": f"{now.outcomes:,} credited, total {now.total:g}; {now.uncredited:,} uncredited",
         "Closed periods": f"{life.outcomes:,} outcomes, total {life.total:g}; {life.uncredited:,} uncredited",
         "Enrolled": f"in period {profile.first_period}",

@@ -19,9 +19,19 @@ if TYPE_CHECKING:
 
 _SETTINGS = ("measure", "goal", "bounds", "caliper", "holdout", "min_ranked")
 _OPTIONS_OF = {
-    "world": {"individuals", "periods", "noise", "against", "diagnose", "policy", "config", *_SETTINGS},
+    "world": {
+        "individuals",
+        "periods",
+        "noise",
+        "against",
+        "diagnose",
+        "policy",
+        "attributes",
+        "config",
+        *_SETTINGS,
+    },
     "paper": {"out"},
-    "log": {*files.LOG_OPTIONS, "advantage", "config", *_SETTINGS},
+    "log": {*files.LOG_OPTIONS, "advantage", "explained", "config", *_SETTINGS},
 }
 _USUAL_SEEDS = {"world": 10, "paper": 100, "log": 10}
 
@@ -57,8 +67,14 @@ def simulate(
     skip_missing: files.SkipOption = False,
     dump: files.DumpOption = False,
     advantage: Annotated[float, typer.Option(help="Log: the first arm's average lead, in SDs.")] = 0.1,
+    explained: Annotated[
+        float, typer.Option(help="Log: the share of the effects' variance that an attribute explains.")
+    ] = 0,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Take the settings from here.")] = None,
     policy: Annotated[str | None, typer.Option(help="Setting. A forecast tries every policy.")] = None,
+    attributes: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="World: the setting `context`.")
+    ] = None,
     measure: Annotated[str | None, typer.Option(help="Setting: level, mean or sum. A log needs it.")] = None,
     goal: Annotated[str | None, typer.Option(help="Setting: maximize or minimize.")] = None,
     bounds: Annotated[tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Setting.")] = None,
@@ -77,6 +93,10 @@ def simulate(
     result: WorldComparison | Forecast | Reproduction
     if world is not None:
         chosen = load_world(world, individuals=individuals, periods=periods, noise_sd=noise)
+        if attributes is not None:
+            flags["context"] = names = attributes.replace(",", " ").split()
+            if not set(names) <= set(known := ["G", *chosen.attributes]):
+                raise typer.BadParameter(f"--attributes takes some of {','.join(known)}")
         experiment = _experiment(config, flags | {"arms": tuple(chosen.arms)}, {"measure": "mean"})
         result = _compare(chosen, experiment, runs, against, diagnose)
         lines = simulate_text.comparison(result)
@@ -90,10 +110,12 @@ def simulate(
             )
         if not 0 <= advantage <= 10:
             raise typer.BadParameter("--advantage is a number of SDs from 0 to 10")
+        if not 0 <= explained <= 1:
+            raise typer.BadParameter("--explained is a share from 0 to 1")
         experiment = _experiment(config, flags, {"arms": ("A", "B")})
         settings = load_config(config).settings if config else None
         outcomes = files.log_from(context, log, settings, {experiment.metric})
-        result = _forecast(outcomes, experiment, runs, advantage)
+        result = _forecast(outcomes, experiment, runs, advantage, explained)
         lines = simulate_text.forecast(result)
     else:
         result = _reproduce(runs, out)
@@ -126,6 +148,8 @@ def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, 
 
         unwatched = {"guardrails": (), "judge": None, "on_harm": "alert"}  # A world has one metric.
         settings = dict(load_config(config).settings.project.only_experiment()) | unwatched
+    if flags.get("policy") not in (None, settings.get("policy")):
+        settings["context"] = None  # It belongs to the config's own policy.
     try:
         return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
     except ValidationError as error:
@@ -155,7 +179,9 @@ def _compare(
         return compare(world, experiment, seeds, others, advance, diagnose)
 
 
-def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float) -> "Forecast":
+def _forecast(
+    log: "OutcomeLog", experiment: "Experiment", seeds: range, advantage: float, explained: float
+) -> "Forecast":
     with study_extra("--log"):
         from stream_rita.study.forecast.scenarios import SPREADS, forecast
     from stream_rita.study.forecast.recording import Recording
@@ -163,7 +189,7 @@ def _forecast(log: "OutcomeLog", experiment: "Experiment", seeds: range, advanta
     recording = Recording(log, experiment)
     runs = len(SPREADS) * (len(seeds) + 1)  # Each spread has one more run, which sizes the experiments.
     with _progress("Periods", runs * len(recording.period_numbers)) as advance:
-        return forecast(recording, advantage, seeds, SPREADS, advance)
+        return forecast(recording, advantage, seeds, SPREADS, advance, explained)
 
 
 def _reproduce(seeds: range, out: Path | None) -> "Reproduction":

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import BUCKETS, MOST_SHARDS, Design, Experiment, Identifier, Metric, Table
 
+MOST_CONTEXT_ARMS = 400  # What is learned of attributes has to fit one Kafka record, in a snapshot.
 MOST_EXPERIMENTS, MOST_METRICS = 500, 100
 _FIXED_IN_PROJECT = ("name", "shards", "salt")
 _FIXED_IN_METRIC = ("measure", "goal")
@@ -70,6 +71,12 @@ class Project(ProjectTable):
         ):
             if count > most:
                 raise ValueError(f"a project has at most {most} {what}, and this has {count}; remove some")
+        size = sum(len(each.context or ()) * len(each.arms) for each in self.experiments.values())
+        if size > MOST_CONTEXT_ARMS:
+            raise ValueError(
+                f"each experiment's attributes in context times its arms add up to {size}, and a project "
+                f"takes {MOST_CONTEXT_ARMS}; shorten a context"
+            )
         for name, experiment in self.experiments.items():
             if unknown := [
                 each for each in (experiment.metric, *experiment.guardrails) if each not in self.metrics

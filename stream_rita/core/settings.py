@@ -8,11 +8,13 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from stream_rita.core.policies import load_policy
+from stream_rita.core.policies.context import as_text
 
 # Far above any real score, and low enough that no sum or square of values overflows.
 VALUE_LIMIT = 1e100
 MOST_SHARDS = 64
 MOST_GUARDRAILS = 20
+MOST_CONTEXT = 16
 BUCKETS = 10_000  # `traffic` is a whole number of these.
 BEST = "best"
 VALUE = "value"  # The one metric of the short form.
@@ -21,13 +23,6 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 Identifier = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Arm = Annotated[str, StringConstraints(min_length=1, max_length=100)]
 Retention = Annotated[float, Field(gt=0, le=100_000)] | Literal["unlimited"]  # In days.
-
-
-def as_text(value: object) -> str:
-    """An attribute's value as `eligible` compares it, so that 4, 4.0 and "4" are the same."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 class Table(BaseModel):
@@ -86,6 +81,8 @@ class Design(Table):
     on_harm: Literal["alert", "off"] = "alert"
     salt: str | None = Field(default=None, max_length=1000)
     policy: str = "rita"
+    # The attributes that the policy uses. With any list, even an empty one, it also chooses first arms.
+    context: tuple[str, ...] | None = Field(default=None, max_length=MOST_CONTEXT)
     holdout: float = Field(default=0.0, ge=0, lt=1)
     bounds: tuple[float, float] = (0.05, 0.95)
     caliper: float | None = Field(default=None, ge=0, le=1)
@@ -124,6 +121,13 @@ class Design(Table):
         if BEST in arms:
             raise ValueError(f'"{BEST}" is kept for `end --arm {BEST}`; give that arm another name')
         return arms
+
+    @field_validator("context")
+    @classmethod
+    def _attributes_are_distinct(cls, context: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if context and len(set(context)) < len(context):
+            raise ValueError("name each attribute once")
+        return context
 
     @field_validator("bounds")
     @classmethod

@@ -139,15 +139,23 @@ class LongitudinalRct(_Trial):
 
 
 class AttributeBandit(System):
-    """Gaussian Thompson sampling with a flat prior, in each subgroup of the observed attribute."""
+    """Gaussian Thompson sampling with a flat prior, in each subgroup of one attribute.
+
+    That is G, or the world's attribute that explains most, which it is told. A number is cut into quarters.
+    """
 
     def __init__(self, realisation: Realisation, experiment: Experiment) -> None:
         super().__init__(realisation, experiment)
         self._random = realisation.random("bandit")
-        self._scores = _Scores(int(realisation.groups.max()) + 1, self.arm_count)
+        self._groups, attributes = realisation.groups, realisation.world.attributes
+        if explaining := {name: each.explains for name, each in attributes.items() if each.explains}:
+            name = max(explaining, key=explaining.__getitem__)
+            values = realisation.attributes[name] // (1 if attributes[name].values else 25)
+            self._groups = np.unique(values, return_inverse=True)[1]
+        self._scores = _Scores(int(self._groups.max()) + 1, self.arm_count)
 
     def choose(self, period: Period) -> Ints:
-        groups = self.realisation.groups.take(period.present).astype(np.intp)
+        groups = self._groups.take(period.present).astype(np.intp)
         samples = self._random.standard_normal((self.arm_count, len(groups)))
         if self._scores.count.min() >= 2:  # Until each mean has a variance, all arms are equally likely.
             for row, means, errors in zip(
@@ -158,7 +166,7 @@ class AttributeBandit(System):
         return highest(samples)
 
     def learn(self, period: Period, arms: Ints, responses: Floats) -> None:
-        self._scores.add(self.realisation.groups.take(period.present), arms, responses * self.experiment.sign)
+        self._scores.add(self._groups.take(period.present), arms, responses * self.experiment.sign)
 
 
 BASELINES: dict[str, type[System]] = {

@@ -153,10 +153,10 @@ class _App:
                     if decision.previous:
                         self._decided[decision.experiment, decision.previous.period] += 1
 
-    def _attributes_of(self, number: int) -> dict[str, str]:
-        """The world's own attribute G, and each value in turn of those that experiments select by."""
+    def _attributes_of(self, number: int) -> dict[str, str | float]:
+        """The world's own attributes, and each value in turn of those that experiments select by."""
         selecting = {key: values[number % len(values)] for key, values in self._selecting.items()}
-        return selecting | {"G": str(self._realisation.groups[number])}
+        return {**selecting, **self._realisation.attributes_of(range(number, number + 1))[0]}
 
     def _look_up(self, questions: list[Question]) -> list[Answer]:
         deadline = time.monotonic() + _REDIS_PATIENCE_S

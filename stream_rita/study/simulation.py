@@ -1,11 +1,12 @@
 """Runs the worker's own core, and any other system, through a simulated world without servers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec import json
 
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.close import Closing
@@ -18,6 +19,7 @@ from stream_rita.core.project import Project
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.gate import Attributes
 from stream_rita.core.state.members import Members
 from stream_rita.study.baselines import System
 from stream_rita.study.worlds import Lives, Period, Realisation, World
@@ -57,9 +59,14 @@ class Simulator:
         self.shard = Shard.at_start(Settings(Project.of(experiment.model_copy(update=alone))))
         self.part = self.shard.experiments[experiment.name]
 
-    def enroll(self, individuals: list[str]) -> Decisions:
-        """They get the next rows, which are also their slots."""
-        return self.part.enter(self.shard.add(individuals))
+    def enroll(self, individuals: list[str], attributes: Sequence[Attributes] = ()) -> Decisions:
+        """They get the next rows, which are also their slots. Give attributes for all of them or for none."""
+        rows = self.shard.add(individuals)
+        if attributes:
+            self.shard.population.attributes.update(
+                zip(rows.tolist(), map(json.encode, attributes), strict=True)
+            )
+        return self.part.enter(rows, lambda some: [attributes[at] if attributes else {} for at in some])
 
     def arms(self, rows: Ints) -> Ints:
         arms: Ints = self.part.members["arm"].take(rows)
@@ -129,7 +136,9 @@ class CorePolicy(System):
     def choose(self, period: Period) -> Ints:
         self.enrolled = self.closed = None
         if joining := period.joining:
-            self.enrolled = self.simulator.enroll(self.realisation.names[joining.start : joining.stop])
+            attributes = self.realisation.attributes_of(joining) if self.experiment.context else ()
+            names = self.realisation.names[joining.start : joining.stop]
+            self.enrolled = self.simulator.enroll(names, attributes)
             if self._levels is not None:
                 self.simulator.send(self.enrolled.slots, self._levels[self.enrolled.slots])
         return self.simulator.arms(period.present)

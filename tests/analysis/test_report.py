@@ -123,7 +123,7 @@ def test_totals_and_looks_stop_at_the_end(tmp_path):
     shard, batches = simulate(PAPER_WORLDS[4].but(individuals=400, periods=4), holdout=0.4)
     shard.take_command(Record(0, 0, 10**9, End("A").encode()))
     at_end = findings_of(tmp_path, shard, batches)
-    part_of(shard).enter(shard.add([f"late{number}" for number in range(100)]))
+    part_of(shard).enter(shard.add([f"late{number}" for number in range(100)]), lambda _: [])
     for _ in range(3):
         (closing,) = shard.take_command(Record(0, 0, 10**9, Boundary().encode())).closings
         closing.decide([closing.ballot])

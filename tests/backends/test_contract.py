@@ -159,6 +159,12 @@ def test_a_write_changes_its_base_or_replaces_everything(store):
     assert store.look_up(["only", "u1"])._replace(tag=None) == (b"notice", None, b"directory", [b"one", None])
 
 
+def test_a_notice_is_not_sent_again_to_a_caller_who_knows_its_start(store):
+    write(store, FIRST, None, RECORDS)
+    assert store.look_up(["u1"], b"", b"not")[::3] == (b"not", [RECORDS[b"u1"]])
+    assert store.look_up([], b"", b"other").notice == b"notice"
+
+
 def test_the_directory_of_the_later_offset_stands_and_is_sent_only_when_it_changes(store):
     write(store, FIRST, None, RECORDS)
     tag = store.look_up([]).tag

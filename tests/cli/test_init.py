@@ -110,3 +110,10 @@ def test_it_says_what_the_relay_still_needs(tmp_path):
     said = printed(path, "init", "length", "--add", "--metric", "lessons", "--measure", "sum")
     assert "give `value` under [metrics.lessons]" in said and "give `arms` in source.fields" in said
     assert load_config(path).settings.source == mapping
+
+
+@pytest.mark.parametrize(("policy", "context"), [("pooled", ()), ("rita", None)])
+def test_pooled_starts_with_informed_first_arms(tmp_path, policy, context):
+    path = tmp_path / "rita.toml"
+    printed(path, "init", "--measure", "mean", "--policy", policy)
+    assert load_config(path).settings.project.only_experiment().context == context

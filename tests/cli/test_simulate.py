@@ -110,6 +110,8 @@ def test_a_forecast_reads_the_log_and_covers_every_spread(log):
         ("--paper --caliper 0.1", "--caliper does not apply to --paper"),
         ("--world 1 --against trial", "--against takes some of rct,"),
         ("--log x --measure mean --advantage nan", "from 0 to 10"),
+        ("--log x --measure mean --explained 2", "from 0 to 1"),
+        ("--world 1 --policy pooled --attributes age", "--attributes takes some of G"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(arguments, message):
@@ -143,6 +145,7 @@ def test_bad_values_get_their_cause_named(arguments, message, monkeypatch, reque
         ("more-but-worse", "On mean response, rita is behind the best single arm, A"),
         ("more-but-worse --measure sum", "On total per individual, rita is behind the best single arm, B"),
         ("short-lives", "On mean response, rita is ahead of the best single arm"),
+        ("courses-differ --policy pooled --attributes course", "pooled is ahead of the best single arm"),
         ("harder-teaches-more --policy pooled", "It teaches less than B"),
     ],
 )

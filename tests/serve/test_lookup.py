@@ -162,3 +162,27 @@ def test_lookups_follow_shards_across_a_redis_cluster(servers, live):
     assert {name: told(arm) for name, arm in arms.items()} == {
         name: facts(published[-1]) for name, published in experiment.decisions().items()
     }
+
+
+def test_a_newcomers_arm_follows_their_attributes_and_each_close(live):
+    experiment = live(policy="pooled", context=["course"])
+    client, courses = Client.from_config(experiment.path, lookup_timeout_s=30), {"fr": "A", "es": "B"}
+    experiment.worker()
+    experiment.checkpointed()
+    for period in (1, 2, 3):
+        people = {f"{period}-{n}": {"course": list(courses)[n % 2]} for n in range(200)}
+        arms = client.arms(people, attributes=people)
+        assert client.arms(people, attributes=people) == arms  # Redis does not send the notice this time.
+        suits = {name: arms[name] == courses[own["course"]] for name, own in people.items()}
+        assert np.mean(list(suits.values())) == pytest.approx(0.5 if period == 1 else 0.95, abs=0.12)
+        experiment.send(
+            [
+                {"individual": name, "values": {"value": suits[name] + n / 400}, "attributes": own}
+                for n, (name, own) in enumerate(people.items())
+            ]
+        )
+        experiment.boundary()
+        experiment.checkpointed(period=period)
+        decisions = experiment.decisions()
+        assert [told(arms[name]) for name in people] == [facts(decisions[name][0]) for name in people]
+    assert "from their attributes" in experiment.run("show", "3-0").stdout

@@ -78,6 +78,16 @@ def test_a_short_noisy_log_is_told_that_rita_would_lose():
     assert result.scenarios[1].policies["rita"].individuals_needed is None
 
 
+def test_an_attribute_that_explains_the_effects_raises_the_forecast_of_pooled():
+    recording = regular(np.random.default_rng(0).normal(size=(3, 1000)))
+    without, with_it = (forecast(recording, 0, range(2), [0.8], explained=share) for share in (0, 0.8))
+    assert (
+        with_it.scenarios[0].policies["pooled"].gain.mean
+        > 1.5 * without.scenarios[0].policies["pooled"].gain.mean
+        > 0
+    )
+
+
 def test_rita_wins_once_individuals_differ_enough_and_the_caliper_calms_it():
     result = forecast(regular(np.random.default_rng(0).normal(size=(30, 600))), 0.1, range(3), [0, 1.6])
     alike, different = (scenario.policies for scenario in result.scenarios)

@@ -125,6 +125,7 @@ class Pages:
             not_in=experiment if experiment not in profiles else None,
             others=[each.name for each in header.state.timeline.live if each.name not in profiles],
             why=explaining.why_of(profile),
+            estimates=explaining.estimates_of(profile),
             rows=rows,
             is_cut=len(rows) == past.MOST_ROWS,
             is_behind=self._analyst.is_behind(lifecycle),

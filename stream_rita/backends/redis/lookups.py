@@ -12,7 +12,7 @@ from stream_rita.config import Config
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.fields import Refused
 from stream_rita.core.formats import format1
-from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.directory import NOTICE_START, Directory, Notice
 from stream_rita.core.formats.packing import OLDEST_FORMAT, unpack
 from stream_rita.core.state.gate import Attributes
 from stream_rita.core.state.lookup import Arm, ArmReader
@@ -38,6 +38,7 @@ class _Known(NamedTuple):
     notice: bytes
     tag: bytes
     reader: ArmReader
+    start: bytes  # Of the notice, if that is large and can be told by it.
 
 
 class Lookups:
@@ -96,7 +97,9 @@ class Lookups:
             client = connect_redis(self._config, self._timeout_s)
             self._stores = [RedisStore(client, self._config.name, number) for number in range(self.shards)]
         known = self._known.get(shard)
-        found = self._stores[shard].look_up(individuals, known.tag if known else b"")
+        found = self._stores[shard].look_up(individuals, *((known.tag, known.start) if known else ()))
+        if known and found.notice == known.start:
+            found = found._replace(notice=known.notice)
         if found.notice is None or (found.tag is None and found.notice[0] != OLDEST_FORMAT):
             if shard:
                 with suppress(Unavailable):
@@ -106,12 +109,10 @@ class Lookups:
                 "Start `stream-rita worker`, or let it finish recovering."
             )
         if known is None or (known.notice, known.tag) != (found.notice, found.tag or b""):
-            known = self._known[shard] = _Known(
-                found.notice, found.tag or b"", self._reader(found, found.notice, known)
-            )
+            known = self._known[shard] = self._unpacked(found, found.notice, known)
         return known.reader, found.records
 
-    def _reader(self, found: Found, packed_notice: bytes, known: _Known | None) -> ArmReader:
+    def _unpacked(self, found: Found, packed_notice: bytes, known: _Known | None) -> _Known:
         if packed_notice[0] == OLDEST_FORMAT:
             directory, notice = format1.unpack_notice(packed_notice)
         else:
@@ -121,4 +122,5 @@ class Lookups:
         elif found.tag and known:
             directory = known.reader.directory
         refuse_fixed_changes(self._config, directory.project)
-        return ArmReader(directory, notice)
+        start = packed_notice[:NOTICE_START] if notice.digest else b""
+        return _Known(packed_notice, found.tag or b"", ArmReader(directory, notice), start)

@@ -140,10 +140,12 @@ class RedisStore:
             control_id, offset = self._client.hmget(self._keys[0], "control", "control_offset")
         return (control_id.decode(), int(offset)) if control_id else None
 
-    def look_up(self, individuals: list[str], known_tag: bytes = b"") -> Found:
-        """Takes up to `MOST_READ_AT_ONCE` individuals."""
+    def look_up(self, individuals: list[str], known_tag: bytes = b"", known_start: bytes = b"") -> Found:
+        """Takes up to `MOST_READ_AT_ONCE` individuals. A notice with `known_start` is cut down to that."""
         with redis_errors():
-            notice, tag, directory, records = self._look_up(self._keys[:2], [known_tag, *individuals])
+            notice, tag, directory, records = self._look_up(
+                self._keys[:2], [known_tag, known_start, *individuals]
+            )
         return Found(notice or None, tag or None, directory or None, records)
 
     def inspect(self, keys: Sequence[str | bytes]) -> tuple[Header | None, list[bytes | None]]:

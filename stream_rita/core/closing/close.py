@@ -14,6 +14,7 @@ from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Responses, ppm_of
 from stream_rita.core.policies.base import Cohort
+from stream_rita.core.policies.context import CODES
 from stream_rita.core.state.members import Group, Reason
 
 _CHUNK = 16_384  # Members decided at a time, so that the working columns stay in cache.
@@ -134,7 +135,7 @@ class Closing:
         members, policy, common = self._part.members, self._part.policy, self._part.state.common
         memory = members.gather(policy.memory_fields, slots)
         ppm = draws.to_ppm(policy.learn(common, Cohort(self.close.period, arms, scores, ranks, memory)))
-        members.scatter(memory, slots)
+        members.scatter({name: column for name, column in memory.items() if name != CODES}, slots)
         if self._experiment.caliper is None:
             return ppm, np.zeros(len(slots), bool)
         merits = policy.merits(common, memory)

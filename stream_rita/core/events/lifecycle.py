@@ -13,7 +13,7 @@ MOST_ARMS_EVER = 32
 _MOST_ENTRIES = 50
 _REPORTED = ("policy", "end")  # The report needs these entries of the log, so the others are dropped first.
 # The other settings that may change take effect at once. So does the removal of an arm.
-AT_BOUNDARY = ("arms", "policy", "bounds", "caliper", "min_ranked")
+AT_BOUNDARY = ("arms", "policy", "context", "bounds", "caliper", "min_ranked")
 
 
 class Offer(msgspec.Struct, frozen=True, array_like=True):

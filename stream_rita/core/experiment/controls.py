@@ -11,8 +11,9 @@ from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions
+from stream_rita.core.policies.context import CODES
 from stream_rita.core.settings import BEST, Metric
-from stream_rita.core.state.gate import INSIDE, decoded_attributes, final_arm
+from stream_rita.core.state.gate import INSIDE, Attributes, decoded_attributes, final_arm
 from stream_rita.core.state.members import NO_SLOT, Group, Reason, guardrail_prefixes
 
 
@@ -90,25 +91,26 @@ def override(part: ExperimentPart, row: int, arm: str, time_s: float) -> list[De
     members, rows, decisions = part.members, np.array([row]), []
     arms = np.array([part.lifecycle.arm_names.index(arm)], np.uint8)
     if members.slots_of(rows)[0] == NO_SLOT:
-        if _would_enter(part, row):
-            decisions.append(part.enter(rows))
+        attributes = [decoded_attributes(members.population.attributes.get(row, b""))]
+        if _would_enter(part, row, attributes):
+            decisions.append(part.enter(rows, lambda _: attributes))
         else:
             members.scatter(
                 {"group": np.array(Group.outsider), "arm": np.array(part.lifecycle.default_arm)},
                 members.extend(rows),
             )
+            part.follow_attributes(rows)
             part.state.outsiders += 1
     slots = members.slots_of(rows)
     drop_responses(members, slots)
     return [*decisions, part.put(slots, arms, Reason.override, time_s)]
 
 
-def _would_enter(part: ExperimentPart, row: int) -> bool:
+def _would_enter(part: ExperimentPart, row: int, attributes: list[Attributes]) -> bool:
     """With `enroll = "outcome"`, an override enters anyone whom an outcome would."""
     if part.experiment.enroll != "outcome" or part.lifecycle.is_off:
         return False
     population = part.members.population
-    attributes = [decoded_attributes(population.attributes.get(row, b""))]
     causes = part.gate.causes(np.zeros(1, np.intp), population["individual"][[row]], lambda _: attributes)
     return bool(causes[0] == INSIDE)
 
@@ -171,4 +173,5 @@ def retire(part: ExperimentPart) -> History:
     members, slots = part.members, part.entered
     members.touch(members.everyone)
     columns = {"serial": members.serials(slots)} | members.gather(members.layout.names or (), slots)
+    columns.pop(CODES, None)  # The history never expires, and an attribute may identify someone.
     return History.of_members(part.lifecycle.name, part.lifecycle.period, columns)

@@ -1,6 +1,7 @@
 """Applies a batch of events to one experiment: who enters it, and what each record counts as."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +21,7 @@ def take_events(
 ) -> list[Decisions]:
     """The columns of `events` and `enrolls` must be blank where `admission` gives no row."""
     lifecycle, experiment, state = part.lifecycle, part.experiment, part.state
+    part.follow_attributes(admission.described)
     own, arms = events.values.get(experiment.metric), events.arms.get(experiment.name)
     watched = {
         prefix: events.values[name]
@@ -101,15 +103,17 @@ def _enter(part: ExperimentPart, admission: Admission, entering: Mask) -> tuple[
     slots, causes = members.slots_of(rows), np.full(len(rows), UNEXPOSED, np.uint8)
     if len(asking := np.flatnonzero(entering & (slots == NO_SLOT))):
 
-        def attributes_of(some: Ints) -> Sequence[Attributes]:
-            return list(map(decoded_attributes, admission.attributes_at(asking[some])))
+        def attributes_of(positions: Ints, some: Ints) -> Sequence[Attributes]:
+            return list(map(decoded_attributes, admission.attributes_at(positions[some])))
 
         individuals = members.population["individual"][rows[asking]]
-        causes[asking] = part.gate.causes(np.zeros(len(asking), np.intp), individuals, attributes_of)
+        causes[asking] = part.gate.causes(
+            np.zeros(len(asking), np.intp), individuals, partial(attributes_of, asking)
+        )
         inside = asking[causes[asking] == INSIDE]
         if len(entries := np.sort(inside[np.unique(rows[inside], return_index=True)[1]])):
             first_new_slot = members.size
-            decisions.append(part.enter(rows[entries]))
+            decisions.append(part.enter(rows[entries], partial(attributes_of, entries)))
             slots = members.slots_of(rows)
             new = np.flatnonzero(slots >= first_new_slot)
             slots[new[new < entries[slots[new] - first_new_slot]]] = NO_SLOT  # They were still outside then.

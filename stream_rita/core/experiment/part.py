@@ -1,6 +1,6 @@
 """One experiment's part of a shard, and the one place where a member's current decision is set."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Responses
 from stream_rita.core.policies import load_policy
+from stream_rita.core.policies.base import Common
+from stream_rita.core.policies.context import CODES, codes_of
 from stream_rita.core.settings import Experiment, Metric
 from stream_rita.core.state.counts import ShardState
-from stream_rita.core.state.gate import Gate
-from stream_rita.core.state.members import Group, Members, Reason, guardrail_prefixes, member_layout
+from stream_rita.core.state.gate import AttributesOf, Gate, Learned, decoded_attributes
+from stream_rita.core.state.members import NO_SLOT, Group, Members, Reason, guardrail_prefixes, member_layout
 from stream_rita.core.state.population import Population
 
 
@@ -26,7 +28,7 @@ class ExperimentPart:
         self.lifecycle, self.policy = lifecycle, load_policy(lifecycle.experiment)
         layout = member_layout(lifecycle, shard_state.timeline.metrics)
         self.members = Members(population, lifecycle.experiment.salt, layout)
-        self._gate: tuple[Lifecycle, Gate] | None = None
+        self._gate: tuple[Lifecycle, Common, Gate] | None = None
 
     @property
     def experiment(self) -> Experiment:
@@ -42,10 +44,12 @@ class ExperimentPart:
 
         That is often enough, because it uses the favourite arm only after the end, when that is fixed.
         """
-        if self._gate is None or self._gate[0] is not self.lifecycle:
-            gate = Gate(self.members.population.salt, [self.lifecycle], [self.state.favourite])
-            self._gate = self.lifecycle, gate
-        return self._gate[1]
+        lifecycle, common = self.lifecycle, self.state.common
+        if self._gate is None or self._gate[0] is not lifecycle or self._gate[1] is not common:
+            learned = {lifecycle.number: Learned(self.experiment.arms, common)}
+            gate = Gate(self.members.population.salt, [lifecycle], [self.state.favourite], learned)
+            self._gate = lifecycle, common, gate
+        return self._gate[2]
 
     @property
     def entered(self) -> Ints:
@@ -59,7 +63,7 @@ class ExperimentPart:
         if old is new:
             return
         earlier_policy, self.policy = self.policy, load_policy(new)
-        if (old.arms, old.policy, old.guardrails) == (new.arms, new.policy, new.guardrails):
+        if all(getattr(old, key) == getattr(new, key) for key in ("arms", "policy", "context", "guardrails")):
             return
         layout, added = member_layout(lifecycle, metrics), len(lifecycle.offers) - len(before.offers)
         replaced = {"ppm": np.pad(members["ppm"][: members.size], ((0, 0), (0, added)))}
@@ -71,18 +75,28 @@ class ExperimentPart:
             memory = members.gather(earlier_policy.memory_fields, members.everyone)
             self.state.common, memory = self.policy.rearranged(self.state.common, memory, sources)
             replaced |= memory
+        if new.context and new.context != old.context:
+            replaced[CODES] = self._codes(members["row"][: members.size])
         members.lay_out(layout, replaced)
         self.state.on_arm = self.state.on_arm + [0] * added
 
-    def enter(self, rows: Ints) -> Decisions:
+    def enter(self, rows: Ints, attributes_of: AttributesOf) -> Decisions:
         """Gives a slot and a first decision to these individuals, who are all new to the experiment."""
-        members = self.members
-        firsts = self.gate.firsts(np.zeros(len(rows), np.intp), members.population["individual"][rows])
+        members, individuals = self.members, self.members.population["individual"][rows]
+        firsts = self.gate.firsts(np.zeros(len(rows), np.intp), individuals, attributes_of)
         slots = members.extend(rows, firsts.seeds)
+        self.follow_attributes(rows)
         members.scatter({"group": firsts.held_out, "first_arm": firsts.arms, "arm": firsts.arms}, slots)
         members["first_period"][slots] = self.lifecycle.period
         self._count_on_arms(firsts.arms, +1)
         return self.assign(slots, firsts.arms, firsts.ppm, firsts.reasons, time_s=0)
+
+    def follow_attributes(self, rows: Collection[int] | Ints) -> None:
+        """Brings the policy's codes up to date, for the members among these individuals."""
+        if self.experiment.context and len(rows):
+            slots = self.members.slots_of(np.fromiter(rows, np.int64))
+            slots = slots[slots != NO_SLOT]
+            self.members[CODES][slots] = self._codes(self.members["row"][slots])
 
     def remove(self, slots: Ints) -> None:
         outsiders = self.members["group"][slots] == Group.outsider
@@ -174,6 +188,12 @@ class ExperimentPart:
             empty_open_period(members, slots, prefix)
             history.append(History.of_totals(self.lifecycle.name, period, metric, status, totals))
         return history
+
+    def _codes(self, rows: Ints) -> Floats:
+        """Decodes each different set of attributes once."""
+        stored, places = self.members.population.attributes, dict[bytes, int]()
+        at = [places.setdefault(stored.get(row, b""), len(places)) for row in rows.tolist()]
+        return codes_of(self.experiment.context or (), map(decoded_attributes, places))[at]
 
     def _have_entered(self, slots: Ints) -> bool:
         return not len(slots) or bool(self.members["group"][slots[0]] != Group.outsider)

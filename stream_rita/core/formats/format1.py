@@ -91,7 +91,7 @@ def unpack_notice(packed: bytes) -> tuple[Directory, Notice]:
     notice: _Notice = unpack(packed, _Notice, _CHECKPOINT)
     ended = None if notice.final_arm is None else notice.experiment.arms[notice.final_arm]
     return Directory.of(_timeline(notice.experiment, period=notice.period, ended=ended)), Notice(
-        {0: notice.final_arm or 0}
+        favourites={0: notice.final_arm or 0}
     )
 
 

@@ -136,13 +136,19 @@ class Source(_Shared):
         )
 
     def unmapped_attribute(self, project: Project) -> str | None:
-        """Says which attribute an experiment needs and cannot get, as nobody would then be eligible."""
+        """Says which attribute an experiment needs and cannot get."""
         for name, experiment in project.experiments.items():
             for key in experiment.eligible:
                 if key not in self.attributes:
                     return (
                         f"{name} is open only to some values of {key!r}, which [source] does not map; add "
                         f"its path to source.attributes"
+                    )
+            for key in experiment.context or ():
+                if key not in self.attributes:
+                    return (
+                        f"{name} has {key!r} in its context, which [source] does not map; add its path to "
+                        f"source.attributes"
                     )
         return None
 

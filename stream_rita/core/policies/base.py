@@ -1,8 +1,9 @@
 """What a policy is given, and what it must answer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from stream_rita.core.arrays import Columns, Floats, Ints
 
 # What a policy has learned about the population as a whole. Empty at first, and the same on every shard.
 Common = list[float]
+# Gives newcomers' probabilities from the codes of their attributes, with a row for each of them.
+FirstProbabilities = Callable[[Floats], Floats]
 
 
 class PolicySettings(Protocol):
@@ -24,6 +27,9 @@ class PolicySettings(Protocol):
     @property
     def bounds(self) -> tuple[float, float]: ...
 
+    @property
+    def context(self) -> tuple[str, ...] | None: ...
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -36,13 +42,22 @@ class Cohort:
     memory: Columns  # The policy's own columns.
 
 
+class Sources(NamedTuple):
+    """Where estimates come from. Each table has a row for each individual and a column for each arm."""
+
+    attributes: Floats  # What these add to the arm's mean score.
+    responses: Floats  # What their own responses add to that.
+    own_weight: Floats  # How far their responses have taken over, from 0 to 1.
+
+
 class Policy(ABC):
     """Turns what individuals did into their next probabilities.
 
     Only `survey` may combine rows. The other methods see one shard's rows, in any order and grouping.
     """
 
-    sample_size: ClassVar[int] = 0
+    sample_size = 0
+    takes_context: ClassVar[bool] = False
 
     def __init__(self, experiment: PolicySettings) -> None:
         """Raises ValueError for settings that the policy cannot serve."""
@@ -50,7 +65,10 @@ class Policy(ABC):
 
     @abstractmethod
     def columns(self) -> list[tuple[Any, ...]]:
-        """Its memory of one individual, as little-endian numpy fields. All zeros knows nothing."""
+        """Its memory of one individual, as little-endian numpy fields. All zeros knows nothing.
+
+        If it has the column `context.CODES`, the worker keeps their attributes' codes there.
+        """
 
     @property
     def memory_fields(self) -> list[str]:
@@ -71,6 +89,18 @@ class Policy(ABC):
                 )
             arranged[name] = column
         return [], arranged
+
+    def first_probabilities(self, common: Common, arms: tuple[str, ...]) -> FirstProbabilities | None:
+        """For newcomers' first arms. None means equal ones. `common` was learned on `arms`."""
+        return None
+
+    def for_lookups(self, common: Common) -> Common:
+        """As much as `first_probabilities` needs."""
+        return []
+
+    def sources(self, common: Common, memory: Columns) -> Sources | None:
+        """None unless it uses attributes and has learned something."""
+        return None
 
     def survey(self, common: Common, sample: Cohort) -> Common:
         """Learns about the population, before `learn` sees the period.

@@ -16,7 +16,7 @@ NOT_ENROLLED = {
     "unknown": "they have sent nothing, or came in the last few seconds. Check the id's spelling.",
 }
 REASONS = {
-    "enrolled": "It is their first arm, drawn with equal probabilities.",
+    "enrolled": "It is their first arm, drawn with probability {probability:g}.",
     "policy": "The policy drew it with probability {probability:g}, after {result}.",
     "caliper": "It was drawn with probability {probability:g}, after {result}. No other arm was clearly "
     "better for them, so the caliper made a switch as rare as the bounds allow.",
@@ -39,3 +39,12 @@ def why_of(profile: Profile) -> str:
     why = REASONS[profile.reason].format(probability=profile.probability, result=result)
     why += " They have not entered the experiment, and are in none of its figures." * (not profile.entered)
     return why + " The experiment is switched off, so for now they get its default arm." * profile.off
+
+
+def estimates_of(profile: Profile) -> dict[str, str]:
+    """By arm, where their estimate comes from."""
+    return {
+        arm: f"{each.from_attributes:+.2g} from their attributes and {each.from_responses:+.2g} from their "
+        f"own responses, which have {each.own_weight:.0%} of the weight"
+        for arm, each in profile.estimates.items()
+    }

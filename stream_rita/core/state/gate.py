@@ -11,7 +11,10 @@ from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Ints, Mask
 from stream_rita.core.events.layers import open_buckets
 from stream_rita.core.events.lifecycle import Lifecycle
-from stream_rita.core.settings import BEST, BUCKETS, Experiment, as_text
+from stream_rita.core.policies import load_policy
+from stream_rita.core.policies.base import Common, FirstProbabilities
+from stream_rita.core.policies.context import as_text, codes_of
+from stream_rita.core.settings import BEST, BUCKETS, Experiment
 from stream_rita.core.state.members import Reason
 
 # Why someone is outside an experiment. The gate gives the second and third, and a shard the others.
@@ -19,6 +22,14 @@ INSIDE, INELIGIBLE, TRAFFIC, UNEXPOSED, OVERRIDDEN = range(5)
 CAUSES = ("inside", "ineligible", "traffic", "unexposed", "overridden")
 
 Attributes = Mapping[str, Any]
+AttributesOf = Callable[[Ints], Sequence[Attributes]]  # Asked only for the pairs that need them, by position.
+
+
+class Learned(msgspec.Struct, array_like=True):
+    """What a policy has learned that bears on first arms, and the arms that it had then."""
+
+    arms: tuple[str, ...]
+    common: Common
 
 
 class Firsts(NamedTuple):
@@ -59,7 +70,14 @@ class Gate:
     one experiment, as for a worker, or one individual in many, as for a lookup.
     """
 
-    def __init__(self, project_salt: str, lifecycles: Sequence[Lifecycle], favourites: Sequence[int]) -> None:
+    def __init__(
+        self,
+        project_salt: str,
+        lifecycles: Sequence[Lifecycle],
+        favourites: Sequence[int],
+        learned: Mapping[int, Learned],
+    ) -> None:
+        """`learned` is by the experiment's number."""
         self._experiments = experiments = [lifecycle.experiment for lifecycle in lifecycles]
         self._keys = np.array([draws.key_of(each.salt) for each in experiments], np.uint64)
         # Buckets come from a hash of their own, so they are independent of the arm and the holdout.
@@ -86,10 +104,24 @@ class Gate:
             self._ids[row, : len(ids)] = ids
             self._in_order[row, : len(ids)] = self._by_id[row, ids] = draws.even_ppm(1, len(ids))[0]
 
-    def causes(
-        self, which: Ints, individuals: Array, attributes_of: Callable[[Ints], Sequence[Attributes]]
-    ) -> Ints:
-        """INSIDE, or why not. `attributes_of` is asked only for the pairs that need them, by position."""
+        # The same for those outside the holdout. Where they depend on attributes, a function gives them.
+        self._informed_in_order, self._informed_by_id = self._in_order.copy(), self._by_id.copy()
+        self._personal: dict[int, FirstProbabilities] = {}
+        self._informed = False
+        for row, lifecycle in enumerate(lifecycles):
+            experiment, known = lifecycle.experiment, learned.get(lifecycle.number)
+            if known is None or lifecycle.ended is not None:
+                continue
+            if probabilities := load_policy(experiment).first_probabilities(known.common, known.arms):
+                self._informed, ids = True, lifecycle.offered
+                if experiment.context:
+                    self._personal[row] = probabilities
+                else:
+                    (ppm,) = draws.to_ppm(probabilities(np.zeros((1, 0))))
+                    self._informed_in_order[row, : len(ids)] = self._informed_by_id[row, ids] = ppm
+
+    def causes(self, which: Ints, individuals: Array, attributes_of: AttributesOf) -> Ints:
+        """INSIDE, or why not."""
         causes = np.full(len(which), INSIDE, np.uint8)
         if len(limited := np.flatnonzero(self._limited[which])):
             rows = which[limited]
@@ -104,11 +136,22 @@ class Gate:
             causes[selective[~eligible]] = INELIGIBLE
         return causes
 
-    def firsts(self, which: Ints, individuals: Array) -> Firsts:
+    def firsts(self, which: Ints, individuals: Array, attributes_of: AttributesOf) -> Firsts:
+        """Each has one ticket whatever the probabilities are, so their arm moves only as far as those do."""
         seeds = draws.keyed_seeds(self._keys[which].tolist(), individuals.tolist())
         held_out = draws.held_out(seeds, self._holdouts[which])
-        arms = self._ids[which, draws.draw_arms(seeds, draws.FIRST_DRAW, self._in_order[which])]
+        in_order, by_id = self._in_order[which], self._by_id[which]
+        if self._informed:
+            served = np.flatnonzero(~held_out)
+            rows = which[served]
+            in_order[served], by_id[served] = self._informed_in_order[rows], self._informed_by_id[rows]
+            for row in self._personal.keys() & set(rows.tolist()):
+                pairs, context = served[rows == row], self._experiments[row].context or ()
+                ppm = draws.to_ppm(self._personal[row](codes_of(context, attributes_of(pairs))))
+                ids = self._ids[row, : ppm.shape[1]]
+                in_order[pairs, : len(ids)] = by_id[pairs[:, None], ids] = ppm
+        arms = self._ids[which, draws.draw_arms(seeds, draws.FIRST_DRAW, in_order)]
         reasons = np.where(
             self._ended[which], Reason.ended, np.where(held_out, Reason.holdout, Reason.enrolled)
         )
-        return Firsts(seeds, held_out, arms.astype(np.uint8), self._by_id[which], reasons.astype(np.uint8))
+        return Firsts(seeds, held_out, arms.astype(np.uint8), by_id, reasons.astype(np.uint8))

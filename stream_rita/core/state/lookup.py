@@ -63,7 +63,7 @@ class ArmReader:
         self.directory, self._lifecycles = directory, directory.lifecycles
         self._rows = {lifecycle.name: row for row, lifecycle in enumerate(self._lifecycles)}
         favourites = [notice.favourites.get(each.number, each.default_arm) for each in self._lifecycles]
-        self._gate = Gate(directory.salt, self._lifecycles, favourites)
+        self._gate = Gate(directory.salt, self._lifecycles, favourites, notice.learned)
         # By id. An arm that was removed has None, for a record that no worker has drawn again yet.
         self._names = [
             [None if offer.removed_in else offer.name for offer in each.offers] for each in self._lifecycles
@@ -121,7 +121,10 @@ class ArmReader:
                 return [merged[who] for who in askers]
 
             names = np.fromiter(individuals, object, len(individuals))[whose]
-            causes, firsts = self._gate.causes(which, names, attributes_of), self._gate.firsts(which, names)
+            causes, firsts = (
+                self._gate.causes(which, names, attributes_of),
+                self._gate.firsts(which, names, attributes_of),
+            )
             columns = (causes, firsts.arms, ppm_of(firsts.ppm, firsts.arms), firsts.reasons)
             for (who, place, row), cause, arm, ppm, reason in zip(
                 asking, *(each.tolist() for each in columns), strict=True

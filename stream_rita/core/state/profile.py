@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from stream_rita.core import draws
+from stream_rita.core.arrays import Columns
 from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.checkpoint import restore
 from stream_rita.core.formats.outputs import probabilities_by_arm
@@ -18,6 +20,14 @@ class Totals(msgspec.Struct):
     total: float
     outcomes: int
     uncredited: int
+
+
+class Estimate(msgspec.Struct):
+    """How far someone's expected response on one arm is from everyone's, in two parts that add up."""
+
+    from_attributes: float
+    from_responses: float
+    own_weight: float  # How far their own responses have taken over, from 0 to 1.
 
 
 class Profile(msgspec.Struct):
@@ -45,6 +55,7 @@ class Profile(msgspec.Struct):
     entered: bool  # False for an outsider who only has an override.
     off: bool  # While it is, they get the default arm in place of `arm`.
     guardrails: dict[str, Totals]  # Of closed periods.
+    estimates: dict[str, Estimate]  # By arm. Empty unless the policy has learned with attributes.
 
 
 def shard_of_one(state: ShardState, individual: str, record: bytes) -> Shard:
@@ -63,9 +74,8 @@ def profiles_of(state: ShardState, individual: str, record: bytes) -> dict[str, 
 def _profile(part: ExperimentPart, individual: str) -> Profile:
     lifecycle, members, names = part.lifecycle, part.members, part.lifecycle.arm_names
     stored = {name: members[name][0].tolist() for name in members.layout.names or ()}
-    merits = part.policy.merits(
-        part.state.common, members.gather(part.policy.memory_fields, members.everyone)
-    )
+    memory = members.gather(part.policy.memory_fields, members.everyone)
+    merits = part.policy.merits(part.state.common, memory)
     has_level = stored["last_period"] > lifecycle.discarded and not math.isnan(stored.get("level", math.nan))
     return Profile(
         individual=individual,
@@ -93,4 +103,13 @@ def _profile(part: ExperimentPart, individual: str) -> Profile:
             metric: Totals(stored[prefix + "lifetime_total"], stored[prefix + "lifetime_count"], 0)
             for metric, prefix in guardrail_prefixes(lifecycle).items()
         },
+        estimates=_estimates(part, memory) if stored["group"] not in (Group.holdout, Group.outsider) else {},
     )
+
+
+def _estimates(part: ExperimentPart, memory: Columns) -> dict[str, Estimate]:
+    if (sources := part.policy.sources(part.state.common, memory)) is None:
+        return {}
+    sign = part.experiment.sign
+    rows = np.vstack((sign * sources.attributes, sign * sources.responses, sources.own_weight)).T + 0.0
+    return {arm: Estimate(*row) for arm, row in zip(part.experiment.arms, rows.tolist(), strict=True)}

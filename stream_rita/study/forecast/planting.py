@@ -14,9 +14,10 @@ import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.study.forecast.recording import Recording
-from stream_rita.study.worlds import Effect, Period, Realisation, World
+from stream_rita.study.worlds import Attribute, Effect, Period, Realisation, World
 
 _LOG_ODDS_SD = math.pi / math.sqrt(3)  # Of the logistic distribution; turns effects in SDs into log-odds.
+PLANTED = "planted"  # The name of the attribute that explains some of the effects.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,19 +32,28 @@ class PlantedLog(Realisation):
     """A recording with seeded effects, in which each of its individuals appears `copies` times.
 
     The first arm is better by `advantage` on average, and `spread` is the SD over individuals of the
-    difference between two arms. Both are in SDs of the recorded values.
+    difference between two arms. Both are in SDs of the recorded values. An attribute with nine values has
+    the share `explained` of the effects' variance.
 
     Each copy has effects of its own, and starts one response further into the individual's responses, going
     round at the end. If copies shared each period's luck, `pooled` would take it for a change in everyone.
     """
 
     def __init__(
-        self, recording: Recording, advantage: float, spread: float, seed: int, copies: int = 1
+        self,
+        recording: Recording,
+        advantage: float,
+        spread: float,
+        seed: int,
+        copies: int = 1,
+        explained: float = 0,
     ) -> None:
         names, sd = recording.experiment.arms, spread * _LOG_ODDS_SD / math.sqrt(2)
         lead = recording.experiment.sign * advantage * _LOG_ODDS_SD / 2
         arms = {name: Effect(mean=lead if name == names[0] else -lead, sd=sd) for name in names}
-        super().__init__(World(arms=arms, noise_sd=0).attending(recording.attendance.repeated(copies)), seed)
+        attributes = {PLANTED: Attribute(values=9, explains=explained)} if explained else {}
+        world = World(arms=arms, noise_sd=0, attributes=attributes)
+        super().__init__(world.attending(recording.attendance.repeated(copies)), seed)
         self.recording, self._copies = recording, copies
 
     @property

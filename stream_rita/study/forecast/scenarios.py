@@ -15,7 +15,7 @@ from stream_rita.core.policies import POLICIES
 from stream_rita.core.settings import Experiment
 from stream_rita.study.baselines import SingleArm, System, highest
 from stream_rita.study.comparison import Mean
-from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.planting import PLANTED, PlantedLog
 from stream_rita.study.forecast.recording import Recording
 from stream_rita.study.forecast.sizing import PilotLog, Sizes, size_experiments
 from stream_rita.study.simulation import CorePolicy, MakeSystem, run
@@ -56,6 +56,7 @@ class Forecast(msgspec.Struct):
     responses: int
     left_out: int  # Outcomes outside `range`.
     advantage: float
+    explained: float
     holdout: float
     power: float
     seeds: int
@@ -68,15 +69,20 @@ class _WorstArm(System):
         return highest(period.shortfalls(self.experiment.sign))
 
 
-def variants(experiment: Experiment) -> dict[str, Experiment]:
-    """Every policy that can serve these settings, without and with a caliper."""
+def variants(experiment: Experiment, explained: float = 0) -> dict[str, Experiment]:
+    """Every policy that can serve these settings, without and with a caliper.
+
+    One that takes a context gets the planted attribute, if that explains anything.
+    """
+    wanted = (PLANTED,) if explained else None if experiment.context is None else ()
     caliper, found = USUAL_CALIPER if experiment.caliper is None else experiment.caliper, {}
     for policy in sorted(POLICIES, key=lambda name: name != experiment.policy):
         for name, setting in ((policy, None), (f"{policy} with caliper {caliper:g}", caliper)):
-            with suppress(ValidationError):
-                found[name] = Experiment.model_validate(
-                    dict(experiment, policy=policy, caliper=setting, holdout=0)
-                )
+            for context in (None, wanted):  # The later one stands, if the policy takes it.
+                with suppress(ValidationError):
+                    found[name] = Experiment.model_validate(
+                        dict(experiment, policy=policy, context=context, caliper=setting, holdout=0)
+                    )
     return found
 
 
@@ -86,9 +92,12 @@ def forecast(
     seeds: Sequence[int],
     spreads: Sequence[float] = SPREADS,
     after_period: Callable[[], object] = lambda: None,
+    explained: float = 0,
 ) -> Forecast:
     holdout = recording.experiment.holdout or USUAL_HOLDOUT
-    scenarios = [_scenario(recording, advantage, spread, holdout, seeds, after_period) for spread in spreads]
+    scenarios = [
+        _scenario(recording, advantage, spread, explained, holdout, seeds, after_period) for spread in spreads
+    ]
     break_even = {
         name: crossing(spreads, [scenario.policies[name].gain.mean for scenario in scenarios])
         for name in scenarios[0].policies
@@ -100,6 +109,7 @@ def forecast(
         responses=recording.responses,
         left_out=recording.left_out,
         advantage=advantage,
+        explained=explained,
         holdout=holdout,
         power=POWER,
         seeds=len(seeds),
@@ -123,11 +133,12 @@ def _scenario(
     recording: Recording,
     advantage: float,
     spread: float,
+    explained: float,
     holdout: float,
     seeds: Sequence[int],
     after_period: Callable[[], object],
 ) -> Scenario:
-    experiment, policies = recording.experiment, variants(recording.experiment)
+    experiment, policies = recording.experiment, variants(recording.experiment, explained)
     one_arm = {f"arm {arm}": partial(SingleArm, arm) for arm in range(len(experiment.arms))}
     systems: dict[str, MakeSystem] = {"worst": _WorstArm, **one_arm}
     systems |= {name: partial(_policy_under, settings) for name, settings in policies.items()}
@@ -135,7 +146,12 @@ def _scenario(
 
     gaps, oracle_gains, gains, switch_rates = [], [], defaultdict(list), defaultdict(list)
     for seed in seeds:
-        tracks = run(PlantedLog(recording, advantage, spread, seed), experiment, systems, after_period)
+        tracks = run(
+            PlantedLog(recording, advantage, spread, seed, explained=explained),
+            experiment,
+            systems,
+            after_period,
+        )
         # It is picked with hindsight, so no trial on these individuals could find a better arm.
         single = min((tracks[name] for name in one_arm), key=lambda track: track.regret)
         gaps.append(tracks["worst"].regret * per_response)
@@ -146,7 +162,9 @@ def _scenario(
         del tracks, single  # Or two populations would be in memory at once.
 
     ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side() > 0}
-    sizes = size_experiments(PilotLog(recording, advantage, spread, seeds[0]), ahead, holdout, after_period)
+    sizes = size_experiments(
+        PilotLog(recording, advantage, spread, seeds[0], explained), ahead, holdout, after_period
+    )
     prospects = {
         name: _prospect(gains[name], switch_rates[name], sizes.get(name, Sizes())) for name in policies
     }

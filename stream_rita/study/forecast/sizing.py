@@ -41,9 +41,11 @@ class PilotLog(PlantedLog):
     effects, even 20,000 individuals give sizes that differ by a tenth from seed to seed.
     """
 
-    def __init__(self, recording: Recording, advantage: float, spread: float, seed: int) -> None:
+    def __init__(
+        self, recording: Recording, advantage: float, spread: float, seed: int, explained: float = 0
+    ) -> None:
         copies = min(_ENOUGH_INDIVIDUALS // recording.individuals, _MOST_VALUES // len(recording.ordered))
-        super().__init__(recording, advantage, spread, seed, max(copies, 1))
+        super().__init__(recording, advantage, spread, seed, max(copies, 1), explained)
         sequence = stats.qmc.Halton(len(self.world.arms), scramble=False).fast_forward(1)  # The first is 0.
         self._traits = stats.norm.ppf(sequence.random(self.size).T)
 

@@ -4,12 +4,13 @@ from stream_rita.study.worlds.attendance import Attendance
 from stream_rita.study.worlds.built_in import BEHAVING_WORLDS, PAPER_WORLDS
 from stream_rita.study.worlds.lives import Lives
 from stream_rita.study.worlds.realisation import Period, Realisation
-from stream_rita.study.worlds.world import Effect, Rating, Switch, World
+from stream_rita.study.worlds.world import Attribute, Effect, Rating, Switch, World
 
 __all__ = [
     "BEHAVING_WORLDS",
     "PAPER_WORLDS",
     "Attendance",
+    "Attribute",
     "Effect",
     "Lives",
     "Period",

@@ -1,6 +1,6 @@
 """The worlds that `--world` knows by name."""
 
-from stream_rita.study.worlds.world import Effect, Rating, Switch, World
+from stream_rita.study.worlds.world import Attribute, Effect, Rating, Switch, World
 
 _FAVOURS_GROUP_1 = Effect(mean=0.7, sd=0.35, by_group=(1, 1 + 1 / 3.5))
 PAPER_WORLDS = {
@@ -27,13 +27,16 @@ _HARDER_TEACHES_MORE = _LEARNERS.but(
     arms={"A": Effect(mean=0.8, teaches=0.008), "B": Effect(mean=0.65, teaches=0.024)}, periods=60
 )
 
+# Half of them leave within three active days.
+_SHORT_LIVES = _LEARNERS.but(
+    arms={"A": Effect(mean=0.8, sd=0.6), "B": Effect(mean=0.8, sd=0.6)}, dropout=0.21, late_joiners=0.9
+)
+
 # Worlds in which a policy or a report is easily misled.
 BEHAVING_WORLDS = {
     "no-effect": _LEARNERS.but(dropout=0.05, weak_dropout_factor=2, late_joiners=0.5),
-    # Half of them leave within three active days.
-    "short-lives": _LEARNERS.but(
-        arms={"A": Effect(mean=0.8, sd=0.6), "B": Effect(mean=0.8, sd=0.6)}, dropout=0.21, late_joiners=0.9
-    ),
+    "short-lives": _SHORT_LIVES,
+    "courses-differ": _SHORT_LIVES.but(attributes={"course": Attribute(values=6, explains=0.25)}),
     "switch-loses-weak": _LEARNERS.but(
         arms={"A": Effect(mean=0.1), "B": Effect(mean=0.1)},
         answers=None,

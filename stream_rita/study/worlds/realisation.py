@@ -1,5 +1,6 @@
 """Draws the individuals of a world from a seed, and what each period holds for them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -68,6 +69,35 @@ class Realisation:
     def names(self) -> list[str]:
         return individual_names(self.seed, self.size)
 
+    @cached_property
+    def places(self) -> dict[str, Floats]:
+        """For each of the world's attributes, where each individual's value lies among all, from 0 to 1."""
+        places = {}
+        for name, attribute in self.world.attributes.items():
+            drawn, values = self.random(f"attribute {name}").random(self.size), attribute.values
+            places[name] = drawn if values is None else (np.floor(drawn * values) + 0.5) / values
+        return places
+
+    @cached_property
+    def attributes(self) -> dict[str, Floats]:
+        """What the app knows: a category's number, or a number below 100. NaN where it is missing."""
+        known = {"G": self.groups.astype(float)}
+        for name, attribute in self.world.attributes.items():
+            places, values = self.places[name], attribute.values
+            missing = self.random(f"missing {name}").random(self.size) < attribute.missing
+            known[name] = np.where(missing, np.nan, places * 100 if values is None else places * values // 1)
+        return known
+
+    def attributes_of(self, who: Ints | range) -> list[dict[str, str | float]]:
+        """As the app sends them, with categories as text."""
+        people: list[dict[str, str | float]] = [{} for _ in who]
+        for name, column in self.attributes.items():
+            is_number = name != "G" and self.world.attributes[name].values is None
+            for person, value in zip(people, column[who].tolist(), strict=True):
+                if not math.isnan(value):
+                    person[name] = value if is_number else f"{'' if name == 'G' else 'v'}{value:.0f}"
+        return people
+
     def random(self, purpose: str) -> np.random.Generator:
         """A separate random stream for each purpose, so that changing one part of a world leaves the rest."""
         return np.random.default_rng([*purpose.encode(), self.seed])
@@ -79,13 +109,24 @@ class Realisation:
         moving = world.drift or slope.any()
         for number in range(1, world.periods + 1):
             if moving or number in (1, world.swap_at):
-                effects = (mean + slope * (number - 1) + sd * self._tails * traits) * by_group[:, self.groups]
+                effects = (
+                    mean + slope * (number - 1) + sd * self._tails * self._explained(traits)
+                ) * by_group[:, self.groups]
                 if world.swap_at is not None and number >= world.swap_at:
                     effects = np.roll(effects, 1, axis=0)
             yield effects
             if world.drift:
                 fresh = random.standard_normal(traits.shape)
                 traits = np.sqrt(1 - world.drift) * traits + np.sqrt(world.drift) * fresh
+
+    def _explained(self, traits: Floats) -> Floats:
+        """Replaces part of the traits by a wave over each attribute. No two arms' waves are correlated."""
+        shares = {name: each.explains for name, each in self.world.attributes.items() if each.explains}
+        frequencies = np.pi * np.arange(1, len(traits) + 1)[:, None]
+        waves = (
+            math.sqrt(2 * share) * np.cos(frequencies * self.places[name]) for name, share in shares.items()
+        )
+        return sum(waves, math.sqrt(1 - sum(shares.values())) * traits)
 
     def periods(self) -> Iterator[Period]:
         """Each period in turn, before any behaviour. Every call gives the same ones, and none is kept."""

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, model_validator
 
 from stream_rita.core.arrays import Floats
 from stream_rita.core.policies.pooled import MOST_ARMS
-from stream_rita.core.settings import Arm
+from stream_rita.core.settings import MOST_CONTEXT, Arm
 from stream_rita.core.words import counted_noun
 from stream_rita.study.worlds.attendance import Attendance
 
@@ -37,6 +37,16 @@ class Effect(BaseModel):
     teaches_sd: Spread = 0
     practice_factor: Factor = 1
     dropout_factor: Factor = 1
+
+
+class Attribute(BaseModel):
+    """Something that the app knows of each individual."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    values: Count | None = Field(default=None, le=10**9)  # How many categories. Without any, it is a number.
+    explains: Share = 0  # Its share of the variance of each arm's effects.
+    missing: Share = 0  # The share of individuals of whom the app does not know it.
 
 
 class Switch(BaseModel):
@@ -69,6 +79,7 @@ class World(BaseModel):
     effect_df: Freedom | None = None  # Gives the effects heavy tails, at the same SD.
     swap_at: Count | None = None  # From this period, each arm has the effects of the one before it.
     drift: Share = 0  # The share of the effects' variance that is drawn afresh each period.
+    attributes: dict[str, Attribute] = Field(default={}, max_length=MOST_CONTEXT)  # Beside G.
 
     noise_sd: Spread = 0.1
     noise_df: Freedom | None = None
@@ -119,6 +130,17 @@ class World(BaseModel):
         factors = {self.weak_dropout_factor, self.switch.dropout_factor, *self.by_arm("dropout_factor").flat}
         if not self.dropout and factors != {1}:
             raise ValueError("a dropout_factor multiplies dropout, which is 0; set dropout, such as to 0.05")
+        return self
+
+    @model_validator(mode="after")
+    def _attributes_can_explain(self) -> Self:
+        if "G" in self.attributes:
+            raise ValueError("every world has the attribute G already; choose another name")
+        if sum(each.explains for each in self.attributes.values()) > 1:
+            raise ValueError("the attributes' `explains` add up to more than 1; lower them")
+        for name, each in self.attributes.items():
+            if each.explains and each.values is not None and each.values <= len(self.arms):
+                raise ValueError(f"to explain effects, {name} needs more values than there are arms")
         return self
 
     def but(self, **changes: Any) -> Self:

@@ -20,6 +20,7 @@ def accepted():
             with suppress(ValidationError):
                 Experiment(**BASIC_SETTINGS | {"policy": policy, "arms": list(arms)})
                 yield pytest.param({"policy": policy, "arms": list(arms)}, id=f"{policy}-{len(arms)}")
+    yield pytest.param({"policy": "pooled", "arms": list("ABC"), "context": ["course"]}, id="context")
 
 
 @pytest.fixture(params=list(accepted()))
@@ -35,7 +36,9 @@ def suited_arm(driver, name):
 def play(driver, periods=5, individuals=60, change=lambda values: values, between=lambda: None, present=0.9):
     """Each individual gains 1, give or take 0.2, from the arm that suits them. Returns the last decisions."""
     random, names = np.random.default_rng(0), list(map(str, range(individuals)))
-    driver.send(*({"type": "enroll", "individual": name} for name in names))
+    driver.send(
+        *({"type": "enroll", "individual": name, "attributes": {"course": name[-1]}} for name in names)
+    )
     decisions = {}
     for _ in range(periods):
         arms = {decision["individual"]: decision["arm"] for decision in driver.decisions}
@@ -105,7 +108,7 @@ def test_probabilities_keep_to_the_bounds(settings, bounds):
 
 def test_arms_are_drawn_as_often_as_published(settings):
     driver = Driver(**settings)
-    play(driver, 6, 800)
+    play(driver, 6, 1500 if "context" in settings else 800)  # Fewer of its probabilities are middling.
     decisions = [decision for decision in driver.decisions if decision["reason"] == "policy"]
     assert all(d["probability"] == d["probabilities"][d["arm"]] for d in decisions)
     table = probabilities(decisions)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.driver import Driver, settings_of, without_serials
 
+CONTEXTS = [None, [], ["course"], ["age", "course"]]
 PEOPLE = [f"u{number}" for number in range(16)]
 METRICS = {"score": {"measure": "level"}, "correct": {"measure": "mean"}}
 SPARE = {"rating": {"measure": "level"}, "errors": {"measure": "sum"}}
@@ -31,6 +32,7 @@ class Script:
         return {
             "arms": choose([["A", "B"], ["A", "B", "C"]]),
             "policy": "pooled",
+            "context": choose(CONTEXTS),
             "metric": choose(list(METRICS)),
             "holdout": 0.3,
             "enroll": choose(["exposure", "outcome"]),
@@ -49,6 +51,7 @@ class Script:
                 arms.remove(rng.choice([arm for arm in arms if arm != design.get("default")]))
             case 4:
                 design["policy"] = rng.choice(["rita", "pooled"]) if len(arms) == 2 else "pooled"
+                design["context"] = rng.choice(CONTEXTS) if design["policy"] == "pooled" else None
                 design["caliper"] = rng.choice([None, 0.1])
             case 5:
                 design["guardrails"] = rng.sample(list(SPARE), rng.randrange(3))

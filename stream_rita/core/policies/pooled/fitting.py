@@ -13,6 +13,7 @@ from stream_rita.core.policies.base import Cohort
 from stream_rita.core.policies.pooled.algebra import cells_of, inverse, products, total
 from stream_rita.core.policies.pooled.model import LEVEL, NOISE, Model
 from stream_rita.core.policies.pooled.posterior import Memory, Posterior
+from stream_rita.core.policies.pooled.term_fitting import TermFit
 
 OUTLIER_WIDTHS, OUTLIER_SHARE = 8.0, 0.02  # The fit leaves out up to this share, if they are this far out.
 UPHEAVAL_EVIDENCE = 10.0  # How far an upheaval must raise the log-likelihood to be assumed.
@@ -26,13 +27,14 @@ NUDGE = 1e-4  # The step for numerical derivatives.
 class PopulationFit:
     """Holds one period's sample, less its outliers, and updates a `Model` from it."""
 
-    def __init__(self, model: Model, sample: Cohort) -> None:
+    def __init__(self, model: Model, sample: Cohort, offsets: Floats | None) -> None:
         scores, memory = model.in_units(sample.scores), Memory.of(sample.memory)
         distances = np.maximum(np.abs(scores), np.abs(memory.mean).max(axis=0))
         usual = np.sort(distances)[max(math.floor((1 - OUTLIER_SHARE) * len(scores)) - 1, 0)]
         rows = np.flatnonzero(distances <= max(usual, OUTLIER_WIDTHS * model.width / model.unit))
         self._period, self._arms, self._scores = sample.period, sample.arms[rows], scores[rows]
         self._memory, self._cells = Memory(*(table.take(rows, 1) for table in memory)), cells_of(self._arms)
+        self.rows, self._offsets = rows, None if offsets is None else offsets.take(rows, 1)
 
     def update(self, model: Model) -> Model:
         count = len(self._scores)
@@ -56,9 +58,17 @@ class PopulationFit:
             scatter=max(self._scores.std(), math.sqrt(model.variance(NOISE))),
         )
 
+    def term_fit(self, model: Model) -> TermFit:
+        """For learning the attributes from what this model leaves unexplained."""
+        slopes = self._posterior(model).slopes(self._cells)
+        return TermFit(self._arms, *self._centred_errors(model), slopes)
+
+    def _posterior(self, model: Model) -> Posterior:
+        return Posterior(model, self._memory, self._period, self._offsets)
+
     def _errors(self, model: Model) -> tuple[Floats, Floats]:
         """How far each score is from its prediction, and the variance expected of that."""
-        predicted, variances = Posterior(model, self._memory, self._period).predict(self._cells)
+        predicted, variances = self._posterior(model).predict(self._cells)
         return self._scores - model.parameters[LEVEL] - predicted, variances
 
     def _centred_errors(self, model: Model) -> tuple[Floats, Floats]:

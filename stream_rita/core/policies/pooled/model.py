@@ -1,7 +1,7 @@
 """What the pooled policy knows of the population as a whole."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -53,7 +53,13 @@ class Model:
             return cls.prior(arms)
         size = PER_ARM + 2 * arms
         table = np.reshape(common[: size * (size + 1)], (size + 1, size))
-        return cls(table[0], table[1:], *common[table.size :])
+        return cls(table[0], table[1:], *common[table.size : cls.stored_size(arms)])
+
+    @classmethod
+    def stored_size(cls, arms: int) -> int:
+        """How much of a `Common` it takes. The attributes' terms follow."""
+        size = PER_ARM + 2 * arms
+        return size * (size + 1) + len(fields(cls)) - 2
 
     def common(self) -> Common:
         parameters, covariance, *numbers = vars(self).values()

@@ -26,9 +26,12 @@ class Memory(NamedTuple):
 
 
 class Posterior:
-    """Holds each individual's estimated score on each arm in one period, and how uncertain it is."""
+    """Holds each individual's estimated score on each arm in one period, and how uncertain it is.
 
-    def __init__(self, model: Model, memory: Memory, period: int | Floats) -> None:
+    `offsets` are what their attributes add. Memory includes that, so it holds when attributes change.
+    """
+
+    def __init__(self, model: Model, memory: Memory, period: int | Floats, offsets: Floats | None) -> None:
         self.noise, effect_variances = model.variance(NOISE), model.effect_variances
         # Effects drift, so the older a mean is, the more variance is added to it.
         staleness = model.variance(DRIFT) * (period - memory.tried_in)
@@ -37,10 +40,11 @@ class Posterior:
         self.precisions = memory.weight / (self.noise + memory.weight * staleness)
         # How far each estimate moves from the arm's own mean toward the individual's ability.
         self._shrinkage = 1 / (1 + self.precisions * effect_variances)
-        on_ability = self.precisions * self._shrinkage
+        self._on_ability = on_ability = self.precisions * self._shrinkage
         self._ability_variance = 1 / (1 / model.variance(ABILITY) + total(on_ability))
-        ability = self._ability_variance * total(on_ability * memory.mean)
-        self.expected = memory.mean + self._shrinkage * (ability - memory.mean) + model.means[:, None]
+        own = memory.mean if offsets is None else memory.mean - offsets
+        ability = self._ability_variance * total(on_ability * own)
+        self.expected = memory.mean + self._shrinkage * (ability - own) + model.means[:, None]
         self.variances = self._shrinkage * effect_variances  # Given the ability.
 
     def predict(self, cells: Ints) -> tuple[Floats, Floats]:
@@ -49,10 +53,21 @@ class Posterior:
         variances = self.variances.take(cells) + shrinkage * shrinkage * self._ability_variance
         return self.expected.take(cells), variances + self.noise
 
+    def slopes(self, cells: Ints) -> Floats:
+        """How far each prediction moves with the offset of each arm."""
+        shrinkage = self._shrinkage.take(cells)
+        slopes = -shrinkage * self._ability_variance * self._on_ability
+        slopes.put(cells, slopes.take(cells) + shrinkage)
+        return slopes
 
-def remember(model: Model, memory: Memory, cohort: Cohort) -> None:
+    def own_weights(self) -> Floats:
+        """The share of each estimate that rests on the individual's own responses."""
+        return 1 - self._shrinkage * (1 - self._ability_variance * total(self._on_ability))
+
+
+def remember(model: Model, memory: Memory, cohort: Cohort, offsets: Floats | None) -> None:
     """Adds each score to the mean of the arm that it came from."""
-    posterior, cells = Posterior(model, memory, cohort.period), cells_of(cohort.arms)
+    posterior, cells = Posterior(model, memory, cohort.period, offsets), cells_of(cohort.arms)
     predicted, variances = posterior.predict(cells)
     errors = model.in_units(cohort.scores) - model.parameters[LEVEL] - predicted
     errors, kept = model.clipped(errors, variances)
