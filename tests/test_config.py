@@ -48,6 +48,7 @@ def test_defaults(load):
         "measure": "mean",
         "salt": "hints",
         "policy": "rita",
+        "context": None,
         "goal": "maximize",
         "holdout": 0,
         "shards": 1,
