@@ -7,7 +7,7 @@ Every run is seeded and goes through the worker's own core, so the figures do no
 
 import argparse
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -191,18 +191,19 @@ def measure(study: Study, seeds, reference_individuals: int = 400_000) -> dict[s
     return {name: count / runs for name, count in counts.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"some of {', '.join(STUDIES)}")
-    parser.add_argument("--runs", type=int, default=500)
+def main(description: str, studies: dict, measure: Callable, runs: int) -> None:
+    """Prints the shares that `measure` finds in each study that the command line names."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"some of {', '.join(studies)}")
+    parser.add_argument("--runs", type=int, default=runs)
     arguments = parser.parse_args()
-    if not set(arguments.studies) <= set(STUDIES) or arguments.runs < 1:
-        parser.error(f"give at least one run, and studies among {', '.join(STUDIES)}")
-    for name in arguments.studies or STUDIES:
+    if not set(arguments.studies) <= set(studies) or arguments.runs < 1:
+        parser.error(f"give at least one run, and studies among {', '.join(studies)}")
+    for name in arguments.studies or studies:
         seeds = track(range(arguments.runs), name, console=Console(stderr=True), transient=True)
-        shares = measure(STUDIES[name], seeds)
+        shares = measure(studies[name], seeds)
         print(f"{name:22}", ", ".join(f"{label} {share:.1%}" for label, share in shares.items()), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, STUDIES, measure, runs=500)

@@ -1,19 +1,17 @@
 """Measures how often `on_harm = "off"` stops a harmless experiment, and how soon it stops a harmful one.
 
-    python benchmarks/guardrails.py [--runs 200] [STUDY ...]
+    python -m benchmarks.guardrails [--runs 200] [STUDY ...]
 
 Every run is seeded. It goes through the worker's own core, and its history is checked as a worker checks it.
 """
 
-import argparse
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
+from benchmarks.coverage import main
 from stream_rita.config import Config
 from stream_rita.core.estimates.guardrails import Assessment, State
 from stream_rita.core.estimates.sums import HistorySums
@@ -167,18 +165,5 @@ def measure(study: Study, seeds: Iterable[int]) -> dict[str, float]:
     return {name: count / runs for name, count in counts.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"some of {', '.join(STUDIES)}")
-    parser.add_argument("--runs", type=int, default=200)
-    arguments = parser.parse_args()
-    if not set(arguments.studies) <= set(STUDIES) or arguments.runs < 1:
-        parser.error(f"give at least one run, and studies among {', '.join(STUDIES)}")
-    for name in arguments.studies or STUDIES:
-        seeds = track(range(arguments.runs), name, console=Console(stderr=True), transient=True)
-        shares = measure(STUDIES[name], seeds)
-        print(f"{name:22}", ", ".join(f"{label} {share:.1%}" for label, share in shares.items()), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, STUDIES, measure, runs=200)

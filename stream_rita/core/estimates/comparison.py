@@ -115,15 +115,17 @@ def groups_of(activity: Activity, sign: int, period: int, numbers: list[int], si
     """These groups at the look after `period`, each with those who joined in or after `since`."""
     rows = np.flatnonzero((activity.joined >= since) & (activity.joined <= period))
     strata = _strata(activity.joined[rows])
-    sums = {name: getattr(activity, name)[rows] for name in _SUMS}
-    adjusted = {name: _adjusted(values, strata) for name, values in sums.items()}
     stayed, groups = activity.last_active[rows] >= retained_from(period), activity.groups[rows]
-    found = {}
-    for number in numbers:
-        members = np.flatnonzero(groups == number)
-        own, own_adjusted = ({name: table[name][members] for name in _SUMS} for table in (sums, adjusted))
-        weights = activity.weights[rows[members]]
-        found[number] = Group(number, activity.measure, sign, own, own_adjusted, weights, stayed[members])
+    members = {number: np.flatnonzero(groups == number) for number in numbers}
+    found = {
+        number: Group(number, activity.measure, sign, {}, {}, activity.weights[rows[own]], stayed[own])
+        for number, own in members.items()
+    }
+    for name in _SUMS:  # One at a time, to save memory.
+        values = getattr(activity, name)[rows]
+        adjusted = _adjusted(values, strata)
+        for number, own in members.items():
+            found[number].sums[name], found[number].adjusted[name] = values[own], adjusted[own]
     return found
 
 

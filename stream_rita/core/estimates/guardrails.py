@@ -94,24 +94,30 @@ def assess(
 ) -> Assessment:
     """The look after `period`. Each arm is compared among those who joined from its `offered_from` on."""
     arms = experiment.arms
-    verdict = optimised = judge(activity, len(arms), experiment.sign, period, offered_from)
     tests = len(arms) * (_ALWAYS_TESTED + len(watched))
-    z = widest_z(period, offered_from, tests)
-    checks = [_participation(arm, each, z) for arm, each in zip(arms, optimised.comparisons, strict=True)]
-    guardrails = [_guardrail(None, "participation", 1, checks)]
-    for name, (metric, total, outcomes, since) in watched.items():
+
+    def of_metric(name: str, metric: Metric, total: Floats, outcomes: Array, since: int) -> Guardrail:
         own = activity.of_other_metric(metric.measure, total, outcomes)
-        if name == experiment.judge:
-            verdict = _unless_people_left(
-                judge(own, len(arms), metric.sign, period, offered_from, since), optimised
-            )
-        z = widest_z(period, offered_from, tests, metric.measure, since)
         entrants = entrants_of(own, len(arms), metric.sign, period, offered_from)
+        z = widest_z(period, offered_from, tests, metric.measure, since)
         checks = [
             _check(arm, entrants[first][POLICY], entrants[first][number], z)
             for number, (arm, first) in enumerate(zip(arms, offered_from, strict=True))
         ]
-        guardrails.append(_guardrail(name, figure_name(metric.measure, name), metric.sign, checks))
+        return _guardrail(name, figure_name(metric.measure, name), metric.sign, checks)
+
+    # These come first, so that each one's groups are freed before the verdict's are made.
+    guardrails = [of_metric(name, *each) for name, each in watched.items()]
+    verdict = optimised = judge(activity, len(arms), experiment.sign, period, offered_from)
+    z = widest_z(period, offered_from, tests)
+    checks = [_participation(arm, each, z) for arm, each in zip(arms, optimised.comparisons, strict=True)]
+    guardrails.insert(0, _guardrail(None, "participation", 1, checks))
+    if experiment.judge:
+        metric, total, outcomes, since = watched[experiment.judge]
+        own = activity.of_other_metric(metric.measure, total, outcomes)
+        verdict = _unless_people_left(
+            judge(own, len(arms), metric.sign, period, offered_from, since), optimised
+        )
 
     reasons = list(guardrails)
     if verdict is optimised:  # A judge is among the guardrails already.

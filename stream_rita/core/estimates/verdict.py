@@ -148,8 +148,8 @@ def widest_z(
 
     The first looks at new data err the most, so each comparison counts periods from its own start.
     """
-    ages = (max(period + 1 - max(start, since), 1) for start in starts)
-    return max(critical_value(age, comparisons, measure) for age in ages)
+    ages = [age for start in starts if (age := period + 1 - max(start, since)) > 0]
+    return max(critical_value(age, comparisons, measure) for age in ages or [1])
 
 
 def entrants_of(

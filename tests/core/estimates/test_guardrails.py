@@ -65,6 +65,7 @@ def test_more_guardrails_and_a_newer_one_widen_the_intervals():
 
 def test_an_added_arm_counts_its_looks_from_when_it_was_added():
     assert judge(activity_of(), 2, 1, PERIODS, [1, PERIODS]).z == critical_value(1)
+    assert judge(activity_of(), 2, 1, PERIODS, [1, PERIODS + 1]).z == critical_value(PERIODS)
 
 
 def test_harm_is_no_reason_to_switch_off_when_the_default_arm_is_worse_still():
