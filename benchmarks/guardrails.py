@@ -119,7 +119,7 @@ class Run:
         names = self.shard.population["individual"][rows]
         causes = self._part.gate.causes(np.zeros(len(rows), np.intp), names, lambda _: [])
         if len(entering := rows[causes == INSIDE]):
-            self._keep([self._part.enter(entering)])
+            self._keep([self._part.enter(entering, lambda _: [])])
 
     def _send(self, number: int, rows, responses, exercises) -> None:
         members, lifecycle, random = self._part.members, self._part.lifecycle, self._random

@@ -24,7 +24,9 @@ def events(cohort, experiments=("app",)):
     """400 people enter, and the app crashes for those outside the holdout."""
     names, random = np.array([f"{cohort}{n}" for n in range(400)], object), np.random.default_rng(0)
     gate = Gate("app", Driver(tables_with()).shards[0].timeline.live, [0])
-    for name, held_out in zip(names, gate.firsts(np.zeros(400, np.intp), names).held_out, strict=True):
+    for name, held_out in zip(
+        names, gate.firsts(np.zeros(400, np.intp), names, lambda _: []).held_out, strict=True
+    ):
         yield {"type": "enroll", "individual": name, "arms": dict.fromkeys(experiments, "A")}
         yield {"individual": name, "values": {"correct": random.random(), "crashes": int(not held_out)}}
 

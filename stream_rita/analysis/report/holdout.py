@@ -208,9 +208,8 @@ def _versus(first: str | None, second: str, comparison: Comparison | None, z: fl
     )
 
 
-def _against(arms: tuple[str, ...], optimised: Judgement, verdict: Judgement | None) -> list[Versus]:
-    """Without a `verdict`, there is no lift."""
-    lifts, results = verdict.lifts if verdict else [None] * len(arms), (verdict or optimised).results
+def _against(arms: tuple[str, ...], optimised: Judgement, verdict: Judgement) -> list[Versus]:
+    lifts, results = verdict.lifts, verdict.results
     return [
         replace(_versus(None, arm, comparison, optimised.z), result=result, lift=lift)
         for arm, comparison, result, lift in zip(arms, optimised.comparisons, results, lifts, strict=False)
