@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from stream_rita.core import draws
 from stream_rita.core.errors import RitaError
 from stream_rita.core.estimates.sums import HistorySums
-from stream_rita.core.state.gate import Gate
 from stream_rita.worker.checking import off_for
 from stream_rita.worker.guard import closed_in
 from tests.support.driver import Driver, settings_of
@@ -22,11 +22,9 @@ def tables_with(**design):
 
 def events(cohort, experiments=("app",)):
     """400 people enter, and the app crashes for those outside the holdout."""
-    names, random = np.array([f"{cohort}{n}" for n in range(400)], object), np.random.default_rng(0)
-    gate = Gate("app", Driver(tables_with()).shards[0].timeline.live, [0])
-    for name, held_out in zip(
-        names, gate.firsts(np.zeros(400, np.intp), names, lambda _: []).held_out, strict=True
-    ):
+    names, random = [f"{cohort}{n}" for n in range(400)], np.random.default_rng(0)
+    holdout = draws.held_out(draws.seeds_of(DESIGN["salt"], names), DESIGN["holdout"])
+    for name, held_out in zip(names, holdout, strict=True):
         yield {"type": "enroll", "individual": name, "arms": dict.fromkeys(experiments, "A")}
         yield {"individual": name, "values": {"correct": random.random(), "crashes": int(not held_out)}}
 
