@@ -13,10 +13,10 @@ import numpy as np
 
 from stream_rita.backends.checking import EventCheck, doubt_about
 from stream_rita.backends.kafka import Clients
-from stream_rita.backends.kafka.outbox import Outbox
+from stream_rita.backends.kafka.outbox import Outbox, logger
 from stream_rita.backends.redis.lookups import Lookups, Question, arms_in
 from stream_rita.config import Config, load_config
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.decoding import problems_of
 from stream_rita.core.events.fields import individual_of
 from stream_rita.core.state.lookup import Arm
@@ -41,6 +41,7 @@ class Client:
         # By process id, because a forked child needs its own.
         self._outboxes: dict[int, Outbox] = {}
         self._locks: dict[int, threading.Lock] = {}
+        self._unraised: dict[int, Unavailable] = {}  # What failed in an outbox that has been replaced.
 
     @classmethod
     def from_config(
@@ -159,13 +160,11 @@ class Client:
 
     def flush(self) -> None:
         """Returns once Kafka holds everything queued. Raises if any failed since the last flush."""
-        if outbox := self._outboxes.get(os.getpid()):
-            outbox.flush()
+        self._flush(self._outboxes.get(os.getpid()))
 
     def close(self) -> None:
         """Flushes, and closes the Kafka connection. Using the client again opens a new one."""
-        if outbox := self._outboxes.pop(os.getpid(), None):
-            outbox.flush()
+        self._flush(self._outboxes.pop(os.getpid(), None))
 
     def __enter__(self) -> Self:
         return self
@@ -189,6 +188,12 @@ class Client:
             raise RitaError(f"Nothing was sent: {problems[0].detail}.")
         self._outbox().send(name, payload, wait)
 
+    def _flush(self, outbox: Outbox | None) -> None:
+        if outbox:
+            outbox.flush()
+        if error := self._unraised.pop(os.getpid(), None):
+            raise error
+
     def _outbox(self) -> Outbox:
         process = os.getpid()
         # Without the lock, threads that start together would each make a producer.
@@ -196,7 +201,12 @@ class Client:
             earlier = outbox = self._outboxes.get(process)
             if outbox is None or outbox.broken:
                 outbox = self._outboxes[process] = Outbox(Clients(self._config), self._send_timeout_s)
-        del earlier  # Dropping a broken outbox flushes it, which must not hold up the other threads.
+        if earlier and earlier is not outbox:
+            try:
+                earlier.flush()  # Outside the lock, so that it holds up no other thread.
+            except Unavailable as error:
+                logger.error("%s", error)
+                self._unraised[process] = error.with_traceback(None)
         return outbox
 
 

@@ -14,7 +14,7 @@ _DEPEND_ON_SETTINGS = {"unknown_arm", "out_of_range", "missing_field"}
 class EventCheck:
     """Holds the metrics and arms that events are checked against, which at first are the file's.
 
-    Only a doubtful event makes it ask Redis for the current ones, so a good event costs no call.
+    A good event costs no call. Only `refresh` or a doubtful event makes it ask Redis for the current ones.
     """
 
     def __init__(self, config: Config, lookups: Lookups) -> None:
@@ -24,14 +24,17 @@ class EventCheck:
         """Against the settings last seen. If `doubt_about` finds anything, follow it with `decode_afresh`."""
         return decode_events(payloads, np.zeros(len(payloads), np.int64), self._vocabulary)
 
+    def refresh(self) -> None:
+        directory = self._lookups.directory()
+        self._vocabulary = Vocabulary(directory.name, directory.metrics, directory.lifecycles)
+
     def decode_afresh(self, payloads: list[bytes], doubt: str) -> Events:
         try:
-            directory = self._lookups.directory()
+            self.refresh()
         except Unavailable as error:
             raise Unavailable(
                 f"Nothing was sent: {doubt}. The settings may have changed since, but cannot be read. {error}"
             ) from None
-        self._vocabulary = Vocabulary(directory.name, directory.metrics, directory.lifecycles)
         return self.decode(payloads)
 
 

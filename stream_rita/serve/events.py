@@ -4,6 +4,7 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from http import HTTPStatus
@@ -26,6 +27,7 @@ PATH = "/v1/events"
 BODY_LIMIT_BYTES, MOST_EVENTS = 200_000, 1_000  # In one request.
 MOST_WAITING_BYTES, MOST_WAITING_EVENTS = 32 * 1024 * 1024, 50_000  # In all that have no answer yet.
 SEND_TIMEOUT_S = 5.0
+REFRESH_EVERY_S = 2.0  # Longer than a call to Redis may take.
 _GRACE_S = 2.0  # librdkafka looks for timed-out records once a second.
 _BUSY_POLL_S, _IDLE_POLL_S = 0.002, 1.0
 _SHORTER = "Send shorter lists."
@@ -51,6 +53,7 @@ class EventIntake:
         self._outbox = Outbox(self._clients, SEND_TIMEOUT_S)
         self._waiting_events = self._waiting_bytes = 0
         self._busy, self._failing = asyncio.Event(), False
+        self._refresh_at_s = 0.0
 
     async def take(self, request: web.Request) -> web.Response:
         try:
@@ -82,6 +85,10 @@ class EventIntake:
         polling.cancel()
 
     async def _answer(self, payloads: list[bytes]) -> web.Response:
+        if time.monotonic() > self._refresh_at_s:  # `apply` may have removed a metric, or narrowed a range.
+            self._refresh_at_s = time.monotonic() + REFRESH_EVERY_S
+            with suppress(RitaError):  # Events go on while Redis is away.
+                await asyncio.to_thread(self._check.refresh)
         events = self._check.decode(payloads)
         if doubt := doubt_about(events):
             events = await asyncio.to_thread(self._check.decode_afresh, payloads, doubt)

@@ -8,7 +8,9 @@ from contextlib import closing
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from confluent_kafka import murmur2
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
+from stream_rita import Client, Unavailable
 from stream_rita.config import config_from
 from stream_rita.local import free_port
 from stream_rita.serve import events, service
@@ -106,3 +108,57 @@ def test_lookups_go_on_and_events_are_refused_while_kafka_is_away(project, patie
     too_many, looked_up, unanswered = serving(project, away, talk)
     assert (too_many[0], looked_up[0], unanswered[0]) == (429, 200, 503)
     assert "give events an `id`" in unanswered[1]["errorDetails"]
+
+
+def test_events_are_checked_against_the_recorded_settings_and_not_an_earlier_file(project, patient):
+    earlier = {"metrics": {"correct": {"measure": "mean"}, "gone": {"measure": "sum"}}}
+    bodies = [{"individual": "u1", "values": values} for values in ({"correct": 2}, {"gone": 1})]
+    status, answer = serving(project, SERVE | earlier, lambda post: post(bodies))
+    assert (status, [each["reason"] for each in answer["refused"]]) == (
+        422,
+        ["out_of_range", "missing_field"],
+    )
+
+
+@pytest.fixture
+def fragile(project):
+    """Tables under which a record of over 2,000 bytes is a fatal error of the producer."""
+
+    def limit(size):
+        entry = ConfigEntry("max.message.bytes", str(size), incremental_operation=AlterConfigOpType.SET)
+        topic = ConfigResource("topic", f"{project.name}.outcomes", incremental_configs=[entry])
+        admin.incremental_alter_configs([topic])[topic].result()
+        project.wait_until(
+            lambda: admin.describe_configs([topic])[topic].result()["max.message.bytes"].value == str(size)
+        )
+
+    admin, kafka = project.connection.log.admin, tomllib.loads(project.path.read_text())["kafka"]
+    limit(2000)
+    yield {"kafka": kafka | {"enable.gapless.guarantee": "true", "compression.type": "none"}}
+    limit(1_000_000)
+
+
+def test_events_are_taken_again_after_a_fatal_error_of_the_producer(project, patient, fragile):
+    async def talk(post):
+        failed = await post(GOOD | {"padding": "x" * 3000})
+        async with asyncio.timeout(60):
+            while (await post(GOOD | {"id": "after"}))[0] != 200:
+                await asyncio.sleep(0.05)
+        return failed[0]
+
+    assert serving(project, SERVE | fragile, talk) == 503
+    assert GOOD | {"id": "after"} in project.read("outcomes")
+
+
+@pytest.mark.parametrize("sends_meanwhile", [False, True])
+def test_the_client_raises_what_a_fatal_error_lost_and_goes_on(project, fragile, sends_meanwhile):
+    with Client(config_from(tomllib.loads(project.path.read_text()) | fragile), 30, 60) as client:
+        client.enroll("u1", {"note": "x" * 1000, "more": "x" * 1000}, wait=False)
+        if sends_meanwhile:
+            with pytest.raises(Unavailable):
+                client.enroll("u1")
+            client.enroll("u2")
+        with pytest.raises(Unavailable, match="Kafka failed"):
+            client.flush()
+        client.enroll(f"after-{sends_meanwhile}")
+    assert {"individual": f"after-{sends_meanwhile}", "type": "enroll"} in project.read("outcomes")

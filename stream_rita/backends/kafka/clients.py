@@ -75,17 +75,24 @@ def failure(error: KafkaError, doing: str) -> Unavailable:
 @contextmanager
 def kafka_errors(doing: str) -> Iterator[None]:
     try:
-        yield
+        with unwrapped():
+            yield
     except KafkaException as error:
         raise failure(error.args[0], doing) from None
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """After a fatal error the driver still runs delivery callbacks, and Python wraps it in SystemErrors."""
+    try:
+        yield
     except SystemError as error:
-        # After a fatal error the driver still runs delivery callbacks, and Python wraps the error in these.
         cause: BaseException | None = error
         while isinstance(cause, SystemError):
             cause = cause.__cause__
         if not isinstance(cause, KafkaException):
             raise
-        raise failure(cause.args[0], doing) from None
+        raise cause from None
 
 
 def _longest_wait_ms(settings: dict[str, str]) -> int:
