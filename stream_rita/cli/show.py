@@ -15,6 +15,7 @@ from stream_rita.cli.common import (
     printable,
 )
 from stream_rita.core.errors import RitaError
+from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:
     from stream_rita.core.state.profile import Profile
@@ -66,6 +67,7 @@ def _describe(profile: "Profile", named: bool) -> str:
         return ", ".join(f"{printable(arm)} {figure:g}" for arm, figure in figures.items())
 
     now, life = profile.open_period, profile.lifetime
+    closed = counted_noun(life.outcomes, "outcome")
     rows = {
         "Individual": printable(profile.individual),
         **({"Experiment": profile.experiment} if named else {}),
@@ -75,8 +77,8 @@ def _describe(profile: "Profile", named: bool) -> str:
         "Usual rank": by_arm(profile.merits),
         **{f"Estimate on {printable(arm)}": words for arm, words in estimates_of(profile).items()},
         "Open period": f"{now.outcomes:,} credited, total {now.total:g}; {now.uncredited:,} uncredited",
-        "Closed periods": f"{life.outcomes:,} outcomes, total {life.total:g}; {life.uncredited:,} uncredited",
-        "Enrolled": f"in period {profile.first_period}",
+        "Closed periods": f"{closed}, total {life.total:g}; {life.uncredited:,} uncredited",
+        "Enrolled": f"in period {profile.first_period}" if profile.first_period else "no",
     }
     for metric, totals in profile.guardrails.items():
         rows[f"Guardrail {metric}"] = f"{totals.outcomes:,} in closed periods, total {totals.total:g}"

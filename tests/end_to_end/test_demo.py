@@ -34,7 +34,7 @@ def test_the_demo_runs_shows_three_verdicts_takes_an_event_and_leaves_nothing_af
             subprocess.run(send, check=True)
             subprocess.run([*COMMAND, *close[1:]], check=True)
             shown = subprocess.run([*COMMAND, *show[1:]], check=True, capture_output=True, text=True)
-            assert "1 outcomes, total 0.9" in shown.stdout
+            assert "1 outcome, total 0.9" in shown.stdout
 
             address = lines[0].removeprefix("Watch it in the console, at ")
             expected = {
