@@ -44,6 +44,12 @@ def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object
     if isinstance(problem := timeline.accept(Record(0, 0, 0, wanted.encode())), Problem):
         raise RitaError(f"Nothing was changed: {problem.detail}.")
     changes = wanted.changes_from(before)
+    for topic in (change.new for change in changes if change.setting == "source.topic" and change.new):
+        if not connection.log.describe_named([topic]):
+            raise RitaError(
+                f"Nothing was changed: Kafka at {connection.log.clients.servers} has no topic {topic}. "
+                "Check source.topic, or create the topic first."
+            )
     waiting = {change.setting for change in wanted.changes_from(timeline.in_force)}
     later = [change.setting for change in changes if change.setting in waiting]
     recording = not dry_run and (bool(changes) or is_first)

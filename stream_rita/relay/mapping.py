@@ -33,6 +33,12 @@ def mapping_in_force(connection: Connection) -> Mapper:
         )
     elif ours != timeline.source:
         logger.info("The file's mapping is recorded, and holds from the next boundary.")
+    topic, coming = timeline.source.topic, timeline.recorded.source
+    if coming and coming.topic != topic and not connection.log.describe_named([topic]):
+        raise Unavailable(
+            f"The mapping in force names {topic}, which does not exist, and {coming.topic} replaces it only "
+            "at the next boundary. To start on it now, run `stream-rita close --all`."
+        )
     return Mapper(vocabulary_of(timeline), timeline.source)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from http import HTTPStatus
+from importlib import import_module
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _HAS_RULES = Problem(
     "unknown_schema",
     "the record's schema has rules for readers, such as encryption; relay a topic without them",
 )
+_JSON_STARTS = b"{["  # A frame starts with the byte 0 or 1.
 _ID_HEADER = "__value_schema_id"  # Some producers put the schema's id here, and not before the value.
 
 
@@ -100,6 +102,9 @@ class RegistryReader:
                 continue
             if (headers := message.headers()) and isinstance(frame := dict(headers).get(_ID_HEADER), bytes):
                 value = frame + value
+            elif value[0] in _JSON_STARTS:  # So a relay can follow the mapping from a JSON topic, or to one.
+                payloads[position] = value
+                continue
             problem = _NOT_FRAMED
             try:
                 # Nearly every frame is five bytes, or six with Protobuf's first message type.
@@ -137,25 +142,31 @@ class RegistryReader:
             raise Refused(_HAS_RULES)
         if schema.schema_type == "JSON":  # It is not validated, so that an unmapped field rejects nothing.
             return bytes, _NOT_FRAMED
+        extra = "protobuf" if schema.schema_type == "PROTOBUF" else "avro"
+        problem = _NOT_PROTOBUF if extra == "protobuf" else _NOT_AVRO
         try:
-            if schema.schema_type == "PROTOBUF":
-                from stream_rita.relay import protobuf
-
-                compiled = _schema(self._for_protobuf, found, subject, "serialized")
-                indexes = found.message_indexes or [0]
-                return protobuf.decoder(self._for_protobuf, compiled, indexes, self._tree), _NOT_PROTOBUF
-            from stream_rita.relay import avro
-
-            return avro.decoder(self._registry, schema, self._tree), _NOT_AVRO
-        except ImportError:
-            extra = (schema.schema_type or "avro").lower()
-            raise RitaError(
-                f'These records need an extra. In your checkout of stream-rita, run: pip install ".[{extra}]"'
-            ) from None
+            decoder = import_module(f"stream_rita.relay.{extra}").decoder
+        except Exception as error:  # protobuf's refusal of a wrong version is no ImportError.
+            raise _unfit_libraries(extra, error) from None
+        try:
+            if extra == "avro":
+                return decoder(self._registry, schema, self._tree), problem
+            compiled = _schema(self._for_protobuf, found, subject, "serialized")
+            return decoder(self._for_protobuf, compiled, found.message_indexes or [0], self._tree), problem
         except RitaError:
             raise
+        except AttributeError as error:  # The decoders use private methods, which a release may take away.
+            raise _unfit_libraries(extra, error) from None
         except Exception:
-            raise Refused(_NOT_PROTOBUF if schema.schema_type == "PROTOBUF" else _NOT_AVRO) from None
+            raise Refused(problem) from None
+
+
+def _unfit_libraries(extra: str, error: Exception) -> RitaError:
+    """It stops the relay, because rejecting every record would lose them."""
+    return RitaError(
+        f"A library that these records need is missing, or has the wrong version ({str(error)[:200]}). "
+        f'In your checkout of stream-rita, run: pip install ".[{extra}]"'
+    )
 
 
 def _schema(registry: _Registry, found: SchemaId, subject: str, form: str | None) -> Schema:

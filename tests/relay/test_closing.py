@@ -19,6 +19,7 @@ from stream_rita.core.settings import Design, Schedule
 from stream_rita.relay.mapping import mapping_in_force
 from stream_rita.worker.schedule import Scheduler
 from tests.relay.app import FIELDS, done
+from tests.support.commands import printed
 
 
 def record(app, **changes):
@@ -164,3 +165,18 @@ def test_an_added_metric_and_experiment_are_relayed_without_a_restart(app):
         assert app.ids(1) == [1]
     (outcome,) = app.experiment.read("outcomes")
     assert (outcome["value"], outcome["values"], outcome["arms"]) == (1, {"views": 1}, {"new": "b"})
+
+
+def test_a_misspelt_topic_is_refused_by_apply_and_has_a_remedy_once_it_is_recorded(app):
+    app = app()
+    experiment = app.experiment
+    record(app, source=mapping(app, topic="misspelt"))  # As a worker would.
+    assert "from the next boundary" in printed(experiment.path, "apply")
+    with pytest.raises(Unavailable, match="run `stream-rita close --all`"):
+        mapping_in_force(Connection(app.config))
+    printed(experiment.path, "close", "--all")
+    assert mapping_in_force(Connection(app.config)).source.topic == app.topic
+
+    experiment.tables["source"]["topic"] = "misspelt"
+    assert "has no topic misspelt" in printed(experiment.config_file(), "apply")
+    assert experiment.connection.recorded().source.topic == app.topic

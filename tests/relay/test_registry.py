@@ -12,7 +12,7 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_rita.config import config_from
-from stream_rita.core.errors import Unavailable
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.relay.formats import Format
 from stream_rita.relay.registry import RegistryReader
@@ -157,3 +157,14 @@ def test_json_schema_is_read_with_its_id_in_front_or_in_a_header(registry):
         registry, [frame + body, in_header, b"\0\0\0\0\5" + body], {"individual": "u", "value": "v"}
     )
     assert found == [{"individual": "u1", "value": 1}] * 2 + ["unknown_schema"]
+
+
+def test_plain_json_is_still_read_so_that_the_mapping_can_move_to_a_topic_in_avro(registry):
+    records = [json.dumps(done(1)).encode(), avro(done(1))]
+    assert relayed(registry, records, FIELDS) == [{"individual": "u1", "value": 1, "id": 1}] * 2
+
+
+def test_a_library_of_the_wrong_version_stops_the_relay_and_rejects_nothing(registry, monkeypatch):
+    monkeypatch.setattr("stream_rita.relay.avro.AvroDeserializer", lambda registry: object())
+    with pytest.raises(RitaError, match=r"wrong version.*\[avro\]"):
+        relayed(registry, [avro(done(1))], FIELDS)
