@@ -13,6 +13,7 @@ import pytest
 from stream_rita import Client, RitaError, Unavailable
 from stream_rita.backends.partitioning import shard_of
 from stream_rita.local import RedisServer, Servers
+from tests.support.console import console_of, get
 from tests.support.lookups import BEARER, KNOWN, TOKEN, asking, facts, facts_of_flag, post, told
 from tests.support.servers import redis_cluster
 
@@ -186,3 +187,5 @@ def test_a_newcomers_arm_follows_their_attributes_and_each_close(live):
         decisions = experiment.decisions()
         assert [told(arms[name]) for name in people] == [facts(decisions[name][0]) for name in people]
     assert "from their attributes" in experiment.run("show", "3-0").stdout
+    with console_of(experiment.path) as address:
+        experiment.wait_until(lambda: "from their attributes" in get(f"{address}/individual?id=3-0")[1])

@@ -95,7 +95,12 @@ class ProjectUpstream(Upstream):
         table = ProjectTable(name=project.name, shards=project.shards, salt=project.salt)
         # The short form's bounds and caliper need not suit another policy.
         plain = {"bounds": (0.05, 0.95), "caliper": None}
-        resolved = {key: Design(**each | plain) for key, each in designs.items()}
+        # The context follows the arms, so it changes with them and takes no random number.
+        contexts = {3: ["course"], 4: []}
+        resolved = {
+            key: Design(**each | plain | {"context": contexts.get(len(each["arms"]))})
+            for key, each in designs.items()
+        }
         settings = Settings(
             Project.resolved(table, project.metrics | METRICS, resolved), retention_days=self._retention_days
         )
