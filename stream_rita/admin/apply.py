@@ -74,9 +74,9 @@ def _set_retention(connection: Connection, days: Days, on_wait: Callable[[str], 
         while not _snapshots_cover(connection, round(time.time() * 1000 - days * DAY_MS)):
             if time.monotonic() > deadline or not connection.log.workers():
                 raise RitaError(
-                    "The settings are recorded, but the topics keep their retention: the new one "
-                    "would delete "
-                    "outcomes that no snapshot covers. Start a worker, let it catch up, and apply again."
+                    "The settings are recorded, but the topics keep their retention: the new one would "
+                    "delete outcomes that no snapshot covers. Start a worker, let it catch up, and apply "
+                    "again."
                 )
             on_wait("Waiting for a snapshot of the outcomes that will be deleted")
             time.sleep(0.5)

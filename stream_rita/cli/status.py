@@ -154,10 +154,10 @@ def _outside(one: "ExperimentStatus") -> str:
 
 def _warning(one: "ExperimentStatus") -> str:
     return (
-        f"Warning: {counted_noun(one.misexposed, 'record')} from outside {one.experiment} named an arm other "
-        f"than its default, {printable(one.settings.default_arm)}. Those individuals got that arm, "
-        f"and are in "
-        "no figure. Check that the app delivers what lookups answer, and gives events the same attributes."
+        f"Warning: {counted_noun(one.misexposed, 'record')} from outside {one.experiment} named an arm "
+        f"other than its default, {printable(one.settings.default_arm)}. Those individuals got that arm, "
+        "and are in no figure. Check that the app delivers what lookups answer, and gives events the same "
+        "attributes."
     )
 
 

@@ -65,8 +65,8 @@ class Peers:
             yield Wait(
                 what,
                 f"Waiting for the {what} of period {period} from shard "
-                f"{', '.join(map(str, sorted(waiting)))}. "
-                "Check that it has a worker, and how far behind that is.",
+                f"{', '.join(map(str, sorted(waiting)))}. Check that it has a worker, and how far behind "
+                "that is.",
             )
             self._read(sorted(waiting), WAIT_S)
 

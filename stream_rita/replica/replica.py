@@ -174,10 +174,10 @@ class Replica:
 
     def _unreproducible(self) -> Unreproducible:
         return Unreproducible(
-            f"Recovering shard {self.shard.number} gives other decisions "
-            "than were published, so nothing was written. Run the release that published them, on "
-            "the same kind of processor, until it has checkpointed and stopped cleanly. If that release is "
-            "this one, `stream-rita verify` names the first difference."
+            f"Recovering shard {self.shard.number} gives other decisions than were published, so nothing "
+            "was written. Run the release that published them, on the same kind of processor, until it has "
+            "checkpointed and stopped cleanly. If that release is this one, `stream-rita verify` names the "
+            "first difference."
         )
 
     def _read_step(self, step: journal.Step) -> Waiting[Taken]:
