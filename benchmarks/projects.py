@@ -45,6 +45,7 @@ def measure_idle(servers, repeats, count=100, individuals=1_000):
         has_flag(server.ready(), "e0")
         time.sleep(12)  # The worker writes a snapshot, and hands freed memory back.
         processes = [stage.process_of(worker), stage.process_of(server)]
+        processes += [child for process in processes for child in process.children(recursive=True)]
 
         def cpu_s():
             return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -133,9 +133,7 @@ class Client:
         id: str | int | None = None,
         wait: bool = True,
     ) -> None:
-        """As `record`, with a value for each of several metrics, and an arm for each of several
-        experiments.
-        """
+        """As `record`, with values for several metrics and arms for several experiments."""
         tables = {"values": values, "arms": arms, "attributes": attributes}
         fields = {name: _table(name, given) for name, given in tables.items()}
         for metric, value in (fields["values"] or {}).items():

@@ -51,9 +51,7 @@ def _envelope(message: Message) -> dict[str, Any]:
 
 
 def _text(raw: str | bytes | None) -> str | None:
-    """A binary number or a registry's frame can be valid UTF-8, but then it starts with a control
-    character.
-    """
+    """Binary data can be valid UTF-8, but then it starts with a control character."""
     if not isinstance(raw, bytes):
         return raw
     return _BINARY if raw and raw[0] < ord("\t") else raw.decode(errors="surrogateescape")

@@ -38,8 +38,10 @@ class CloseInProgress:
         self.tallies: list[Tally] = []  # Of the closings that are decided.
 
     def advance(self) -> Iterator[Progress]:
-        """Takes one experiment through the phase. Yields what it publishes, and leaves in `entries` what
-        must commit with that."""
+        """Takes one experiment through the phase.
+
+        Yields what it publishes, and leaves in `entries` what must commit with that.
+        """
         closing = self.closings[self._next]
         period = closing.close.period
         match self.phase:

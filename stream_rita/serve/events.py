@@ -1,6 +1,4 @@
-"""`POST /v1/events`: takes events from back ends that have no Kafka client, and writes them to
-`.outcomes`.
-"""
+"""`POST /v1/events`: writes events to `.outcomes` for back ends that have no Kafka client."""
 
 import asyncio
 import codecs

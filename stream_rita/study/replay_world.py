@@ -78,9 +78,7 @@ class _Decision(msgspec.Struct, gc=False):
 
 
 class _App:
-    """Looks each individual up once, follows `.decisions` from then on, and sends one event for all
-    metrics.
-    """
+    """Looks each individual up once, then follows `.decisions`. One event has all the metrics."""
 
     def __init__(
         self, feed: Feed, realisation: Realisation, systems: list[_Delivered], decisions: Tail

@@ -94,9 +94,8 @@ def test_a_live_export_follows_absence_overrides_and_forgets(live, tmp_path):
     ]
     assert all(p["first_arm"] == decisions[p["individual"]][0]["arm"] for p in people)
     assert (printed["periods"], printed["rows"], printed["individuals"], printed["notes"]) == (3, 11, 5, [])
-    assert (
-        experiment.json("report")["holdout"]["groups"][0]["total"] == (16 + 7 + 12) / 3
-    )  # One was overridden.
+    # One was overridden.
+    assert experiment.json("report")["holdout"]["groups"][0]["total"] == (16 + 7 + 12) / 3
 
     # No worker reads these three.
     worker.stop()

@@ -99,7 +99,7 @@ def test_the_listed_rights_are_enough_and_each_is_used(kind, servers, live):
             )
 
         def used():
-            """The commands since the last call, without those that every user may send, or that this test
+            """The commands since the last call, but for those that any user may send or that this test
             does.
             """
             names = {name.removeprefix("cmdstat_") for name in admin.info("commandstats")}

@@ -105,7 +105,8 @@ def test_it_carries_on_after_a_kill_and_after_redis_is_emptied(live):
         experiment.checkpointed(4)
     assert troubled.decisions() == calm.decisions()
     assert [decision["period"] for decision in troubled.decisions()["u0"]] == [1, 2, 3, 4, 5]
-    assert troubled.json("show", "u7") == calm.json("show", "u7")
+    shown = [each.run("show", "u7", "--json").stdout.replace(each.name, "NAME") for each in (troubled, calm)]
+    assert shown[0] == shown[1]
 
 
 def test_a_standby_adds_nothing_until_the_owner_leaves(live):

@@ -39,9 +39,8 @@ def deal(seed, count):
         fewest_brokers = min(setup.brokers for setup in setups)
         setup = rng.choice([setup for setup in setups if setup.brokers == fewest_brokers])
         fitting = [name for name in deck if FAULTS[name].fits(setup)]
-        fitting.sort(
-            key=lambda name: FAULTS[name].fits(setup._replace(brokers=0))
-        )  # Brokers are slow to start.
+        # Brokers are slow to start.
+        fitting.sort(key=lambda name: FAULTS[name].fits(setup._replace(brokers=0)))
         names = [name for name in fitting if not FAULTS[name].final][:ROUND_LENGTH]
         rng.shuffle(names)
         names += [name for name in fitting if FAULTS[name].final][:1]

@@ -27,9 +27,8 @@ class Archive(msgspec.Struct):
     topics: dict[str, list[list[Row]]]  # By partition and offset.
     redis: Keys
     older_redis: Keys
-    sequel: list[
-        tuple[str, int, int, bytes]
-    ]  # The input that comes next: topic, partition, timestamp, value.
+    # The input that comes next: topic, partition, timestamp, value.
+    sequel: list[tuple[str, int, int, bytes]]
     published: dict[str, list[bytes]]  # All the output, once the sequel is in.
 
     @classmethod

@@ -31,9 +31,7 @@ REMEDIES = {
 
 
 class Examples:
-    """Holds the latest record of each reason near the end of `.rejected`, and reads again when that
-    changes.
-    """
+    """Holds the latest record of each reason near the end of `.rejected`, and keeps them current."""
 
     def __init__(self) -> None:
         self._read: tuple[dict[int, int], dict[int, int]] = {}, {}

@@ -179,9 +179,8 @@ class Mapper:
         for name, arm in given.items():
             if name not in self._no_arms or arm is None or arm is False:
                 continue
-            if (
-                type(arm) is not str
-            ):  # The worker rejects `true` as an unknown arm, and nothing else is copied.
+            # The worker rejects `true` as an unknown arm, and nothing else is copied.
+            if type(arm) is not str:
                 arms[name] = arm if type(arm) is int else True
             elif arm not in self._no_arms[name]:
                 arms[name] = arm

@@ -24,7 +24,7 @@ REASONS = {
     "holdout": "They are in the holdout, and keep the arm of their one draw.",
     "paused": "The experiment was paused when their last period closed, so they keep their arm.",
     "discarded": "Their last period was discarded, so they keep their arm.",
-    "override": "An operator put them on it. `stream-rita override INDIVIDUAL --clear` hands them back.",
+    "override": "An operator put them on it. `stream-rita override` with `--clear` hands them back.",
     "released": "Their override was cleared. They keep its arm until they are next ranked.",
     "redrawn": "Their arm was removed, so another was drawn, with equal probabilities.",
     "ended": "The experiment has ended, and this is their final arm.",

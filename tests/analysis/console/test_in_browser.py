@@ -118,9 +118,8 @@ def test_the_front_page_gives_verdicts_and_health_and_is_searched_by_keyboard(pa
     expect(page.locator("#rejected-invalid_json")).to_contain_text("one JSON object")
     expect(page.locator("#rejected-invalid_json pre")).to_have_text("<script>alert(3)</script>")
 
-    for _ in range(
-        6
-    ):  # The skip link, the home link, the id and its button, the rejected record, the search.
+    # The skip link, the home link, the id and its button, the rejected record, the search.
+    for _ in range(6):
         page.keyboard.press("Tab")
     page.keyboard.type("does HARM")
     expect(page.locator("#list tbody a")).to_have_text(["harms"])
