@@ -61,7 +61,7 @@ def test_a_tick_is_served_once_whoever_looks_and_an_outage_ends_in_one_close(liv
     def periods_after(now_s, *schedulers):
         for scheduler in (*schedulers, Scheduler(connection)):  # The last has just restarted.
             scheduler.tend(now_s)
-        return [command["period"] for command in experiment.read("control")[1:]]
+        return [command["periods"][experiment.name] for command in experiment.read("control")[1:]]
 
     assert periods_after(began_s, first, second) == []
     assert periods_after(ticks[0], first, second) == [1]
