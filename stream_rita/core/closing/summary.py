@@ -14,7 +14,6 @@ from stream_rita.core.events.timeline import Close
 from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.records import Topic
 from stream_rita.core.settings import Experiment, from_plain, to_plain
-from stream_rita.core.words import counted_noun
 
 FATES = ("applied", "wrong_arm", "late", "repeat", "forgotten", "rejected")
 RARER_FATES = ("outside", "off", "unrelated")  # Listed only where they occur.
@@ -97,9 +96,8 @@ def summarise(experiment: Experiment, close: Close, status: str, pool: Pool, tal
         )
         for scores, enrolled, expected, variance, spread in columns
     ]
-    responses = counted_noun(len(pool.scores), "response")
     details = {
-        "too_few": f"{responses} to rank, and min_ranked is {experiment.min_ranked}",
+        "too_few": f"{len(pool.scores)} responses to rank, and min_ranked is {experiment.min_ranked}",
         "paused": "the experiment is paused",
         "discarded": "the boundary discarded this period",
         "ended": "the experiment has ended",
