@@ -31,7 +31,7 @@ class Reader(Protocol):
 
 
 class Log(Protocol):
-    """An experiment's topics. Any call may raise Unavailable."""
+    """A project's topics. Any call may raise Unavailable."""
 
     def describe(self) -> dict[Topic, TopicInfo]: ...
 

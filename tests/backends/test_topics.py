@@ -11,6 +11,7 @@ from confluent_kafka.admin import NewTopic
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from stream_rita.backends.history import read_history
 from stream_rita.backends.individuals import erased_by_s
 from stream_rita.backends.kafka import topics
 from stream_rita.backends.kafka.log import TOPICS
@@ -21,7 +22,7 @@ from stream_rita.backends.kafka.topic_definitions import (
 )
 from stream_rita.backends.kafka.topics import Topics
 from stream_rita.cli import app
-from stream_rita.core.errors import RitaError
+from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.replica.continuity import current_topics
 from stream_rita.worker.watch import TopicWatch
 
@@ -154,3 +155,8 @@ def test_strimzi_resources_have_distinct_names_that_kubernetes_allows():
     label = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
     assert len(names) == len(projects) and all(re.fullmatch(rf"{label}(\.{label})*", name) for name in names)
     assert "my-app.outcomes" in names
+
+
+def test_reading_a_deleted_topic_is_an_outage_and_no_crash(live):
+    with pytest.raises(Unavailable, match="history topic does not exist"):
+        next(read_history(live().connection.log))

@@ -1,4 +1,4 @@
-"""An experiment's topics on Apache Kafka."""
+"""A project's topics on Apache Kafka."""
 
 from stream_rita.backends.kafka.clients import Clients, kafka_errors
 from stream_rita.backends.kafka.group import Membership

@@ -104,7 +104,7 @@ def _longest_wait_ms(settings: dict[str, str]) -> int:
 
 
 class Clients:
-    """Holds an experiment's name and Kafka settings, and the last connection error of any of its clients."""
+    """Holds a project's name and Kafka settings, and the last connection error of any of its clients."""
 
     def __init__(self, config: Config) -> None:
         self.name, self.shards = config.name, config.shards

@@ -24,6 +24,13 @@ T = TypeVar("T")
 Place = Literal["start", "end", "stable"] | int
 
 
+class _Existing(dict[Topic, TopicInfo]):
+    """Holds the topics that exist. Any can be deleted at any time, so asking for another is no bug."""
+
+    def __missing__(self, topic: Topic) -> TopicInfo:
+        raise Unavailable(f"The project's {topic} topic does not exist. A worker creates it.")
+
+
 class KafkaLog:
     def __init__(self, config: Config, patience_s: float = REQUEST_TIMEOUT_S) -> None:
         """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
@@ -32,9 +39,9 @@ class KafkaLog:
         self._seen: set[str] = set()
 
     def describe(self, topics: Iterable[Topic] = TOPICS) -> dict[Topic, TopicInfo]:
-        """Those of the experiment's topics that exist."""
+        """Those of the project's topics that exist."""
         names = {self.clients.topic(topic): topic for topic in topics}
-        return {names[name]: info for name, info in self.describe_named(names).items()}
+        return _Existing({names[name]: info for name, info in self.describe_named(names).items()})
 
     def describe_named(self, names: Collection[str]) -> dict[str, TopicInfo]:
         """Any topics, by their full names. One seen before counts as gone only if it stays away."""

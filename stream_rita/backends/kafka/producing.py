@@ -67,7 +67,7 @@ def _raise_failures(errors: list[KafkaError], servers: str, waiting: int = 0) ->
 
 
 class Sender:
-    """Holds a producer without transactions, which writes to an experiment's input topics."""
+    """Holds a producer without transactions, which writes to a project's input topics."""
 
     def __init__(self, clients: Clients, timeout_s: float = 30.0) -> None:
         self._clients, self._timeout_s = clients, timeout_s

@@ -201,7 +201,7 @@ class Topics:
             raise self._refusal(topic, wanted, error, "keep every record for as long as the worker needs it")
         elif topic not in self._warned:  # Snapshots follow the retention that the topic really has.
             self._warned.add(topic)
-            logger.warning(str(self._refusal(topic, wanted, error, "get the experiment's retention")))
+            logger.warning(str(self._refusal(topic, wanted, error, "get the project's retention")))
 
     def _chosen_days(self, found: Found) -> Days | None:
         if not _has_chosen_retention(found.get("outcomes", {})):
