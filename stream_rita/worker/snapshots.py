@@ -13,9 +13,9 @@ from stream_rita.replica.replica import Replica
 
 # The work of a recovery is counted in outcomes. Repeating a decision costs less than one, and a step more.
 _DECISION_WORK, _JOURNAL_WORK = 0.5, 200
-# A snapshot is due at an outcome for every so many of its bytes. Writing them then takes about a twentieth
-# of the time that the work took.
-BYTES_PER_WORK, LEAST_WORK = 16, 1_000_000
+# A snapshot is due at an outcome for every so many of its bytes. Repeating that much work takes about as
+# long as a restart from Redis does.
+BYTES_PER_WORK, LEAST_WORK = 48, 1_000_000
 IDLE_AFTER_S = 5.0
 _REST = 20  # Unless the work asks for it, a snapshot waits this many times as long as the last one took.
 _SHARE_OF_RETENTION = 0.25
