@@ -5,7 +5,6 @@ snapshots come last, in one transaction. So no worker goes live on part of a bac
 """
 
 import time
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.kafka.publishing import Publisher
 from stream_rita.backends.kafka.relay_position import Position, restore_position
 from stream_rita.backends.kafka.topics import Topics
-from stream_rita.backends.kafka.writer import JournalPublisher
+from stream_rita.backends.kafka.writer import JournalPublisher, ShardOutput
 from stream_rita.backends.snapshots import latest_trailer, write_snapshot
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
@@ -28,9 +27,7 @@ from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats.backup import Contents, Individuals, Past, Published
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.journal import Snapshotted
-from stream_rita.core.formats.outputs import Messages
 from stream_rita.core.formats.packing import RULES_VERSION, pack
-from stream_rita.core.records import Topic
 from stream_rita.core.settings import MOST_SHARDS
 from stream_rita.core.shard import Shard
 from stream_rita.replica import continuity
@@ -178,18 +175,8 @@ def _write_snapshots(publisher: JournalPublisher, shards: list[Shard], on_progre
     publisher.commit_with([_MARK])
 
 
-class _SharedTransaction:
+class _SharedTransaction(ShardOutput):
     """A shard's `Writer` that leaves the commit to its caller, so that all the shards can share one."""
-
-    def __init__(self, publisher: Publisher, shard: int) -> None:
-        self._publisher, self._shard = publisher, shard
-
-    def publish(self, topic: Topic, messages: Messages) -> None:
-        self._publisher.write_all(topic, *messages)
-
-    def append(self, topic: Topic, values: Iterable[bytes]) -> None:
-        for value in values:
-            self._publisher.write(topic, value, partition=self._shard)
 
     def commit(self, journal: list[bytes]) -> int:
         self.append("journal", journal)

@@ -105,17 +105,11 @@ class ShardPublisher(JournalPublisher):
         return any(WRITER_HEADER not in headers for _, headers in islice(self._journal_backwards(), 1))
 
 
-class KafkaWriter:
-    """Holds a shard's publisher, and a consumer that reports its progress."""
+class ShardOutput:
+    """Writes one shard's records into a publisher's open transaction."""
 
-    def __init__(self, log: "KafkaLog", shard: int) -> None:
-        self._clients, self._shard = log.clients, shard
-        self._publisher = ShardPublisher(log, shard)
-        with ExitStack() as on_failure:
-            on_failure.callback(self._publisher.close)
-            self._publisher.finish_last()
-            on_failure.pop_all()
-        self._progress = log.clients.consumer("progress")
+    def __init__(self, publisher: JournalPublisher, shard: int) -> None:
+        self._publisher, self._shard = publisher, shard
 
     def publish(self, topic: Topic, messages: Messages) -> None:
         self._publisher.write_all(topic, *messages)
@@ -123,6 +117,19 @@ class KafkaWriter:
     def append(self, topic: Topic, values: Iterable[bytes]) -> None:
         for value in values:
             self._publisher.write(topic, value, partition=self._shard)
+
+
+class KafkaWriter(ShardOutput):
+    """Holds a shard's publisher, and a consumer that reports its progress."""
+
+    def __init__(self, log: "KafkaLog", shard: int) -> None:
+        super().__init__(ShardPublisher(log, shard), shard)
+        self._clients = log.clients
+        with ExitStack() as on_failure:
+            on_failure.callback(self._publisher.close)
+            self._publisher.finish_last()
+            on_failure.pop_all()
+        self._progress = log.clients.consumer("progress")
 
     def commit(self, journal: list[bytes]) -> int:
         return self._publisher.commit_with(journal)
