@@ -34,7 +34,6 @@ def pause(
 
     _send_to(
         config,
-        experiment,
         Pause(experiment),
         as_json,
         "Paused: closes learn nothing until `stream-rita resume`.",
@@ -47,7 +46,7 @@ def resume(
     """Learn again from the next close."""
     from stream_rita.core.events.commands import Resume
 
-    _send_to(config, experiment, Resume(experiment), as_json, "Resumed.")
+    _send_to(config, Resume(experiment), as_json, "Resumed.")
 
 
 def off(
@@ -61,7 +60,6 @@ def off(
 
     _send_to(
         config,
-        experiment,
         Off(experiment, why),
         as_json,
         "Off: everyone gets the default arm until `stream-rita on`.",
@@ -74,7 +72,7 @@ def on(
     """Give everyone their own arm back, after `off`."""
     from stream_rita.core.events.commands import On
 
-    _send_to(config, experiment, On(experiment), as_json, "On: everyone has their own arm back.")
+    _send_to(config, On(experiment), as_json, "On: everyone has their own arm back.")
 
 
 def forget(
@@ -125,16 +123,13 @@ def end(
 
     _send_to(
         config,
-        experiment,
         End(arm, experiment),
         as_json,
         "Ended. Keep a worker running, so that newcomers get the final arm.",
     )
 
 
-def _send_to(
-    config: Path, experiment: str | None, command: "Pause | Resume | Off | On | End", as_json: bool, done: str
-) -> None:
+def _send_to(config: Path, command: "Pause | Resume | Off | On | End", as_json: bool, done: str) -> None:
     """Sends a command that is for one experiment as a whole."""
     from msgspec import Raw
 
@@ -142,7 +137,7 @@ def _send_to(
 
     connection = connect(config)
     timeline = connection.timeline()
-    lifecycle = chosen(timeline, experiment)
+    lifecycle = chosen(timeline, command.experiment)
     if lifecycle.ended is not None and isinstance(command, Pause | Resume):
         raise RitaError("Nothing was sent: the experiment has ended. To learn again, start a new one.")
     refuse_if_rejected(timeline, command)
