@@ -86,11 +86,6 @@ def init(
     typer.echo(f"Wrote {config}. Next, {step} `stream-rita worker{option}`.")
 
 
-def config_text(name: str, measure: str | None, arms: list[str], bootstrap: str, redis_url: str) -> str:
-    """In the short form."""
-    return _filled("short", name=name, measure=measure, arms=arms, bootstrap=bootstrap, redis_url=redis_url)
-
-
 def _filled(template_name: str, **values: Any) -> str:
     """A file of `templates`. Each $name in it is one of the values, or another template."""
     values["policy"] = values.get("policy") or ("rita" if len(values["arms"]) <= 2 else "pooled")

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from kubernetes_validate.utils import latest_version, validate
 
-from stream_rita.cli.init import config_text
+from stream_rita.cli.init import _filled
 from stream_rita.local import free_port
 from stream_rita.local.server import HOST
 from stream_rita.local.workspace import Workspace
@@ -111,7 +111,14 @@ def test_there_is_a_worker_for_each_shard_and_a_standby_unless_told_otherwise(va
 @pytest.mark.parametrize(
     "text",
     [
-        config_text("hints", "mean", ["A", "B"], "kafka:9092", "redis://app@redis:6379/0"),
+        _filled(
+            "short",
+            name="hints",
+            measure="mean",
+            arms=["A", "B"],
+            bootstrap="kafka:9092",
+            redis_url="redis://app@redis:6379/0",
+        ),
         "\ufeff" + CONFIG.replace("\n", "\r\n") + "# password = {{ .Values }} \\ é",
         CONFIG + '[kafka]\nssl.key.location = "/a"\nsasl.oauthbearer.token.endpoint.url = "https://b:1/c"',
     ],
