@@ -13,8 +13,7 @@ from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Change
-from stream_rita.core.events.fields import Problem, Refused
-from stream_rita.core.records import Record
+from stream_rita.core.events.fields import Refused
 
 SNAPSHOT_PATIENCE_S = 60.0
 
@@ -39,10 +38,9 @@ def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object
     )
     try:
         wanted = timeline.planned(replace(ours, retention_days=ours.retention_days or kept))
+        in_force = timeline.after(wanted).in_force
     except Refused as refused:
         raise RitaError(f"Nothing was changed: {refused}") from None
-    if isinstance(problem := timeline.accept(Record(0, 0, 0, wanted.encode())), Problem):
-        raise RitaError(f"Nothing was changed: {problem.detail}.")
     changes = wanted.changes_from(before)
     for topic in (change.new for change in changes if change.setting == "source.topic" and change.new):
         if not connection.log.describe_named([topic]):
@@ -50,7 +48,7 @@ def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object
                 f"Nothing was changed: Kafka at {connection.log.clients.servers} has no topic {topic}. "
                 "Check source.topic, or create the topic first."
             )
-    waiting = {change.setting for change in wanted.changes_from(timeline.in_force)}
+    waiting = {change.setting for change in wanted.changes_from(in_force)}
     later = [change.setting for change in changes if change.setting in waiting]
     recording = not dry_run and (bool(changes) or is_first)
     if recording:

@@ -155,12 +155,13 @@ def _send_to(config: Path, command: "Pause | Resume | Off | On | End", as_json: 
 
 
 def refuse_if_rejected(timeline: "Timeline", command: "Command") -> None:
-    """Whatever the worker would reject is refused here, where somebody is looking."""
-    from stream_rita.core.events.fields import Problem
-    from stream_rita.core.records import Record
+    """Refuses here what a worker would reject later, when nobody is looking."""
+    from stream_rita.core.events.fields import Refused
 
-    if isinstance(problem := timeline.accept(Record(0, 0, 0, command.encode())), Problem):
-        raise RitaError(f"Nothing was sent: {problem.detail}.")
+    try:
+        timeline.after(command)
+    except Refused as refused:
+        raise RitaError(f"Nothing was sent: {refused}") from None
 
 
 def _tell_lookups(connection: "Connection") -> None:

@@ -5,12 +5,14 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
+from stream_rita.core.arrays import Floats, Mask
 from stream_rita.core.events.commands import Ranges
 from stream_rita.core.events.fields import Problem, Refused
 from stream_rita.core.settings import Design, Experiment
 
 MOST_ARMS_EVER = 32
 _MOST_ENTRIES = 50
+_MOST_OFF_WINDOWS = 50
 _REPORTED = ("policy", "end")  # The report needs these entries of the log, so the others are dropped first.
 # The other settings that may change take effect at once. So does the removal of an arm.
 AT_BOUNDARY = ("arms", "policy", "context", "bounds", "caliper", "min_ranked")
@@ -47,8 +49,8 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
     discarded: int = 0  # The last period that was discarded.
     paused: bool = False
     ended: str | None = None  # An arm, or "best".
-    off_s: float | None = None  # When it was last switched off.
-    on_s: float | None = None  # When it was switched on after that.
+    off_s: float | None = None  # When it was switched off, while it still is.
+    off_windows: tuple[tuple[float, float], ...] = ()  # Each earlier `off`, with the `on` that ended it.
     removed: bool = False  # From the settings, after its end. Only its report and its name are left.
     log: tuple[LogEntry, ...] = ()  # The latest entries.
 
@@ -62,7 +64,12 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_off(self) -> bool:
-        return self.off_s is not None and self.on_s is None
+        return self.off_s is not None
+
+    @property
+    def on_s(self) -> float | None:
+        """When it was last switched on."""
+        return self.off_windows[-1][1] if self.off_windows else None
 
     @property
     def arm_names(self) -> tuple[str, ...]:
@@ -77,6 +84,23 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def default_arm(self) -> int:
         return self.arm_names.index(self.experiment.default_arm)
+
+    def while_off(self, times_s: Floats) -> Mask | bool:
+        """Which events count as `off`: all while it is off, and later those dated while it was."""
+        if self.is_off or not self.off_windows:
+            return self.is_off
+        off: Mask | bool = False
+        earliest_s = times_s.min(initial=float("inf"))
+        for off_s, on_s in self.off_windows:
+            if on_s > earliest_s:
+                off |= (times_s > off_s) & (times_s < on_s)
+        return off
+
+    def switched_on(self, off_s: float, on_s: float) -> Self:
+        windows = (*self.off_windows, (off_s, on_s))
+        if len(windows) > _MOST_OFF_WINDOWS:  # Joining the oldest two never lets an event from either count.
+            windows = ((windows[0][0], windows[1][1]), *windows[2:])
+        return replace(self, off_s=None, off_windows=windows).noting(on_s, "on")
 
     def noting(self, time_s: float, what: str, old: Any = None, new: Any = None) -> Self:
         """This lifecycle with one more entry in its log."""

@@ -1,6 +1,5 @@
 """Applies control commands, and tracks the settings and where each experiment stands."""
 
-from collections import Counter
 from typing import NamedTuple, Self
 
 import msgspec
@@ -107,7 +106,7 @@ class Timeline(msgspec.Struct):
         return lifecycle.experiment.schedule or (self.recorded.schedule if self.recorded else None)
 
     def planned(self, settings: Settings) -> Settings:
-        """These settings with every layer's ranges, as they are recorded.
+        """These settings with every layer's ranges, ready to be recorded.
 
         Raises Refused if they cannot be.
         """
@@ -130,8 +129,14 @@ class Timeline(msgspec.Struct):
         self._count("repeat" if effect == [] else "applied")
         return effect
 
+    def after(self, command: Command) -> Self:
+        """The timeline as it would be after this command. Raises Refused if a worker would reject it."""
+        after = replace(self)
+        after._apply(decode_command(payload := command.encode()), Record(0, 0, 0, payload))
+        return after
+
     def _count(self, fate: str) -> None:
-        self.commands = dict(Counter(self.commands) + Counter([fate]))
+        self.commands = self.commands | {fate: self.commands.get(fate, 0) + 1}
 
     def _put(self, *lifecycles: Lifecycle) -> None:
         self.lifecycles = self.lifecycles | {lifecycle.name: lifecycle for lifecycle in lifecycles}
@@ -153,9 +158,9 @@ class Timeline(msgspec.Struct):
             case Pause() | Resume() if lifecycle.paused != (paused := isinstance(command, Pause)):
                 self._put(replace(lifecycle, paused=paused).noting(time_s, "pause" if paused else "resume"))
             case Off(why=why) if not lifecycle.is_off:
-                self._put(replace(lifecycle, off_s=time_s, on_s=None).noting(time_s, "off", new=why))
-            case On() if lifecycle.is_off:
-                self._put(replace(lifecycle, on_s=time_s).noting(time_s, "on"))
+                self._put(replace(lifecycle, off_s=time_s).noting(time_s, "off", new=why))
+            case On() if lifecycle.off_s is not None:
+                self._put(lifecycle.switched_on(lifecycle.off_s, time_s))
             case Override(individual, arm):
                 return Override(
                     fields.individual_of(individual),

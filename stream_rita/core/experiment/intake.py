@@ -46,7 +46,7 @@ def take_events(
         left |= arms != NO_ARM
         entering |= (arms >= 0) & (statuses != REPEAT)
         rejected |= arms == UNKNOWN_ARM
-    off = _while_off(part, events)
+    off = lifecycle.while_off(events.times_s)
     fates = {"rejected": _take_out(left, rejected), "off": _take_out(left, off)}
 
     slots, causes, decisions = _enter(part, admission, entering & left)
@@ -84,14 +84,6 @@ def _take_out(left: Mask, some: Mask | bool) -> int:
 
 def _where(mask: Mask) -> slice | Ints:
     return slice(None) if mask.all() else np.flatnonzero(mask)
-
-
-def _while_off(part: ExperimentPart, events: Events) -> Mask | bool:
-    """Which events belong to the time off. One that arrives after `on` may have happened before it."""
-    off_s, on_s = part.lifecycle.off_s, part.lifecycle.on_s
-    if off_s is None or on_s is None:
-        return off_s is not None
-    return (events.times_s > off_s) & (events.times_s < on_s)
 
 
 def _enter(part: ExperimentPart, admission: Admission, entering: Mask) -> tuple[Ints, Ints, list[Decisions]]:

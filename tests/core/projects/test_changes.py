@@ -199,6 +199,22 @@ def test_a_level_from_before_off_that_arrives_after_on_is_no_baseline(entered_be
     assert driver.close({"u1": 51})["u1"]["previous"]["response"] == 1
 
 
+@pytest.mark.parametrize("later_windows", [0, 1, 60])
+def test_an_outcome_dated_in_any_time_off_is_not_counted(later_windows):
+    driver = Driver()
+    driver.outcome("u1", 1)
+    before_s = (driver.now_ms + 500) / 1000
+    for _ in range(1 + later_windows):
+        driver.command("off")
+        driver.command("on")
+    driver.restart()
+    arm, last_on_s = driver.arm("u1"), driver.now_ms / 1000
+    times_s = (before_s, before_s + 1, last_on_s - 1.5, last_on_s - 0.5)
+    fates = [driver.outcome("u1", 1, arm=arm, time=time_s) for time_s in times_s]
+    assert fates == ["applied", "off", "applied", "off"]
+    assert len(driver.part.lifecycle.off_windows) <= 50
+
+
 MAPPED = {"topic": "t", "fields": {"individual": "u"}, "metrics": {"correct": {"value": 1}}}
 
 
