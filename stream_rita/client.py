@@ -14,7 +14,7 @@ import numpy as np
 from stream_rita.backends.checking import EventCheck, doubt_about
 from stream_rita.backends.kafka import Clients
 from stream_rita.backends.kafka.outbox import Outbox, logger
-from stream_rita.backends.redis.lookups import Lookups, Question, arms_in
+from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.config import Config, load_config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.decoding import problems_of
@@ -58,12 +58,12 @@ class Client:
         Without `experiment`, it is the one with the project's name. `attributes` decide who is eligible,
         and with `context` a newcomer's arm.
         """
-        (arm,) = self._ask(individual, [experiment], attributes).values()
-        return arm
+        name = individual_of(individual)
+        return self._lookups.arms([name], [_named(experiment)], [_context(attributes)])[0][0]
 
     def all_arms(self, individual: str | int, *, attributes: Attributes | None = None) -> dict[str, Arm]:
         """The individual's arm in every experiment, by the experiment's name, in one round trip."""
-        return self._ask(individual, None, attributes)
+        return self._lookups.all_arms(individual_of(individual), _context(attributes))
 
     def arms(
         self,
@@ -75,16 +75,12 @@ class Client:
         """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
         if isinstance(individuals, str | bytes):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
-        wanted, given = [experiment], attributes or {}
+        keys, given = list(individuals), attributes or {}
         if not all(isinstance(each, Mapping) for each in given.values()):
             raise RitaError('`arms` takes attributes by individual, such as {"u1": {"course": "fr"}}.')
-        questions = {who: _question(who, wanted, given.get(who)) for who in individuals}
-        answers = self._lookups.answer(list(questions.values()))
-        return {
-            individual: arm
-            for individual, answer in zip(questions, answers, strict=True)
-            for arm in arms_in(answer).values()
-        }
+        names = list(map(individual_of, keys))
+        contexts = [_context(given[key]) if key in given else None for key in keys]
+        return dict(zip(keys, self._lookups.arms(names, [_named(experiment)], contexts)[0], strict=True))
 
     def expose(
         self,
@@ -170,11 +166,6 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask(
-        self, individual: str | int, experiments: list[str | None] | None, attributes: Attributes | None
-    ) -> dict[str, Arm]:
-        return arms_in(self._lookups.answer([_question(individual, experiments, attributes)])[0])
-
     def _send(self, individual: str | int, wait: bool, **fields: Any) -> None:
         name = individual_of(individual)
         event = {"individual": name} | {key: value for key, value in fields.items() if value is not None}
@@ -194,6 +185,8 @@ class Client:
 
     def _outbox(self) -> Outbox:
         process = os.getpid()
+        if (outbox := self._outboxes.get(process)) and not outbox.broken:
+            return outbox
         # Without the lock, threads that start together would each make a producer.
         with self._locks.setdefault(process, threading.Lock()):
             earlier = outbox = self._outboxes.get(process)
@@ -208,14 +201,16 @@ class Client:
         return outbox
 
 
-def _question(
-    individual: str | int, experiments: list[str | None] | None, attributes: Attributes | None
-) -> Question:
-    if experiments and not isinstance(experiments[0], str | None):
+def _named(experiment: str | None) -> str | None:
+    if not isinstance(experiment, str | None):
         raise RitaError("`experiment` is an experiment's name.")
+    return experiment
+
+
+def _context(attributes: Attributes | None) -> Attributes | None:
+    """Passes the attributes through JSON, so that a lookup compares the same values as the worker will."""
     table = _table("attributes", attributes)
-    # Through JSON, so that a lookup compares the same values as the worker will.
-    return Question(individual_of(individual), experiments, table and msgspec.json.decode(_encoded(table)))
+    return table and msgspec.json.decode(_encoded(table))
 
 
 def _table(name: str, given: Mapping[str, Any] | None) -> dict[str, Any] | None:

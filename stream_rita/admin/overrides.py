@@ -8,8 +8,7 @@ from pathlib import Path
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.individuals import Status
-from stream_rita.backends.partitioning import shard_of
-from stream_rita.backends.redis.store import MOST_READ_AT_ONCE
+from stream_rita.backends.redis.lookups import batches_by_shard
 from stream_rita.core.draws import tombstone_of
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.commands import Override
@@ -74,16 +73,13 @@ def statuses_of(connection: Connection, individuals: Sequence[str]) -> dict[str,
     """As of the last checkpoints. None where Redis cannot say, which must not hold a command back."""
     project = connection.config.settings.project
     statuses: dict[str, Status | None] = dict.fromkeys(individuals)
-    by_shard: dict[int, list[str]] = {}
-    for individual in individuals:
-        by_shard.setdefault(shard_of(individual, project.shards), []).append(individual)
     with suppress(Unavailable):
-        for shard, own in by_shard.items():
-            for some in (own[at : at + MOST_READ_AT_ONCE] for at in range(0, len(own), MOST_READ_AT_ONCE)):
-                tombstones = [TOMBSTONE_MARK + tombstone_of(project.salt, each) for each in some]
-                _, values = connection.stores[shard].inspect([*some, *tombstones])
-                for each, record, tombstone in zip(some, values, values[len(some) :], strict=False):
-                    statuses[each] = "enrolled" if record else "forgotten" if tombstone else "unknown"
+        for shard, positions in batches_by_shard(individuals, project.shards):
+            some = [individuals[at] for at in positions]
+            tombstones = [TOMBSTONE_MARK + tombstone_of(project.salt, each) for each in some]
+            _, values = connection.stores[shard].inspect([*some, *tombstones])
+            for each, record, tombstone in zip(some, values, values[len(some) :], strict=False):
+                statuses[each] = "enrolled" if record else "forgotten" if tombstone else "unknown"
     return statuses
 
 

@@ -13,7 +13,7 @@ from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.fields import Refused, individual_of
 from stream_rita.core.state.lookup import Arm
-from stream_rita.serve.reader import Reader
+from stream_rita.serve.batching import BatchedLookups
 from stream_rita.serve.requests import Refusal, authorise, body_of, json_answer, refusal_for
 
 BODY_LIMIT_BYTES = 64 * 1024
@@ -46,7 +46,7 @@ def _flag_of(key: str, arm: Arm) -> _Flag:
 class Flags:
     """OFREP's two endpoints. Each experiment is a flag, and its name is the flag's key."""
 
-    def __init__(self, config: Config, reader: Reader) -> None:
+    def __init__(self, config: Config, reader: BatchedLookups) -> None:
         self._reader = reader
         self._token = config.serve.token
         self.routes = [
@@ -58,7 +58,7 @@ class Flags:
         key = request.match_info["key"]
         try:
             authorise(request, self._token)
-            return json_answer((await self._flags(request, [key]))[0])
+            return json_answer((await self._flags(request, (key,)))[0])
         except Refusal as refusal:
             return refusal.response(key=key)
 
@@ -73,7 +73,7 @@ class Flags:
             return web.Response(status=HTTPStatus.NOT_MODIFIED, headers={"ETag": etag})
         return web.Response(body=body, content_type="application/json", headers={"ETag": etag})
 
-    async def _flags(self, request: web.Request, keys: list[str] | None) -> list[_Flag]:
+    async def _flags(self, request: web.Request, keys: tuple[str] | None) -> list[_Flag]:
         remedy = "Send only targetingKey, and the attributes that experiments select by."
         context = _context_in(await body_of(request, BODY_LIMIT_BYTES, "INVALID_CONTEXT", remedy))
         try:

@@ -12,8 +12,8 @@ from stream_rita.config import Config
 from stream_rita.runtime.http import listen, serve_http
 from stream_rita.runtime.monitoring import probe_answer
 from stream_rita.serve import events
+from stream_rita.serve.batching import REDIS_TIMEOUT_S, BatchedLookups
 from stream_rita.serve.ofrep import Flags
-from stream_rita.serve.reader import REDIS_TIMEOUT_S, Reader
 
 MOST_CONNECTIONS = 10_000
 
@@ -22,7 +22,7 @@ logger = structlog.get_logger()
 
 def make_app(config: Config) -> web.Application:
     lookups = Lookups(config, REDIS_TIMEOUT_S)
-    reader = Reader(lookups)
+    reader = BatchedLookups(lookups)
 
     async def health(_: web.Request) -> web.Response:
         return probe_answer(True)

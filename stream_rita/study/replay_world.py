@@ -2,19 +2,21 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import msgspec
 import numpy as np
 
 from stream_rita.backends.redis.client import TIMEOUT_S
-from stream_rita.backends.redis.lookups import Answer, Lookups, Question, arms_in
+from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.backends.watching import Tail, wait_for_checkpoints, wait_for_worker
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.decoding import Event
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.gate import Attributes
+from stream_rita.core.state.lookup import Arm
 from stream_rita.study.baselines import Rct, System
 from stream_rita.study.replay import CHUNK, Feed, Progress
 from stream_rita.study.simulation import Track, Turn
@@ -104,10 +106,7 @@ class _App:
     def enrol(self, joining: range) -> None:
         for who in (np.array(joining[start : start + CHUNK]) for start in range(0, len(joining), CHUNK)):
             names, attributes = self._names[who].tolist(), list(map(self._attributes_of, who.tolist()))
-            wanted = list(self._systems)
-            answers = self._look_up([Question(n, wanted, a) for n, a in zip(names, attributes, strict=True)])
-            for name, system in self._systems.items():
-                arms = [arms_in(answer)[name] for answer in answers]
+            for system, arms in zip(self._systems.values(), self._look_up(names, attributes), strict=True):
                 system.arms[who] = [system.numbers[arm] for arm in arms]
                 system.inside[who] = [arm.probability is not None for arm in arms]
             packed = (msgspec.Raw(msgspec.json.encode(each)) for each in attributes)
@@ -156,11 +155,11 @@ class _App:
         selecting = {key: values[number % len(values)] for key, values in self._selecting.items()}
         return {**selecting, **self._realisation.attributes_of(range(number, number + 1))[0]}
 
-    def _look_up(self, questions: list[Question]) -> list[Answer]:
+    def _look_up(self, names: list[str], attributes: Sequence[Attributes]) -> list[list[Arm]]:
         deadline = time.monotonic() + _REDIS_PATIENCE_S
         while True:
             try:
-                return self._lookups.answer(questions)
+                return self._lookups.arms(names, list(self._systems), attributes)
             except Unavailable:
                 if time.monotonic() > deadline:
                     raise

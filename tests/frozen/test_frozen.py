@@ -70,7 +70,7 @@ def test_lookups_read_it_before_any_worker_has(archive):
     for name in standing:
         notice, *_, records = stack.stores[shard_of(name, len(stack.stores))].look_up([name])
         if records[0]:  # Else forgotten.
-            ((found[name],),) = ArmReader(*unpack_notice(notice)).arms([name], records, [[0]], [None])
+            (found[name],) = ArmReader(*unpack_notice(notice)).arms([name], records, [0], [None])
     assert len(found) > 15
     for name, arm in found.items():
         assert (arm, arm.probability, arm.period) == tuple(

@@ -12,6 +12,7 @@ import pytest
 
 from stream_rita import Client, RitaError, Unavailable
 from stream_rita.backends.partitioning import shard_of
+from stream_rita.backends.redis.lookups import Lookups, Question
 from stream_rita.local import RedisServer, Servers
 from tests.support.console import console_of, get
 from tests.support.lookups import BEARER, KNOWN, TOKEN, asking, facts, facts_of_flag, post, told
@@ -24,6 +25,26 @@ def test_requests_that_share_a_read_each_get_their_own_answer(running):
         answers = list(pool.map(lambda name: post(server, f"/{experiment.name}", asking(name))[1], KNOWN))
     decisions = experiment.decisions()
     assert [facts_of_flag(each) for each in answers] == [facts(decisions[name][-1]) for name in KNOWN]
+
+
+def test_one_read_answers_questions_about_different_flags(running):
+    experiment, name = running[0], running[0].name
+    first, second, third = [each for each in KNOWN if shard_of(each, 2) == 0][:3]
+    asked = [(first, (name,)), (second, ("another",)), (third, None), (second, (name,)), (first, ())]
+    answers = Lookups(experiment.connection.config, 30).answer_on(0, [Question(*each) for each in asked])
+    assert "no experiment 'another'" in str(answers.pop(1)) and answers.pop() == {}
+    decisions = experiment.decisions()
+    assert [told(each[name]) for each in answers] == [facts(decisions[n][-1]) for n in (first, third, second)]
+
+
+def test_redis_sends_only_the_start_of_a_long_record(running):
+    experiment, attributes = running[0], {"biography": "x" * 600}
+    store = experiment.connection.stores[shard_of("u5", 2)]
+    experiment.send([{"type": "enroll", "individual": "u5", "attributes": attributes}])
+    experiment.wait_until(lambda: b"biography" in store.inspect(["u5"])[1][0])
+    assert store.look_up(["u5"]).records[0].endswith(b'xxx"}')
+    arm = Client.from_config(experiment.path, lookup_timeout_s=30).arm("u5")
+    assert told(arm) == facts(experiment.decisions()["u5"][-1])
 
 
 def test_the_bulk_endpoint_and_its_etag(running):

@@ -181,11 +181,9 @@ def check_lookups(broker, history, experiment, shard, model):
         )
         reader = ArmReader(directory, unpack(head[b"notice"], Notice, "The notice"))
         names = [key.decode() for key in records if not key.startswith(TOMBSTONE_MARK)]
-        rows, values = range(len(directory.lifecycles)), [records[name.encode()] for name in names]
-        for name, arms in zip(
-            names, reader.arms(names, values, [rows] * len(names), [None] * len(names)), strict=True
-        ):
-            for lifecycle, arm in zip(directory.lifecycles, arms, strict=True):
+        values = [records[name.encode()] for name in names]
+        for row, lifecycle in enumerate(directory.lifecycles):
+            for name, arm in zip(names, reader.arms(names, values, [row], [None] * len(names)), strict=True):
                 assert arm in lifecycle.experiment.arms, "A lookup gave an arm that is not on offer."
                 if lifecycle.is_off or arm.probability is None:
                     assert (arm, arm.probability) == (lifecycle.experiment.default_arm, None)

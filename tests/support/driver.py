@@ -124,7 +124,7 @@ class Driver:
         number = shard_of(individual, len(self.shards))
         state, record = self.shards[number].state, self.stores[number].get(individual.encode())
         reader = ArmReader(_stored(Directory.of(state.timeline), Directory), Notice.of(state))
-        (arms,) = reader.arms([individual], [record], [range(len(reader.experiments))], [context])
+        arms = reader.arms([individual], [record], range(len(reader.experiments)), [context])
         return dict(zip(reader.experiments, arms, strict=True))
 
     @property

@@ -1,8 +1,9 @@
 """Looks arms up in Redis, for `serve` and the Python client."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stream_rita.backends.connection import refuse_fixed_changes
 from stream_rita.backends.partitioning import shard_of
@@ -19,26 +20,33 @@ from stream_rita.core.state.lookup import Arm, ArmReader
 
 
 class Question(NamedTuple):
+    """One request for an individual's arms."""
+
     individual: str
-    # None asks for all of them. A None among them is the one with the project's name.
-    experiments: Sequence[str | None] | None = (None,)
+    experiments: tuple[str, ...] | None  # None asks for all of them.
     attributes: Attributes | None = None
 
 
-Answer = dict[str, Arm] | Refused  # By experiment, or the refusal of one that the project does not have.
+Answer = dict[str, Arm] | Refused  # The arms by experiment, or the refusal of an unknown experiment.
 
 
-def arms_in(answer: Answer) -> dict[str, Arm]:
-    if isinstance(answer, Refused):
-        raise answer
-    return answer
+def batches_by_shard(individuals: Sequence[str], shards: int) -> Iterator[tuple[int, list[int]]]:
+    """Gives a shard and the positions of some of its individuals, as many as one call to Redis may read."""
+    by_shard: defaultdict[int, list[int]] = defaultdict(list)
+    for at, individual in enumerate(individuals):
+        by_shard[shard_of(individual, shards)].append(at)
+    for shard, positions in by_shard.items():
+        for start in range(0, len(positions), MOST_READ_AT_ONCE):
+            yield shard, positions[start : start + MOST_READ_AT_ONCE]
 
 
 class _Known(NamedTuple):
+    """The notice and the directory's tag that Redis last gave for a shard, and the reader built from them."""
+
     notice: bytes
     tag: bytes
     reader: ArmReader
-    start: bytes  # Of the notice, if that is large and can be told by it.
+    start: bytes  # The notice's first bytes, if they hold its digest. Redis then need not send it again.
 
 
 class Lookups:
@@ -52,41 +60,49 @@ class Lookups:
         self._stores: list[RedisStore] = []
         self._known: dict[int, _Known] = {}  # By shard.
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        by_shard: dict[int, list[int]] = {}
-        for position, question in enumerate(questions):
-            by_shard.setdefault(shard_of(question.individual, self.shards), []).append(position)
-        answers: dict[int, Answer] = {}
-        for shard, positions in by_shard.items():
-            answers.update(
-                zip(positions, self.answer_on(shard, [questions[at] for at in positions]), strict=True)
+    def arms(
+        self,
+        individuals: Sequence[str],
+        experiments: Sequence[str | None],
+        contexts: Sequence[Attributes | None],
+    ) -> list[list[Arm]]:
+        """For each experiment, the arms of all these individuals. None is the one with the project's name."""
+        found: list[list[Any]] = [[None] * len(individuals) for _ in experiments]
+        for shard, positions in batches_by_shard(individuals, self.shards):
+            names = [individuals[at] for at in positions]
+            reader, records = self._read(shard, names)
+            arms = reader.arms(
+                names, records, reader.rows_of(experiments), [contexts[at] for at in positions]
             )
-        return [answers[position] for position in range(len(questions))]
+            for number, column in enumerate(found):
+                for at, arm in zip(positions, arms[number :: len(found)], strict=True):
+                    column[at] = arm
+        return found
+
+    def all_arms(self, individual: str, context: Attributes | None) -> dict[str, Arm]:
+        """One individual's arm in every experiment."""
+        reader, records = self._read(shard_of(individual, self.shards), [individual])
+        arms = reader.arms([individual], records, range(len(names := reader.experiments)), [context])
+        return dict(zip(names, arms, strict=True))
 
     def answer_on(self, shard: int, questions: Sequence[Question]) -> list[Answer]:
-        """Raises unless the shard is ready, even without questions. The readiness probe relies on that."""
-        answers: list[Answer] = []
-        for start in range(0, len(questions) or 1, MOST_READ_AT_ONCE):
-            part = questions[start : start + MOST_READ_AT_ONCE]
-            individuals = [question.individual for question in part]
-            reader, records = self._read(shard, individuals)
-            names, rows, refusals = reader.experiments, list[Sequence[int]](), dict[int, Refused]()
-            for position, question in enumerate(part):
-                try:
-                    rows.append(
-                        range(len(names))
-                        if question.experiments is None
-                        else reader.rows_of(question.experiments)
-                    )
-                except Refused as refused:
-                    rows.append(())
-                    refusals[position] = refused
-            found = reader.arms(individuals, records, rows, [question.attributes for question in part])
-            for position, (wanted, arms) in enumerate(zip(rows, found, strict=True)):
-                answers.append(
-                    refusals.get(position) or dict(zip(map(names.__getitem__, wanted), arms, strict=True))
-                )
-        return answers
+        """Answers up to `MOST_READ_AT_ONCE` questions about one shard's individuals, in one round trip."""
+        reader, records = self._read(shard, [question.individual for question in questions])
+        alike: dict[tuple[str, ...] | None, list[int]] = {}
+        for at, question in enumerate(questions):
+            alike.setdefault(question.experiments, []).append(at)
+        answers: dict[int, Answer] = {}
+        for experiments, positions in alike.items():
+            names = reader.experiments if experiments is None else experiments
+            try:
+                rows = reader.rows_of(names)
+            except Refused as refused:
+                answers |= dict.fromkeys(positions, refused)
+                continue
+            individuals, _, contexts = zip(*(questions[at] for at in positions), strict=True)
+            arms = iter(reader.arms(individuals, [records[at] for at in positions], rows, contexts))
+            answers |= {at: dict(zip(names, arms, strict=False)) for at in positions}
+        return [answers[at] for at in range(len(questions))]
 
     def directory(self) -> Directory:
         """The project as lookups now see it."""

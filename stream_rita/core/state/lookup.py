@@ -1,12 +1,13 @@
-"""Answers "which arm?" from what Redis holds, and from nothing else."""
+"""Works out an individual's arms from their record in Redis, or for a newcomer from the settings."""
 
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Self
+from functools import cache
+from typing import Self, cast
 
 import numpy as np
 
-from stream_rita.core.arrays import Ints
+from stream_rita.core.arrays import Array, Ints
 from stream_rita.core.draws import CERTAIN
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.lifecycle import Lifecycle
@@ -16,14 +17,14 @@ from stream_rita.core.formats.checkpoint import CUT_SHORT
 from stream_rita.core.formats.directory import Directory, Notice
 from stream_rita.core.formats.outputs import ppm_of
 from stream_rita.core.formats.packing import FORMAT_VERSION, check_version
-from stream_rita.core.state.gate import CAUSES, INSIDE, Attributes, Gate, decoded_attributes
+from stream_rita.core.state.gate import CAUSES, INSIDE, Attributes, AttributesOf, Gate, decoded_attributes
 from stream_rita.core.state.members import Reason
 
 _REASONS = [reason.name for reason in Reason]
-# As `checkpoint.HEAD` and `checkpoint.CURRENT`. For one record, `struct` is many times quicker than numpy.
+# The layouts of `checkpoint.HEAD` and `checkpoint.CURRENT`. For one record, `struct` is quicker than numpy.
 _HEAD, _CURRENT = struct.Struct("<BHHQ"), struct.Struct("<HBBII")
 
-Current = tuple[int, int, int, int, int]
+Current = tuple[int, int, int, int, int]  # The experiment's number, the arm's id, reason, period and ppm.
 
 
 class Arm(str):
@@ -42,7 +43,7 @@ class Arm(str):
     """
 
     def __new__(cls, name: str, period: int, probability: float | None, reason: str) -> Self:
-        arm = super().__new__(cls, name)
+        arm = str.__new__(cls, name)
         arm.period, arm.probability, arm.reason = period, probability, reason
         return arm
 
@@ -54,7 +55,7 @@ class Arm(str):
 
 
 class ArmReader:
-    """Holds a directory as tables, and reads arms from records in any released format.
+    """Holds a directory's experiments, each at a row, and reads arms from records in any released format.
 
     Building one is slow, so keep it until the directory or the notice changes.
     """
@@ -64,11 +65,11 @@ class ArmReader:
         self._rows = {lifecycle.name: row for row, lifecycle in enumerate(self._lifecycles)}
         favourites = [notice.favourites.get(each.number, each.default_arm) for each in self._lifecycles]
         self._gate = Gate(directory.salt, self._lifecycles, favourites, notice.learned)
-        # By id. An arm that was removed has None, for a record that no worker has drawn again yet.
+        # By id, with None for a removed arm. Records can name one until a worker has drawn them again.
         self._names = [
             [None if offer.removed_in else offer.name for offer in each.offers] for each in self._lifecycles
         ]
-        self._off = [lifecycle.is_off for lifecycle in self._lifecycles]
+        self._off = [_default(each, "off") if each.is_off else None for each in self._lifecycles]
 
     @property
     def experiments(self) -> list[str]:
@@ -87,81 +88,82 @@ class ArmReader:
         self,
         individuals: Sequence[str],
         records: Sequence[bytes | None],
-        rows: Sequence[Sequence[int]],
+        rows: Sequence[int],
         contexts: Sequence[Attributes | None],
-    ) -> list[list[Arm]]:
-        """For each individual, their arm in each experiment of their `rows`.
+    ) -> list[Arm]:
+        """The first individual's arm in the experiment of each row, then the second's, and so on.
 
-        A context is their attributes now.
+        A context holds the attributes that came with the lookup. No row may be given twice.
         """
-        answers: list[list[Arm]] = []
-        asking: list[tuple[int, int, int]] = []  # Those without a current decision: who, which answer, row.
-        stored: list[bytes] = []
-        for who, (record, wanted) in enumerate(zip(records, rows, strict=True)):
-            currents, attributes = _read(record) if record else ({}, b"")
-            stored.append(attributes)
-            answers.append(own := [])
-            for row in wanted:
-                lifecycle = self._lifecycles[row]
-                if self._off[row]:
-                    own.append(_default(lifecycle, "off"))
-                elif (current := currents.get(lifecycle.number)) is None:
-                    asking.append((who, len(own), row))
-                    own.append(_PENDING)
-                elif (name := self._names[row][current[1]]) is None:
-                    own.append(_default(lifecycle, "removed"))
-                else:
-                    own.append(Arm(name, current[3], current[4] / CERTAIN, _REASONS[current[2]]))
-        if asking:
-            whose, _, which = np.array(asking).T
+        lifecycles, width = self._lifecycles, len(rows)
+        arms = [self._off[row] for row in rows] * len(records)
+        wanted = {lifecycles[row].number: (at, row) for at, row in enumerate(rows) if not self._off[row]}
+        for who, record in enumerate(records):
+            for number, arm, reason, period, ppm in _read(record)[0] if record else ():
+                if number in wanted:
+                    at, row = wanted[number]
+                    arms[who * width + at] = (
+                        Arm(name, period, ppm / CERTAIN, _REASONS[reason])
+                        if (name := self._names[row][arm])
+                        else _default(lifecycles[row], "removed")
+                    )
+        if undecided := [at for at, arm in enumerate(arms) if arm is None]:
+            whose, places = np.divmod(undecided, width)
 
-            def attributes_of(pairs: Ints) -> list[Attributes]:
-                askers = whose[pairs].tolist()
-                merged = {who: _merged(stored[who], contexts[who]) for who in set(askers)}
-                return [merged[who] for who in askers]
+            @cache
+            def attributes(who: int) -> Attributes:
+                return _attributes(records[who], contexts[who])
 
-            names = np.fromiter(individuals, object, len(individuals))[whose]
-            causes, firsts = (
-                self._gate.causes(which, names, attributes_of),
-                self._gate.firsts(which, names, attributes_of),
+            found = self._first_arms(
+                np.array(rows)[places],
+                np.fromiter(individuals, object, len(individuals))[whose],
+                lambda pairs: list(map(attributes, whose[pairs].tolist())),
             )
-            columns = (causes, firsts.arms, ppm_of(firsts.ppm, firsts.arms), firsts.reasons)
-            for (who, place, row), cause, arm, ppm, reason in zip(
-                asking, *(each.tolist() for each in columns), strict=True
-            ):
-                lifecycle = self._lifecycles[row]
-                answers[who][place] = (
-                    Arm(lifecycle.offers[arm].name, lifecycle.period, ppm / CERTAIN, _REASONS[reason])
-                    if cause == INSIDE
-                    else _default(lifecycle, CAUSES[cause])
-                )
-        return answers
+            for at, first in zip(undecided, found, strict=True):
+                arms[at] = first
+        return cast(list[Arm], arms)
 
-
-_PENDING = Arm("", 0, None, "")
+    def _first_arms(self, rows: Ints, individuals: Array, attributes_of: AttributesOf) -> list[Arm]:
+        """For pairs of a row and someone who has not entered its experiment: what they would get now."""
+        lifecycles, drawn = self._lifecycles, list[Arm]()
+        causes = self._gate.causes(rows, individuals, attributes_of)
+        if len(inside := np.flatnonzero(causes == INSIDE)):
+            firsts = self._gate.firsts(
+                rows[inside], individuals[inside], lambda pairs: attributes_of(inside[pairs])
+            )
+            columns = (rows[inside], firsts.arms, ppm_of(firsts.ppm, firsts.arms), firsts.reasons)
+            drawn = [
+                Arm(lifecycles[row].offers[arm].name, lifecycles[row].period, ppm / CERTAIN, _REASONS[reason])
+                for row, arm, ppm, reason in zip(*(each.tolist() for each in columns), strict=True)
+            ]
+        next_drawn = iter(drawn).__next__
+        return [
+            next_drawn() if cause == INSIDE else _default(lifecycles[row], CAUSES[cause])
+            for row, cause in zip(rows.tolist(), causes.tolist(), strict=True)
+        ]
 
 
 def _default(lifecycle: Lifecycle, reason: str) -> Arm:
     return Arm(lifecycle.experiment.default_arm, lifecycle.period, None, reason)
 
 
-def _merged(stored: bytes, context: Attributes | None) -> Attributes:
-    """A null in the context leaves the stored attribute, as it does in an event."""
+def _attributes(record: bytes | None, context: Attributes | None) -> Attributes:
+    """The context on top of the stored attributes. A null leaves the stored one, as it does in an event."""
     given = {key: value for key, value in (context or {}).items() if value is not None}
-    return {**decoded_attributes(stored), **given}
+    return {**decoded_attributes(_read(record)[1]), **given} if record else given
 
 
-def _read(record: bytes) -> tuple[dict[int, Current], bytes]:
-    """The current decisions by their experiment's number, and the attributes."""
-    check_version(record[0], "A record in Redis")
+def _read(record: bytes) -> tuple[Iterable[Current], bytes]:
+    """A record's current decisions and its attributes."""
     try:
-        if record[0] < FORMAT_VERSION:
-            return {0: format1.current_of(record)}, b""
-        _, front, count, _ = _HEAD.unpack_from(record)
-        end = _HEAD.size + count * _CURRENT.size
-        if len(record) >= front >= end:
-            return {each[0]: each for each in _CURRENT.iter_unpack(record[_HEAD.size : end])}, record[
-                end:front
+        if record[0] != FORMAT_VERSION:
+            check_version(record[0], "A record in Redis")
+            return [format1.current_of(record)], b""
+        _, attributes_end, count, _ = _HEAD.unpack_from(record)
+        currents_end = _HEAD.size + count * _CURRENT.size
+        if len(record) >= attributes_end >= currents_end:
+            return _CURRENT.iter_unpack(record[_HEAD.size : currents_end]), record[
+                currents_end:attributes_end
             ]
     except struct.error:
         pass

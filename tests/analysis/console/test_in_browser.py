@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from stream_rita.analysis.report.wording import number, span, verdict_of
-from stream_rita.backends.redis.lookups import Lookups, Question
+from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.cli.report import make_report
 from stream_rita.local import Servers
@@ -38,7 +38,8 @@ EXPERIMENTS["waiting"] = {"arms": ["A", "B"], "metric": "same", "holdout": 0.1, 
 def play(project, period):
     """Returns what was sent, with the arms as they were looked up."""
     noise = random.Random(period)
-    answers = Lookups(project.connection.config, PATIENCE_S).answer([Question(n, list(WORTH)) for n in NAMES])
+    found = Lookups(project.connection.config, PATIENCE_S).arms(NAMES, list(WORTH), [None] * len(NAMES))
+    answers = [dict(zip(WORTH, arms, strict=True)) for arms in zip(*found, strict=True)]
     events = [
         {
             "individual": name,

@@ -76,7 +76,7 @@ def test_a_close_moves_first_arms_only_as_far_as_it_moves_their_probability():
         driver.close({str(n): noise[n] + 0.1 * (driver.arm(str(n)) == "A") for n in range(200)})
         state = driver.shards[0].state
         reader = ArmReader(Directory.of(state.timeline), Notice.of(state))
-        arms = [arm for (arm,) in reader.arms(names, [None] * 4000, [[0]] * 4000, [None] * 4000)]
+        arms = reader.arms(names, [None] * 4000, [0], [None] * 4000)
         on_a.append(np.array(arms) == "A")
         shares.append(arms[on_a[-1].argmax()].probability)
     assert shares[0] != shares[1]
@@ -135,9 +135,9 @@ def test_a_lookup_that_hears_of_a_removed_arm_before_the_worker_does_agrees_with
     earlier = Notice.of(driver.shards[0].state)
     change(driver, arms=["A", "C"])
     reader = ArmReader(Directory.of(driver.shards[0].timeline), earlier)
-    answers = reader.arms(list(map(str, numbers)), [None] * 30, [[0]] * 30, list(map(attributes_of, numbers)))
+    answers = reader.arms(list(map(str, numbers)), [None] * 30, [0], list(map(attributes_of, numbers)))
     decisions = enroll(driver, numbers)
-    assert [(arm, arm.probability) for (arm,) in answers] == [(d["arm"], d["probability"]) for d in decisions]
+    assert [(arm, arm.probability) for arm in answers] == [(d["arm"], d["probability"]) for d in decisions]
     assert decisions[1]["probabilities"]["C"] > 0.9
 
 

@@ -1,13 +1,17 @@
 """Reads arms from Redis without blocking the event loop, and combines requests that arrive together."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 
 import structlog
 
 from stream_rita.backends.partitioning import shard_of
-from stream_rita.backends.redis.lookups import Answer, Lookups, Question, arms_in
+from stream_rita.backends.redis.lookups import Answer, Lookups, Question
+from stream_rita.backends.redis.store import MOST_READ_AT_ONCE
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.state.lookup import Arm
 
@@ -17,7 +21,7 @@ ANSWER_TIMEOUT_S = 2.0  # This also covers waits that a socket timeout does not,
 logger = structlog.get_logger()
 
 
-class Reader:
+class BatchedLookups:
     """Holds a queue and a thread for each shard, so that a shard whose Redis node hangs delays no other."""
 
     def __init__(self, lookups: Lookups) -> None:
@@ -25,7 +29,7 @@ class Reader:
 
     async def arms(self, question: Question) -> dict[str, Arm]:
         """By experiment. Raises Refused for one that the project does not have."""
-        return arms_in(await self._queues[shard_of(question.individual, len(self._queues))].answer(question))
+        return await self._queues[shard_of(question.individual, len(self._queues))].answer(question)
 
     async def is_ready(self) -> bool:
         """Whether any shard can be looked up.
@@ -45,7 +49,7 @@ class _ShardQueue:
     def __init__(self, lookups: Lookups, shard: int) -> None:
         self._lookups, self._shard = lookups, shard
         self._thread = ThreadPoolExecutor(1)
-        self._waiting: dict[asyncio.Future[Answer], Question] = {}
+        self._waiting: dict[asyncio.Future[dict[str, Arm]], Question] = {}
         self._reading: asyncio.Task[None] | None = None
         self._failing = False
 
@@ -55,14 +59,13 @@ class _ShardQueue:
             return True
         return False
 
-    async def answer(self, question: Question) -> Answer:
-        answer = asyncio.get_running_loop().create_future()
+    async def answer(self, question: Question) -> dict[str, Arm]:
+        answer: asyncio.Future[dict[str, Arm]] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = question
         self._reading = self._reading or asyncio.create_task(self._read())
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                found: Answer = await answer
-                return found
+                return await answer
         except TimeoutError:
             raise Unavailable("Redis does not answer. Check redis.url, and that the server is up.") from None
         finally:
@@ -70,15 +73,22 @@ class _ShardQueue:
 
     async def _read(self) -> None:
         while self._waiting:
-            batch, self._waiting = self._waiting, {}
-            read = asyncio.wrap_future(
-                self._thread.submit(self._lookups.answer_on, self._shard, list(batch.values()))
-            )
-            await asyncio.wait([read])
-            self._log_change(error := read.exception())
-            for position, answer in enumerate(batch):
-                if not answer.done():
-                    answer.set_exception(error) if error else answer.set_result(read.result()[position])
+            batch = list(islice(self._waiting, MOST_READ_AT_ONCE))
+            read = partial(self._lookups.answer_on, self._shard, list(map(self._waiting.pop, batch)))
+            answers: Sequence[Answer | Exception]
+            try:
+                answers = await asyncio.get_running_loop().run_in_executor(self._thread, read)
+                self._log_change(None)
+            except Exception as error:  # Each request raises it.
+                answers = [error] * len(batch)
+                self._log_change(error)
+            for waiting, answer in zip(batch, answers, strict=True):
+                if waiting.done():  # It has timed out.
+                    continue
+                if isinstance(answer, Exception):
+                    waiting.set_exception(answer)
+                else:
+                    waiting.set_result(answer)
         self._reading = None
 
     def _log_change(self, error: BaseException | None) -> None:
