@@ -6,11 +6,13 @@ import pytest
 from benchmarks.forecast import shown
 from stream_rita.core.errors import RitaError
 from stream_rita.core.settings import Experiment
-from stream_rita.study.forecast.planting import PlantedLog
+from stream_rita.study.forecast.planting import PLANTED, PlantedLog, periods_of
 from stream_rita.study.forecast.recording import Recording
+from stream_rita.study.forecast.runs import Runs
 from stream_rita.study.forecast.scenarios import crossing, forecast
 from stream_rita.study.forecast.sizing import PilotLog, size_experiments
 from stream_rita.study.logfile import OutcomeLog, read_log
+from stream_rita.study.simulation import CorePolicy
 
 
 def record(who, periods, values, measure="mean", **settings):
@@ -64,6 +66,38 @@ def test_the_spread_is_about_the_sd_of_the_individual_differences():
 def test_a_log_without_differing_responses_is_refused(values, measure):
     with pytest.raises(RitaError, match="no responses that differ"):
         record([0, 1], [1, 1], values, measure)
+
+
+@pytest.mark.parametrize(
+    ("settings", "runs"),
+    [
+        ({"policy": "rita", "caliper": 0.05, "goal": "minimize"}, 3),
+        ({"policy": "pooled", "caliper": 0.05}, 4),
+        ({"policy": "pooled", "context": [], "arms": ("A", "B", "C")}, 4),
+        ({"policy": "pooled", "context": [PLANTED]}, 1),
+    ],
+)
+def test_runs_side_by_side_decide_as_the_workers_core_does(settings, runs, monkeypatch):
+    monkeypatch.setattr("stream_rita.core.policies.pooled.Pooled.sample_size", 60)
+    random = np.random.default_rng(0)
+    # The first periods are too small to rank, and then so tied that only some runs can learn from them.
+    counts = [1, 3, 3, 4, 80, 2, 80, 70, 80, 80]
+    who = np.concatenate([random.permutation(count + 5)[:count] for count in counts])
+    periods = np.repeat(np.arange(1, 11), counts)
+    values = np.where(periods < 5, 0, random.standard_t(1.5, len(who)).round())
+    recording = record(who, periods, values)
+    experiment = Experiment(**dict(recording.experiment) | settings | {"min_ranked": 3})
+    recording.experiment = experiment
+    logs = [PlantedLog(recording, 0.2, run, seed=run // 2, explained=0.8) for run in range(1, runs + 1)]
+    together = Runs(logs, experiment)
+    played = [together.play(period) for period in periods_of(logs)]
+    for run, log in enumerate(logs):
+        core = CorePolicy(log, experiment)
+        for period, tables in zip(log.periods(), played, strict=True):
+            arms = core.choose(period)
+            expected = arms, core.probabilities(period), period.under(arms)
+            assert [table[run].tolist() for table in tables] == [each.tolist() for each in expected]
+            core.learn(period, arms, period.under(arms))
 
 
 def test_the_crossing_is_the_last_one():

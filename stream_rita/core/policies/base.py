@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, final
 
 import numpy as np
 
-from stream_rita.core.arrays import Columns, Floats, Ints
+from stream_rita.core import draws
+from stream_rita.core.arrays import Columns, Floats, Ints, Mask
 
 # What a policy has learned about the population as a whole. Empty at first, and the same on every shard.
 Common = list[float]
@@ -74,6 +75,14 @@ class Policy(ABC):
     def memory_fields(self) -> list[str]:
         return [column[0] for column in self.columns()]
 
+    def side_by_side(self, runs: int) -> Self | None:
+        """A policy that serves this many separate experiments at once, or None if it cannot.
+
+        That makes a forecast on a small log several times quicker. Its rows come run after run, with equally
+        many for each, and its `Common` covers all the runs.
+        """
+        return self if runs == 1 or not self.sample_size else None
+
     def rearranged(
         self, common: Common, memory: Columns, sources: list[int | None]
     ) -> tuple[Common, Columns]:
@@ -121,3 +130,19 @@ class Policy(ABC):
     @abstractmethod
     def staying(self) -> Floats:
         """Row `a` is the probabilities under which leaving arm `a` is as rare as the bounds allow."""
+
+    @final
+    def decide(self, common: Common, cohort: Cohort, caliper: float | None) -> tuple[Ints, Mask]:
+        """Calls `learn`.
+
+        Returns its probabilities in ppm after the caliper, and whose the caliper changed.
+        """
+        ppm, arms = draws.to_ppm(self.learn(common, cohort)), cohort.arms
+        if caliper is None:
+            return ppm, np.zeros(len(arms), bool)
+        merits = self.merits(common, cohort.memory)
+        # The current arm's own lead is 0, which never beats a caliper.
+        lead = np.maximum.reduce(list(merits.T)) - merits[np.arange(len(arms)), arms]
+        staying = draws.to_ppm(self.staying()).take(arms, axis=0)
+        held = (np.round(lead, 9) <= caliper) & np.logical_or.reduce(list((staying != ppm).T))
+        return np.where(held[:, None], staying, ppm), held

@@ -7,8 +7,8 @@ the log itself.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,43 +54,68 @@ class PlantedLog(Realisation):
         attributes = {PLANTED: Attribute(values=9, explains=explained)} if explained else {}
         world = World(arms=arms, noise_sd=0, attributes=attributes)
         super().__init__(world.attending(recording.attendance.repeated(copies)), seed)
-        self.recording, self._copies = recording, copies
+        self.recording, self.copies = recording, copies
 
     @property
     def joined(self) -> Ints:
         """The log's number of the period in which each individual joins."""
-        return np.repeat(self.recording.period_numbers, [len(joining) for joining, _ in self._attend()])
+        return np.repeat(self.recording.period_numbers, [len(joining) for joining, _ in self.attendance()])
 
     def periods(self) -> Iterator[PlantedPeriod]:
-        recording, random, odds_ratios = self.recording, self.random("ties"), np.exp(next(self.effects()))
-        firsts = recording.responses_each.cumsum() - recording.responses_each
-        originals, upcoming = np.divmod(np.arange(self.size), self._copies)
-        for past, (joining, present) in enumerate(self._attend()):
-            who = originals[present]
-            recorded = firsts[who] + upcoming[present] % recording.responses_each[who]
-            upcoming[present] += 1
-            responses = self._moved(recorded, odds_ratios.take(present, axis=1), random)
-            # A better arm never gives a worse value, so the responses also tell the oracle which arm is best.
-            yield PlantedPeriod(
-                past + 1,
-                joining,
-                present,
-                responses,
-                responses,
-                number_in_log=recording.period_numbers[past],
-                outcomes_in_log=recording.outcomes[recorded],
-            )
+        for period in periods_of([self]):
+            yield replace(period, expected=period.expected[:, 0], responses=period.responses[:, 0])
 
-    def _moved(self, recorded: Ints, odds_ratios: Floats, random: np.random.Generator) -> Floats:
-        """What these recorded responses become under each arm."""
-        recording, count = self.recording, len(self.recording.ordered)
+
+def periods_of(logs: Sequence[PlantedLog]) -> Iterator[PlantedPeriod]:
+    """The periods of logs that differ only in effects and seeds. Tables are by arm, log and individual."""
+    first, recording = logs[0], logs[0].recording
+    odds_ratios = np.exp(np.stack([next(log.effects()) for log in logs], axis=1))
+    _, with_seed, seed_of = np.unique([log.seed for log in logs], return_index=True, return_inverse=True)
+    randoms = [logs[at].random("ties") for at in with_seed]
+    firsts = recording.responses_each.cumsum() - recording.responses_each
+    originals, upcoming = np.divmod(np.arange(first.size), first.copies)
+    for past, (joining, present) in enumerate(first.attendance()):
+        who = originals[present]
+        recorded = firsts[who] + upcoming[present] % recording.responses_each[who]
+        upcoming[present] += 1
         sizes = recording.sizes[recorded]
-        starts = sizes.cumsum() - sizes
-        at = (recording.starts[recorded] - starts).repeat(sizes) + np.arange(sizes.sum())
-        # Tied values are spread at random over the places that they share.
-        places = recording.below.take(at) + recording.tied.take(at) * random.random(len(at))
-        raised = odds_ratios.repeat(sizes, axis=1) * places
-        moved = count * raised / (raised + (count - places))
-        values = recording.ordered.take(moved.astype(np.intp), mode="clip")
-        responses: Floats = np.add.reduceat(values, starts, axis=1) / sizes
-        return responses
+        odds = _odds_of(recording, recorded, randoms)
+        responses = _means_at(recording, odds.take(seed_of, axis=0), odds_ratios.take(present, axis=2), sizes)
+        # A better arm never gives a worse value, so the responses also tell the oracle which arm is best.
+        yield PlantedPeriod(
+            past + 1,
+            joining,
+            present,
+            responses,
+            responses,
+            number_in_log=recording.period_numbers[past],
+            outcomes_in_log=recording.outcomes[recorded],
+        )
+
+
+def _odds_of(recording: Recording, recorded: Ints, randoms: list[np.random.Generator]) -> Floats:
+    """For each value of these responses, its place among all the log's values, as below over above.
+
+    Tied values are spread at random over the places that they share, in a row for each generator.
+    """
+    sizes = recording.sizes[recorded]
+    at = (recording.starts[recorded] - sizes.cumsum() + sizes).repeat(sizes) + np.arange(sizes.sum())
+    places = np.empty((len(randoms), len(at)))
+    for row, random in zip(places, randoms, strict=True):
+        random.random(out=row)
+    places *= recording.tied.take(at)
+    places += recording.below.take(at)
+    places /= np.maximum(len(recording.ordered) - places, 1e-9)
+    return places
+
+
+def _means_at(recording: Recording, odds: Floats, odds_ratios: Floats, sizes: Ints) -> Floats:
+    """Each response's mean under each arm, once that arm has moved the places of its values."""
+    count, moved = len(recording.ordered), odds_ratios.repeat(sizes, axis=2)
+    # In place, because these are the forecast's largest arrays. It is `count * odds / (1 + odds)`.
+    moved *= odds
+    moved += 1
+    np.subtract(count, np.divide(count, moved, out=moved), out=moved)
+    values = recording.ordered.take(moved.astype(np.intp), mode="clip")
+    means: Floats = np.add.reduceat(values, sizes.cumsum() - sizes, axis=2) / sizes
+    return means

@@ -44,6 +44,7 @@ class Recording:
         numbers, places = np.unique(periods, return_inverse=True)
         self.period_numbers: list[int] = numbers.tolist()  # As in the log, where empty periods count too.
         self.attendance = Attendance.of(who, places + 1)
+        self.most_values_in_a_period = int(np.bincount(places).max())
         self.individuals = len(self.attendance.original)
         renumbered = np.zeros(len(log.individuals), np.int64)
         renumbered[self.attendance.original] = np.arange(self.individuals)
@@ -52,7 +53,7 @@ class Recording:
         cells = renumbered[who] * len(numbers) + places
         order = np.argsort(cells, kind="stable")
         # For each value, how many of the log's values are lower, and how many are equal.
-        self.below = np.searchsorted(self.ordered, values[order])
+        self.below = np.searchsorted(self.ordered, values[order]).astype(float)
         self.tied = np.searchsorted(self.ordered, values[order], "right") - self.below
         # For each response, where its values start, how many it has, and how many outcomes made it.
         cells, self.starts, self.sizes = np.unique(cells[order], return_index=True, return_counts=True)

@@ -1,29 +1,27 @@
 """Runs every policy on a log. A gain depends on how much individuals differ, so it tries several spreads."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import islice, product
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from pydantic import ValidationError
 
-from stream_rita.core.arrays import Ints
 from stream_rita.core.estimates.power import POWER
-from stream_rita.core.policies import POLICIES
+from stream_rita.core.policies import POLICIES, load_policy
 from stream_rita.core.settings import Experiment
-from stream_rita.study.baselines import SingleArm, System, highest
 from stream_rita.study.comparison import Mean
-from stream_rita.study.forecast.planting import PLANTED, PlantedLog
+from stream_rita.study.forecast.planting import PLANTED, PlantedLog, periods_of
 from stream_rita.study.forecast.recording import Recording
+from stream_rita.study.forecast.runs import Runs
 from stream_rita.study.forecast.sizing import PilotLog, Sizes, size_experiments
-from stream_rita.study.simulation import CorePolicy, MakeSystem, run
-from stream_rita.study.worlds import Period, Realisation
 
 SPREADS = (0, 0.1, 0.2, 0.4, 0.8, 1.6)
 USUAL_CALIPER = 0.05
 USUAL_HOLDOUT = 0.2
+_MOST_AT_ONCE = 500_000  # Limits the individuals, and a period's values, of the runs played side by side.
 
 
 class Prospect(msgspec.Struct):
@@ -64,9 +62,13 @@ class Forecast(msgspec.Struct):
     scenarios: list[Scenario]
 
 
-class _WorstArm(System):
-    def choose(self, period: Period) -> Ints:
-        return highest(period.shortfalls(self.experiment.sign))
+class _Result(NamedTuple):
+    """One run at one spread. All but the switch rates are per response, in the log's units."""
+
+    gap: float
+    oracle_gain: float
+    gains: dict[str, float]  # These two are by policy.
+    switch_rates: dict[str, float]
 
 
 def variants(experiment: Experiment, explained: float = 0) -> dict[str, Experiment]:
@@ -95,8 +97,30 @@ def forecast(
     explained: float = 0,
 ) -> Forecast:
     holdout = recording.experiment.holdout or USUAL_HOLDOUT
+    policies, results = variants(recording.experiment, explained), list[_Result]()
+    logs = (PlantedLog(recording, advantage, *each, explained=explained) for each in product(spreads, seeds))
+    at_once = _runs_at_once(recording, policies.values())
+    while some := list(islice(logs, at_once)):
+        results += _results(some, policies, after_period)
+
+    def scenario(spread: float, results: list[_Result]) -> Scenario:
+        ahead = {
+            name: settings
+            for name, settings in policies.items()
+            if Mean.of([result.gains[name] for result in results]).side() > 0
+        }
+        pilot = PilotLog(recording, advantage, spread, seeds[0], explained)
+        sizes = size_experiments(pilot, ahead, holdout, after_period)
+        return Scenario(
+            spread,
+            gap=float(np.mean([result.gap for result in results])),
+            oracle_gain=float(np.mean([result.oracle_gain for result in results])),
+            policies={name: _prospect(name, results, sizes.get(name, Sizes())) for name in policies},
+        )
+
     scenarios = [
-        _scenario(recording, advantage, spread, explained, holdout, seeds, after_period) for spread in spreads
+        scenario(spread, results[at * len(seeds) : (at + 1) * len(seeds)])
+        for at, spread in enumerate(spreads)
     ]
     break_even = {
         name: crossing(spreads, [scenario.policies[name].gain.mean for scenario in scenarios])
@@ -129,57 +153,44 @@ def crossing(spreads: Sequence[float], gains: Sequence[float]) -> float | None:
     return float(np.interp(0, gains[around], spreads[around]))
 
 
-def _scenario(
-    recording: Recording,
-    advantage: float,
-    spread: float,
-    explained: float,
-    holdout: float,
-    seeds: Sequence[int],
-    after_period: Callable[[], object],
-) -> Scenario:
-    experiment, policies = recording.experiment, variants(recording.experiment, explained)
-    one_arm = {f"arm {arm}": partial(SingleArm, arm) for arm in range(len(experiment.arms))}
-    systems: dict[str, MakeSystem] = {"worst": _WorstArm, **one_arm}
-    systems |= {name: partial(_policy_under, settings) for name, settings in policies.items()}
-    per_response = recording.individuals / recording.responses
-
-    gaps, oracle_gains, gains, switch_rates = [], [], defaultdict(list), defaultdict(list)
-    for seed in seeds:
-        tracks = run(
-            PlantedLog(recording, advantage, spread, seed, explained=explained),
-            experiment,
-            systems,
-            after_period,
+def _results(
+    logs: list[PlantedLog], policies: dict[str, Experiment], after_period: Callable[[], object]
+) -> Iterator[_Result]:
+    """Plays every policy on these logs, side by side."""
+    recording, sign = logs[0].recording, logs[0].recording.experiment.sign
+    runs = {name: Runs(logs, settings) for name, settings in policies.items()}
+    by_arm, (best, worst) = np.zeros((len(recording.experiment.arms), len(logs))), np.zeros((2, len(logs)))
+    for period in periods_of(logs):
+        scores = period.responses * sign
+        by_arm += scores.sum(axis=2)
+        best += scores.max(axis=0).sum(axis=1)
+        worst += scores.min(axis=0).sum(axis=1)
+        for each in runs.values():
+            each.play(period)
+        for _ in logs:
+            after_period()
+    count, repeats = recording.responses, max(recording.responses - recording.individuals, 1)
+    # The single arm is picked with hindsight, so no trial on these individuals could find a better one.
+    for at, single in enumerate(by_arm.max(axis=0)):
+        yield _Result(
+            gap=(best[at] - worst[at]) / count,
+            oracle_gain=(best[at] - single) / count,
+            gains={name: float(each.totals[at] * sign - single) / count for name, each in runs.items()},
+            switch_rates={name: each.switches[at] / repeats for name, each in runs.items()},
         )
-        # It is picked with hindsight, so no trial on these individuals could find a better arm.
-        single = min((tracks[name] for name in one_arm), key=lambda track: track.regret)
-        gaps.append(tracks["worst"].regret * per_response)
-        oracle_gains.append(single.regret * per_response)
-        for name in policies:
-            gains[name].append(float(tracks[name].gains(single).mean()) * per_response)
-            switch_rates[name].append(tracks[name].switch_rate)
-        del tracks, single  # Or two populations would be in memory at once.
-
-    ahead = {name: settings for name, settings in policies.items() if Mean.of(gains[name]).side() > 0}
-    sizes = size_experiments(
-        PilotLog(recording, advantage, spread, seeds[0], explained), ahead, holdout, after_period
-    )
-    prospects = {
-        name: _prospect(gains[name], switch_rates[name], sizes.get(name, Sizes())) for name in policies
-    }
-    return Scenario(spread, float(np.mean(gaps)), float(np.mean(oracle_gains)), prospects)
 
 
-def _policy_under(settings: Experiment, realisation: Realisation, _: Experiment) -> System:
-    return CorePolicy(realisation, settings)
+def _runs_at_once(recording: Recording, policies: Iterable[Experiment]) -> int:
+    runs = max(_MOST_AT_ONCE // max(recording.individuals, recording.most_values_in_a_period), 1)
+    return runs if all(load_policy(settings).side_by_side(runs) for settings in policies) else 1
 
 
-def _prospect(gains: list[float], switch_rates: list[float], sizes: Sizes) -> Prospect:
+def _prospect(name: str, results: list[_Result], sizes: Sizes) -> Prospect:
+    gains = [result.gains[name] for result in results]
     return Prospect(
         gain=Mean.of(gains),
         ahead=sum(gain > 0 for gain in gains),
-        switch_rate=float(np.mean(switch_rates)),
+        switch_rate=float(np.mean([result.switch_rates[name] for result in results])),
         holdout_needed=sizes.holdout,
         individuals_needed=sizes.verdict,
         individuals_for_immediate_effect=sizes.immediate_effect,

@@ -16,9 +16,9 @@ from stream_rita.core.estimates.immediate import ImmediateEffect
 from stream_rita.core.estimates.power import individuals_needed
 from stream_rita.core.estimates.verdict import Judgement, judge
 from stream_rita.core.settings import Experiment
-from stream_rita.study.forecast.planting import PlantedLog, PlantedPeriod
+from stream_rita.study.forecast.planting import PlantedLog, PlantedPeriod, periods_of
 from stream_rita.study.forecast.recording import Recording
-from stream_rita.study.simulation import CorePolicy
+from stream_rita.study.forecast.runs import Runs
 
 _ENOUGH_INDIVIDUALS = 10_000  # With many more, copies share enough responses to mislead `pooled`.
 _MOST_VALUES = 30_000_000  # Limits the time taken where each individual has very many outcomes.
@@ -58,9 +58,12 @@ def size_experiments(
 ) -> dict[str, Sizes]:
     """For the look after the log's last period. The policies' own settings must have no holdout."""
     pilots = {name: _Pilot(planted, experiment) for name, experiment in policies.items()}
-    for period in planted.periods():
-        for pilot in pilots.values():
-            pilot.play(period)
+    periods = periods_of([planted])
+    for _ in planted.recording.period_numbers:
+        if pilots:  # Otherwise planting the period would be wasted.
+            period = next(periods)
+            for pilot in pilots.values():
+                pilot.play(period)
         after_period()
     return {name: pilot.sizes(holdout) for name, pilot in pilots.items()}
 
@@ -69,7 +72,7 @@ class _Pilot:
     """Plays one policy, and holds what the report would know of its group and of each arm's holdout."""
 
     def __init__(self, planted: PlantedLog, experiment: Experiment) -> None:
-        self._planted, self._policy = planted, CorePolicy(planted, experiment)
+        self._planted, self._policy = planted, Runs([planted], experiment)
         groups = [POLICY, *range(len(experiment.arms))]
         self._activity = Activity(
             planted.recording.measure, np.repeat(groups, planted.size), np.tile(planted.joined, len(groups))
@@ -77,12 +80,10 @@ class _Pilot:
         self._immediate = ImmediateEffect(planted.size, len(experiment.arms))
 
     def play(self, period: PlantedPeriod) -> None:
-        arms = self._policy.choose(period)
-        responses = period.under(arms)
-        self._immediate.add(period.present, arms, self._policy.probabilities(period), responses)
-        self._policy.learn(period, arms, responses)
+        (arms,), (probabilities,), (responses,) = self._policy.play(period)
+        self._immediate.add(period.present, arms, probabilities, responses)
         number, outcomes = period.number_in_log, period.outcomes_in_log
-        for group, in_group in enumerate([responses, *period.responses]):
+        for group, in_group in enumerate([responses, *period.responses[:, 0]]):
             self._activity.add(number, period.present + group * self._planted.size, in_group, outcomes)
 
     def sizes(self, holdout: float) -> Sizes:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from stream_rita.core.arrays import Floats, Ints
+from stream_rita.core.policies.pooled.algebra import cells_of
 from stream_rita.study.worlds.world import World
 
 
@@ -50,7 +51,7 @@ class Period:
 
     def cells(self, arms: Ints) -> Ints:
         """Where each of those present, on their arm, is in a flattened table."""
-        return arms.astype(np.intp) * len(arms) + np.arange(len(arms))
+        return cells_of(arms)
 
 
 class Realisation:
@@ -132,7 +133,7 @@ class Realisation:
         """Each period in turn, before any behaviour. Every call gives the same ones, and none is kept."""
         world, random, shocks = self.world, self.random("noise"), self.random("shocks")
         for past, (effects, (joining, present)) in enumerate(
-            zip(self.effects(), self._attend(), strict=True)
+            zip(self.effects(), self.attendance(), strict=True)
         ):
             signal = effects + (self.abilities + world.trend * past + shocks.normal(0, world.shock_sd))
             if len(present) < self.size:
@@ -142,7 +143,8 @@ class Realisation:
                 past + 1, joining, present, *self._respond(signal, noise, random), None, signal, noise
             )
 
-    def _attend(self) -> Iterator[tuple[range, Ints]]:
+    def attendance(self) -> Iterator[tuple[range, Ints]]:
+        """For each period in turn, who joins and who responds."""
         world, random, joined = self.world, self.random("attendance"), 0
         for past in range(world.periods):
             before = joined

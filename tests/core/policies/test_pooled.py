@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from stream_rita.core.policies import load_policy
-from stream_rita.core.policies.pooled.model import ABILITY, DRIFT, NOISE, Model
+from stream_rita.core.policies.pooled.model import Model
 from stream_rita.study.simulation import CorePolicy, Simulator, Track, experiment_for
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, Realisation
 from tests.support.driver import Driver
@@ -33,10 +33,10 @@ def avoidable(track):
 
 def test_it_recovers_the_population():
     model = model_of(played(VARIED.but(ability_sd=1, trend=0.2, shock_sd=1, individuals=2000)))
-    assert np.sqrt(model.variance(NOISE)) * model.unit == pytest.approx(0.5, rel=0.05)
-    assert np.sqrt(model.variance(ABILITY)) * model.unit == pytest.approx(1, rel=0.2)
-    assert np.sqrt(model.effect_variances.sum()) * model.unit == pytest.approx(0.5, rel=0.2)
-    assert -np.diff(model.means) * model.unit == pytest.approx(0.2, abs=0.05)
+    assert np.sqrt(model.variances().noise) * model.unit == pytest.approx(0.5, rel=0.05)
+    assert np.sqrt(model.variances().ability) * model.unit == pytest.approx(1, rel=0.2)
+    assert np.sqrt(model.variances().effects.sum()) * model.unit == pytest.approx(0.5, rel=0.2)
+    assert -np.diff(model.means.ravel()) * model.unit == pytest.approx(0.2, abs=0.05)
     assert not model.upheaval
 
 
@@ -66,13 +66,13 @@ def test_more_noise_is_no_upheaval():
 
     model = model_of(played(PAPER_WORLDS[2].but(periods=20), change=noisier))
     assert not model.upheaval
-    assert np.sqrt(model.variance(NOISE)) * model.unit == pytest.approx(0.4, rel=0.1)
+    assert np.sqrt(model.variances().noise) * model.unit == pytest.approx(0.4, rel=0.1)
 
 
 def test_it_learns_how_fast_effects_drift():
     steady, drifting = (model_of(played(PAPER_WORLDS[4].but(drift=drift))) for drift in (0, 0.05))
-    assert steady.variance(DRIFT) * steady.unit**2 < 0.0005
-    assert 0.003 < drifting.variance(DRIFT) * drifting.unit**2 < 0.02  # 5% of a variance near 0.17.
+    assert steady.variances().drift * steady.unit**2 < 0.0005
+    assert 0.003 < drifting.variances().drift * drifting.unit**2 < 0.02  # 5% of a variance near 0.17.
 
 
 def test_everyone_follows_when_another_arm_becomes_the_best():
@@ -125,13 +125,13 @@ def test_the_upper_bound_passes_its_excess_to_the_next_best_arm():
     for period in realisation.periods():
         simulator.send(rows, period.under(simulator.arms(rows)))
         simulator.close()
-    chances = simulator.part.members["ppm"][rows] / 1e6
-    assert chances.min() >= 0.05 and chances.max() <= 0.4
-    assert chances.mean(axis=0) == pytest.approx([0.05, 0.4, 0.15, 0.4], abs=0.005)
+    probabilities = simulator.part.members["ppm"][rows] / 1e6
+    assert probabilities.min() >= 0.05 and probabilities.max() <= 0.4
+    assert probabilities.mean(axis=0) == pytest.approx([0.05, 0.4, 0.15, 0.4], abs=0.005)
 
 
 @pytest.mark.parametrize(("arms", "bounds"), [("AB", (0.5, 0.5)), ("ABCD", (0.25, 1)), ("ABCD", (0, 0.25))])
-def test_bounds_that_leave_no_choice_give_even_odds(arms, bounds):
+def test_bounds_that_leave_no_choice_give_equal_probabilities(arms, bounds):
     driver = Driver(policy="pooled", arms=list(arms), bounds=bounds)
     decisions = driver.close({str(n): n for n in range(40)})
     assert {p for d in decisions.values() for p in d["probabilities"].values()} == {1 / len(arms)}

@@ -5,9 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from stream_rita.core.arrays import Columns, Floats, Ints
-from stream_rita.core.policies.base import Cohort
 from stream_rita.core.policies.pooled.algebra import cells_of, total
-from stream_rita.core.policies.pooled.model import ABILITY, DRIFT, LEVEL, NOISE, Model
+from stream_rita.core.policies.pooled.model import Model
 
 # An upheaval is a period in which everyone's effects change at once.
 UPHEAVAL_VARIANCES = 16.0  # It adds this multiple of the effects' variance to older memory.
@@ -21,8 +20,19 @@ class Memory(NamedTuple):
     tried_in: Floats  # The period in which it was last tried.
 
     @classmethod
-    def of(cls, columns: Columns) -> Self:
-        return cls(*(columns[name].T.astype(np.float64, order="C") for name in cls._fields))
+    def of(cls, columns: Columns, runs: int) -> Self:
+        tables = (columns[name].T.astype(np.float64, order="C") for name in cls._fields)
+        return cls(*(table.reshape(len(table), runs, -1) for table in tables))
+
+
+class Scored(NamedTuple):
+    """Holds a `Cohort` as tables, with its scores in the model's units."""
+
+    period: int
+    arms: Ints
+    scores: Floats
+    memory: Memory
+    offsets: Floats | None
 
 
 class Posterior:
@@ -32,19 +42,19 @@ class Posterior:
     """
 
     def __init__(self, model: Model, memory: Memory, period: int | Floats, offsets: Floats | None) -> None:
-        self.noise, effect_variances = model.variance(NOISE), model.effect_variances
+        self.noise, ability_variance, drift, effect_variances = model.variances()
         # Effects drift, so the older a mean is, the more variance is added to it.
-        staleness = model.variance(DRIFT) * (period - memory.tried_in)
-        if model.upheaval:
+        staleness = drift * (period - memory.tried_in)
+        if model.upheaval.any():
             staleness += (memory.tried_in < model.upheaval) * (UPHEAVAL_VARIANCES * effect_variances)
         self.precisions = memory.weight / (self.noise + memory.weight * staleness)
         # How far each estimate moves from the arm's own mean toward the individual's ability.
         self._shrinkage = 1 / (1 + self.precisions * effect_variances)
         self._on_ability = on_ability = self.precisions * self._shrinkage
-        self._ability_variance = 1 / (1 / model.variance(ABILITY) + total(on_ability))
+        self._ability_variance = 1 / (1 / ability_variance + total(on_ability))
         own = memory.mean if offsets is None else memory.mean - offsets
         ability = self._ability_variance * total(on_ability * own)
-        self.expected = memory.mean + self._shrinkage * (ability - own) + model.means[:, None]
+        self.expected = memory.mean + self._shrinkage * (ability - own) + model.means
         self.variances = self._shrinkage * effect_variances  # Given the ability.
 
     def predict(self, cells: Ints) -> tuple[Floats, Floats]:
@@ -65,15 +75,16 @@ class Posterior:
         return 1 - self._shrinkage * (1 - self._ability_variance * total(self._on_ability))
 
 
-def remember(model: Model, memory: Memory, cohort: Cohort, offsets: Floats | None) -> None:
-    """Adds each score to the mean of the arm that it came from."""
-    posterior, cells = Posterior(model, memory, cohort.period, offsets), cells_of(cohort.arms)
+def remember(model: Model, scored: Scored) -> None:
+    """Adds each score to the memory of the arm that it came from. A run without a unit remembers nothing."""
+    memory, cells, runs = scored.memory, cells_of(scored.arms), model.unit[:, 0] > 0
+    posterior = Posterior(model, memory, scored.period, scored.offsets)
     predicted, variances = posterior.predict(cells)
-    errors = model.in_units(cohort.scores) - model.parameters[LEVEL] - predicted
-    errors, kept = model.clipped(errors, variances)
-    own = predicted + errors - model.means.take(cohort.arms)
+    errors, kept = model.clipped(scored.scores - model.level - predicted, variances)
+    own = predicted + errors - np.broadcast_to(model.means, memory.mean.shape).take(cells)
     weight, mean = posterior.precisions.take(cells) * posterior.noise + 1, memory.mean.take(cells)
-    memory.mean.put(cells, mean + (own - mean) / weight)
+    cells = cells[runs]
+    memory.mean.put(cells, (mean + (own - mean) / weight)[runs])
     # A clipped score is a fluke or a real change. A lower weight lets the next responses tell which.
-    memory.weight.put(cells, weight * np.maximum(kept, 0.5))
-    memory.tried_in.put(cells, cohort.period)
+    memory.weight.put(cells, (weight * np.maximum(kept, 0.5))[runs])
+    memory.tried_in.put(cells, scored.period)
