@@ -5,14 +5,12 @@ python -m benchmarks.history --released PATH
 
 import argparse
 import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import stage
+from benchmarks import commands, stage
+from benchmarks.commands import report_runs
 from stream_rita.backends.history import read_history
 from stream_rita.core.formats.history import DecisionBlock
 from stream_rita.core.formats.packing import pack
@@ -24,22 +22,9 @@ READERS = ("export --out rows.parquet", "export --out rows.csv", "report")
 
 
 def timed(experiment, command, checkout=HERE):
-    """The seconds and the peak MiB of one command, run from this checkout."""
-    began, arguments = time.perf_counter(), [*COMMAND, *command.split(), "--config", experiment.path]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    process = subprocess.Popen(
-        arguments, cwd=experiment.directory, env=environment, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"`stream-rita {command}` failed in {checkout}.")
-    return time.perf_counter() - began, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def show(label, runs, beside=None):
-    seconds = [each for each, _ in runs]
-    stage.report(label, seconds, f"s, {max(peak for _, peak in runs):,.0f} MiB", 2, beside)
-    return seconds
+    """Runs a command of this checkout."""
+    arguments = [*COMMAND, *command.split(), "--config", experiment.path]
+    return commands.timed(arguments, experiment.directory, os.environ | {"PYTHONPATH": str(checkout)})
 
 
 def play(experiment, checkout, individuals, periods):
@@ -63,11 +48,11 @@ def measure(servers, repeats, individuals=1_000_000, periods=5, released=None):
             play(experiment, released, individuals, periods)
             for command in READERS:
                 runs = [timed(experiment, command, released) for _ in range(repeats)]
-                before[command] = {"released": show(f"Released {command}", runs)}
+                before[command] = {"released": report_runs(f"Released {command}", runs)}
     with stage.experiment_on(servers, holdout=0.1) as experiment:
         play(experiment, HERE, individuals, periods)
         for command in READERS:
-            show(command, [timed(experiment, command) for _ in range(repeats)], before.get(command))
+            report_runs(command, [timed(experiment, command) for _ in range(repeats)], before.get(command))
 
         size = decisions = 0
         for block in filter(None, read_history(experiment.connection.log)):
@@ -75,13 +60,13 @@ def measure(servers, repeats, individuals=1_000_000, periods=5, released=None):
             decisions += block.table["serial"].shape[0] if isinstance(block, DecisionBlock) else 0
         stage.report("History with totals, before compression", size / decisions, "bytes a decision", 1)
 
-        show("backup", [timed(experiment, "backup all.backup") for _ in range(repeats)])
+        report_runs("backup", [timed(experiment, "backup all.backup") for _ in range(repeats)])
         stage.report("  its file", (experiment.directory / "all.backup").stat().st_size / 2**20, "MiB")
         experiment.path, runs = experiment.config_file(shards=4), []
         for _ in range(repeats):
             timed(experiment, f"destroy --confirm {experiment.name}")
             runs.append(timed(experiment, "restore all.backup"))
-        show("restore, from 1 shard to 4", runs)
+        report_runs("restore, from 1 shard to 4", runs)
 
 
 if __name__ == "__main__":

@@ -85,6 +85,12 @@ def project_on(servers, experiments):
         tempfile.TemporaryDirectory() as folder,
         closing(LiveProject(servers, Path(folder), experiments, tables=tables)) as project,
     ):
+        yield project
+
+
+@contextmanager
+def served_on(servers, experiments):
+    with project_on(servers, experiments) as project:
         project.worker().ready()
         yield project, project.start("serve").ready()
 
@@ -92,7 +98,7 @@ def project_on(servers, experiments):
 def measure_bulk(servers, repeats, count=10_000):
     """A third of the experiments select by an attribute, and a third by traffic. Members entered all 100."""
     kinds = [{}, {"eligible": {"course": "fr"}}, {}]
-    with project_on(servers, {f"e{n}": design(**kinds[n % 3]) for n in range(100)}) as (project, server):
+    with served_on(servers, {f"e{n}": design(**kinds[n % 3]) for n in range(100)}) as (project, server):
         members, exposure = names_of(count), dict.fromkeys(project.experiments, "A")
         note(f"Entering {count:,} individuals in 100 experiments, and closing a period")
         fields = {"type": "enroll", "arms": exposure, "attributes": {"course": "fr"}}
@@ -111,7 +117,7 @@ def measure_bulk(servers, repeats, count=10_000):
 
 def measure_events(servers, repeats, count=100_000):
     """With a worker applying the events on the same machine. Any answer but 200 ends the run."""
-    with project_on(servers, {"hints": design(enroll="outcome")}) as (_, server):
+    with served_on(servers, {"hints": design(enroll="outcome")}) as (_, server):
         names = names_of(count)
         events = [{"individual": name, "values": {"correct": random.random()}} for name in names]
         lists = [json.dumps(events[at : at + LIST_LENGTH]) for at in range(0, count, LIST_LENGTH)]
