@@ -10,7 +10,7 @@ from stream_rita.core.events.commands import Ranges
 from stream_rita.core.events.fields import Problem, Refused
 from stream_rita.core.settings import Design, Experiment
 
-MOST_ARMS_EVER = 32
+MOST_ARMS_EVER = 32  # Members store `removed_arms` in 32 bits.
 _MOST_ENTRIES = 50
 _MOST_OFF_WINDOWS = 50
 _REPORTED = ("policy", "end")  # The report needs these entries of the log, so the others are dropped first.
@@ -80,6 +80,11 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
     def offered(self) -> list[int]:
         """The ids of the arms on offer, in the order of the settings, which is the policy's order."""
         return list(map(self.arm_names.index, self.experiment.arms))
+
+    @property
+    def removed_arms(self) -> int:
+        """A bit for the id of each arm that has been removed."""
+        return sum(1 << arm for arm, offer in enumerate(self.offers) if offer.removed_in)
 
     @property
     def default_arm(self) -> int:

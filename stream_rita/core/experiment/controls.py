@@ -139,13 +139,15 @@ def _let_go(part: ExperimentPart, outsiders: Ints) -> Decisions:
 
 def _back_to_holdout(part: ExperimentPart, slots: Ints, time_s: float) -> Decisions:
     """Puts them on their first arm, with equal probabilities for the arms on offer when they entered."""
-    arms, entered_in = part.members["first_arm"][slots], part.members["first_period"][slots]
-    ppm = np.zeros((len(slots), len(part.lifecycle.offers)), np.uint32)
-    for period in np.unique(entered_in).tolist():
-        offers = enumerate(part.lifecycle.offers)
-        ids = [at for at, offer in offers if offer.first_period <= period < (offer.removed_in or period + 1)]
-        ppm[np.ix_(entered_in == period, ids)] = draws.even_ppm(1, len(ids))
-    return part.assign(slots, arms, ppm, np.full(len(slots), Reason.holdout, np.uint8), time_s)
+    members, offers = part.members, part.lifecycle.offers
+    offered = members["first_period"][slots, None] >= np.array([offer.first_period for offer in offers])
+    if part.lifecycle.removed_arms:  # An arm goes in mid-period, so the period does not tell.
+        offered &= members["removed_arms"][slots, None] >> np.arange(len(offers)) & 1 == 0
+    ppm = np.zeros(offered.shape, np.uint32)
+    for ids in np.unique(offered, axis=0):
+        ppm[np.ix_((offered == ids).all(axis=1), ids)] = draws.even_ppm(1, int(ids.sum()))
+    reasons = np.full(len(slots), Reason.holdout, np.uint8)
+    return part.assign(slots, members["first_arm"][slots], ppm, reasons, time_s)
 
 
 def end(part: ExperimentPart, time_s: float) -> list[Decisions | History]:

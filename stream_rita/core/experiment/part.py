@@ -88,6 +88,8 @@ class ExperimentPart:
         self.follow_attributes(rows)
         members.scatter({"group": firsts.held_out, "first_arm": firsts.arms, "arm": firsts.arms}, slots)
         members["first_period"][slots] = self.lifecycle.period
+        if removed_arms := self.lifecycle.removed_arms:
+            members["removed_arms"][slots] = removed_arms
         self._count_on_arms(firsts.arms, +1)
         return self.assign(slots, firsts.arms, firsts.ppm, firsts.reasons, time_s=0)
 

@@ -71,6 +71,7 @@ def member_layout(lifecycle: Lifecycle, metrics: Mapping[str, Metric]) -> Layout
             ("group", "u1"),
             ("first_arm", "u1"),
             ("first_period", "<u4"),
+            *([("removed_arms", "<u4")] if lifecycle.removed_arms else []),  # Those gone by then.
             # The current decision.
             ("arm", "u1"),
             ("reason", "u1"),

@@ -77,6 +77,21 @@ def test_whoever_is_on_a_removed_arm_is_drawn_again_at_once():
     assert mean_probability(decisions, "C") > 0.7
 
 
+def test_a_holdout_member_whose_override_is_cleared_has_the_probabilities_of_their_draw():
+    driver = Driver(pooled("ABCD", holdout=0.9))
+    for arms in ("ABCD", "ABD", "AD"):  # All in one period.
+        driver.apply(pooled(arms, holdout=0.9))
+        driver.send(*(exposure(f"{arms} {number}", hints="A") for number in range(20)))
+        driver.restart()
+    held_out = {name: each for name, each in current(driver).items() if each["reason"] == "holdout"}
+    assert {round(each["probability"], 3) for each in held_out.values()} == {0.25, 0.333, 0.5}
+    driver.reload()
+    for name, first in held_out.items():
+        driver.command("override", experiment="hints", individual=name, arm="A")
+        again = driver.command("override", experiment="hints", individual=name, arm=None)[name]
+        assert (again["arm"], again["probabilities"]) == (first["arm"], first["probabilities"])
+
+
 def test_a_new_policy_holds_from_the_next_boundary_and_keeps_arms_holdout_and_overrides():
     driver = started(pooled("AB", policy="rita"))
     run(driver, 2, best="B")
