@@ -10,8 +10,8 @@ from stream_rita.analysis.export_files import guardrail_columns
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.core.arrays import Columns
+from stream_rita.core.events.chunks import chunks_of
 from stream_rita.core.events.commands import Forget
-from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import Block, MembersBlock, TotalsBlock
 from stream_rita.core.records import Records, Topic
@@ -139,5 +139,5 @@ def _forgotten_since(log: Log, recovered: Recovered, on_progress: OnProgress) ->
         effects = map(ahead.accept, records.rows())
         yield from (str(effect.individual) for effect in effects if isinstance(effect, Forget))
     for records in unread("outcomes", position.outcomes):
-        events = decode_events(records.values.tolist(), records.timestamps_ms, shard.vocabulary)
-        yield from (events.individuals[at] for at in events.forgets - events.problems.keys())
+        for events in (chunk.events for chunk in chunks_of(records, shard.vocabulary)):
+            yield from (events.individuals[at] for at in events.forgets - events.problems.keys())

@@ -1,7 +1,6 @@
 """One shard's state, as a pure function of the records that it is given."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,16 +8,9 @@ import numpy as np
 from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.events.admission import Admission, Owns, admit
+from stream_rita.core.events.chunks import Chunk, chunks_of
 from stream_rita.core.events.commands import End, Forget, Override, Settings
-from stream_rita.core.events.decoding import (
-    ABSENT,
-    NO_ARM,
-    REPEAT,
-    VALID,
-    Events,
-    decode_events,
-    vocabulary_of,
-)
+from stream_rita.core.events.decoding import ABSENT, NO_ARM, REPEAT, VALID, Events, vocabulary_of
 from stream_rita.core.events.fields import Problem
 from stream_rita.core.events.repeats import find_repeats
 from stream_rita.core.events.timeline import Timeline
@@ -28,14 +20,13 @@ from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Rejections
 from stream_rita.core.project import Project
-from stream_rita.core.records import Record, Records, Topic
+from stream_rita.core.records import Record, Records
 from stream_rita.core.state.counts import RECORDS, ExperimentState, ShardState, plus
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.members import NO_SLOT
 from stream_rita.core.state.population import Population
 from stream_rita.core.state.serials import serials_from
 
-_CHUNK = 8_192  # Records decoded at a time, so that their objects stay in cache.
 _FORGOTTEN = Problem("forgotten", "this individual was forgotten; enrol them again first")
 
 Output = Decisions | Rejections | History
@@ -74,8 +65,9 @@ class Shard:
 
     def take_outcomes(self, records: Records) -> list[Output]:
         """Applies `.outcomes` records in order. How they are split into calls changes nothing."""
-        chunks = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
-        return [output for chunk in chunks for output in self._take_outcomes(chunk)]
+        return [
+            output for chunk in chunks_of(records, self.vocabulary) for output in self._take_outcomes(chunk)
+        ]
 
     def take_command(self, record: Record, latest_ms: int | None = None) -> Commanded:
         """If its producer dated the record, and not the broker, it takes effect no later than `latest_ms`."""
@@ -94,7 +86,7 @@ class Shard:
                     outputs, [Closing(self.experiments[close.experiment], close) for close in effect]
                 )
             case Problem() if self.number == 0:
-                outputs.append(self._reject("control", Records.of([record]), [(0, effect)]))
+                outputs.append(self._reject_command(record, effect))
             case Override(str(individual), arm, str(experiment)) if self._owns(individual):
                 outputs += self._override(record, individual, None if arm is None else str(arm), experiment)
             case Forget(str(individual)) if self._owns(individual):
@@ -155,22 +147,19 @@ class Shard:
         self.vocabulary = vocabulary_of(timeline)
         return outputs
 
-    def _take_outcomes(self, records: Records) -> list[Output]:
-        population, outputs = self.population, list[Output]()
-        events = decode_events(records.values.tolist(), records.timestamps_ms, self.vocabulary)
-        admission = admit(
-            population, events, records.timestamps_ms, self._owns if self.project.shards > 1 else None
-        )
+    def _take_outcomes(self, chunk: Chunk) -> list[Output]:
+        events, outputs = chunk.events, list[Output]()
+        admission = admit(self.population, events, self._owns if self.project.shards > 1 else None)
         if admission.newcomers:
             self.add(admission.newcomers)
-        enrolls = self._prepare(events, admission, records.timestamps_ms)
+        enrolls = self._prepare(events, admission)
         for part in self.experiments.values():
             outputs += take_events(part, events, admission, enrolls)
         self.remove(admission.leavers)
 
         forgets = len(events.forgets - events.problems.keys())
         shared = {
-            RECORDS: len(records),
+            RECORDS: len(events.individuals),
             "rejected": len(events.problems),
             "forgotten": admission.dropped,
             "applied": forgets,
@@ -178,11 +167,14 @@ class Shard:
         self.state.shared = plus(self.state.shared, shared)
         bad_entries = (entry for entry in events.bad_entries if admission.rows[entry[0]] != NO_ROW)
         if problems := [*events.problems.items(), *bad_entries]:
-            outputs.append(self._reject("outcomes", records, problems))
+            positions, ordered = zip(*sorted(problems), strict=True)
+            outputs.append(
+                self._reject(*chunk.origins(np.array(positions), self.project.name), list(ordered))
+            )
         return outputs
 
-    def _prepare(self, events: Events, admission: Admission, timestamps_ms: Ints) -> Mask | None:
-        """Does what is the same for every experiment. Returns which records are enrolments, if any is."""
+    def _prepare(self, events: Events, admission: Admission) -> Mask | None:
+        """Does what is the same for every experiment. Returns which events are enrolments, if any is."""
         population, rows, enrolls = self.population, admission.rows, None
         rowless = np.flatnonzero(rows == NO_ROW)
         population["changed"][np.delete(rows, rowless) if len(rowless) else rows] = True
@@ -196,16 +188,18 @@ class Shard:
         if events.ids is not None:
             valid = {name: values.statuses == VALID for name, values in events.values.items()}
             repeats = find_repeats(
-                population["ids"], rows, events.ids, timestamps_ms, valid, len(self.timeline.metrics)
+                population["ids"], rows, events.ids, events.timestamps_ms, valid, len(self.timeline.metrics)
             )
             for name, positions in repeats.items():
                 events.values[name].statuses[positions] = REPEAT
         return enrolls
 
-    def _reject(self, topic: Topic, records: Records, problems: Iterable[tuple[int, Problem]]) -> Rejections:
-        positions, ordered = zip(*sorted(problems), strict=True)
-        self.state.rejections = plus(self.state.rejections, Counter(problem.reason for problem in ordered))
-        return Rejections(f"{self.project.name}.{topic}", records[np.array(positions)], list(ordered))
+    def _reject_command(self, record: Record, problem: Problem) -> Rejections:
+        return self._reject([f"{self.project.name}.control"], Records.of([record]), [problem])
+
+    def _reject(self, topics: list[str], records: Records, problems: list[Problem]) -> Rejections:
+        self.state.rejections = plus(self.state.rejections, Counter(problem.reason for problem in problems))
+        return Rejections(topics, records, problems)
 
     def _override(self, record: Record, individual: str, arm: str | None, experiment: str) -> list[Output]:
         part, time_s = self.experiments[experiment], record.timestamp_ms / 1000
@@ -214,6 +208,6 @@ class Shard:
             return [*controls.clear_override(part, row, time_s)]
         if row == NO_ROW:
             if not self.population.may_enter(individual, None):
-                return [self._reject("control", Records.of([record._replace(value=b"")]), [(0, _FORGOTTEN)])]
+                return [self._reject_command(record._replace(value=b""), _FORGOTTEN)]
             (row,) = self.add([individual]).tolist()
         return [*controls.override(part, row, arm, time_s)]

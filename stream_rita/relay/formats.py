@@ -4,10 +4,13 @@ from typing import Any
 
 from confluent_kafka import Message
 
+from stream_rita.backends.kafka.reading import timestamps_of, values_of
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.batches import Places
 from stream_rita.core.events.fields import Problem
-from stream_rita.core.mapping.mapper import Mapped, Mapper
+from stream_rita.core.mapping.mapped import Mapped
+from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.core.mapping.paths import HEADERS, KEY
 
 _BINARY = "\udc80"  # No UTF-8 has this, so a path that ends here is rejected.
@@ -30,17 +33,21 @@ class Format:
                 {key: secret.get_secret_value() for key, secret in settings.items()}
             )
 
-    def map(self, mapper: Mapper, messages: list[Message], as_worker: bool = False) -> Mapped:
+    def map(self, mapper: Mapper, messages: list[Message]) -> Mapped:
         unreadable: dict[int, Problem] = {}
         if self._registry:
             payloads = self._registry.as_json(messages, mapper.tree, unreadable)
         else:
-            payloads = [message.value() or b"" for message in messages]
+            payloads = values_of(messages)
         envelopes = list(map(_envelope, messages)) if mapper.tree.keys() & {KEY, HEADERS} else None
-        mapped = mapper.map(payloads, [message.timestamp()[1] for message in messages], as_worker, envelopes)
+        mapped = mapper.map(payloads, envelopes)
         for number, record in enumerate(mapped.records if unreadable else ()):
             if record in unreadable:
                 mapped.problems[number] = unreadable[record]
+        if copied := [messages[record] for record in mapped.copied_records]:
+            mapped.date(timestamps_of(copied)[1])
+            places: Any = (list(map(read, copied)) for read in (Message.partition, Message.offset))
+            mapped.batch.source = Places(mapper.source.topic, *places)
         return mapped
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import msgspec
 from confluent_kafka import Message
 
 from stream_rita.backends.kafka import KafkaLog
 from stream_rita.backends.kafka.ranges import read_range
 from stream_rita.config import Config
-from stream_rita.core.mapping.mapper import Mapped, Mapper
+from stream_rita.core.events.fields import iso_time
+from stream_rita.core.mapping.mapped import Mapped
+from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.relay.formats import Format
 from stream_rita.relay.source import describe_source, source_of
 
@@ -19,12 +20,13 @@ def preview(config: Config, count: int) -> list[dict[str, Any]]:
     """A row for each event in the newest `count` records, oldest first."""
     source = source_of(config)
     format, messages = Format(config), newest(KafkaLog(config), source.topic, count)
-    mapped = format.map(Mapper(config.vocabulary, source), messages, as_worker=True)
+    mapped = format.map(Mapper(config.vocabulary, source), messages)
+    mapped.check_as_worker(config.vocabulary)
     rows: list[dict[str, Any]] = [
         {"partition": messages[record].partition(), "offset": messages[record].offset(), "fate": "skipped"}
         for record in mapped.records
     ]
-    for number, outcome in _outcomes(mapped).items():
+    for number, outcome in _outcomes(mapped, config.name).items():
         rows[number] |= {"fate": "copied", "outcome": outcome}
     for number, problem in mapped.problems.items():
         rows[number] |= {"fate": "rejected", **problem._asdict()}
@@ -33,14 +35,16 @@ def preview(config: Config, count: int) -> list[dict[str, Any]]:
     # Their other fields are shown, so the mapping can be checked before the app sends arms.
     if mapped.no_arm:
         armless = source.model_copy(update={"fields": source.fields.model_copy(update={"arm": None})})
-        outcomes = _outcomes(format.map(Mapper(config.vocabulary, armless), messages))
+        outcomes = _outcomes(format.map(Mapper(config.vocabulary, armless), messages), config.name)
         for number in mapped.no_arm:
             rows[number] |= {"fate": "no_arm"} | ({"outcome": outcomes[number]} if number in outcomes else {})
     return rows
 
 
-def _outcomes(mapped: Mapped) -> dict[int, Any]:
-    return dict(zip(mapped.copied, map(msgspec.json.decode, mapped.outcomes), strict=True))
+def _outcomes(mapped: Mapped, project: str) -> dict[int, Any]:
+    events = mapped.batch.events(range(len(mapped.copied)), project)
+    dated = (event | {"time": iso_time(event["time"])} if "time" in event else event for event in events)
+    return dict(zip(mapped.copied.tolist(), dated, strict=True))
 
 
 def newest(log: KafkaLog, topic: str, count: int) -> list[Message]:

@@ -1,19 +1,17 @@
 """The relay process: copies the mapped fields of an app's events to `.outcomes`, exactly once."""
 
 import time
-from collections import Counter
 from contextlib import closing
 from typing import NamedTuple
 
 import structlog
-from confluent_kafka import Message
 from msgspec.structs import replace
 
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka import KafkaLog, Membership
 from stream_rita.backends.kafka.ranges import Offsets, open_reader
+from stream_rita.backends.kafka.reading import BATCH, KafkaReader
 from stream_rita.backends.kafka.relay_position import (
-    FATES,
     GROUP,
     Bookmark,
     Counts,
@@ -28,18 +26,19 @@ from stream_rita.backends.topic_ids import same_topic
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.decoding import vocabulary_of
-from stream_rita.core.mapping.mapper import Mapped, Mapper
+from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.core.mapping.source import Source
 from stream_rita.core.words import counted_noun
 from stream_rita.relay.bookmarks import first_bookmarks
 from stream_rita.relay.formats import Format
 from stream_rita.relay.mapping import mapping_in_force
 from stream_rita.relay.source import describe_source
-from stream_rita.relay.writer import write_batch
+from stream_rita.relay.writer import Output
 from stream_rita.runtime.retrying import Service
 
-STUCK_AFTER_S = 300.0  # Longer than the calls of one batch may take.
-_BATCH_WAIT_S = 0.1
+STUCK_AFTER_S = 300.0  # Longer than the calls of one transaction may take.
+_READ_WAIT_S, _LONGEST_GATHERING_S = 0.1, 1.0
+_MOST_GATHERED_BYTES = 32 * 1024 * 1024
 _IDLE_CHECK_EVERY_S = 1.0
 
 logger = structlog.get_logger()
@@ -143,17 +142,17 @@ class Relay(Service):
             self._commit_position(session, found, bookmarks)
 
     def _copy(self, session: _Session, found: TopicInfo, ours: Position, generation: object) -> None:
-        """Copies batches for as long as this generation lasts."""
+        """Copies events for as long as this generation lasts."""
         starts, checked_s = {p: bookmark.offset for p, bookmark in ours.items()}, time.monotonic()
         with closing(open_reader(session.connection.log, session.source.topic, starts)) as reader:
             while session.group.generation is generation and not self.stopping.is_set():
                 self._beat_s = time.monotonic()
-                messages = reader.messages(_BATCH_WAIT_S)
+                output = self._gather(session, reader)
                 moved = [
                     replace(ours[p], offset=at) for p, at in reader.positions().items() if at > ours[p].offset
                 ]
                 if moved:
-                    self._copy_batch(session, found, messages, ours, moved)
+                    self._commit(session, found, output, ours, moved)
                     ours |= {bookmark.partition: bookmark for bookmark in moved}
                     checked_s = self._beat_s
                 elif self._beat_s > checked_s + _IDLE_CHECK_EVERY_S:
@@ -162,25 +161,33 @@ class Relay(Service):
                 self.lag = reader.lag()
                 session.group.poll(0)
 
-    def _copy_batch(
-        self,
-        session: _Session,
-        found: TopicInfo,
-        messages: list[Message],
-        ours: Position,
-        moved: list[Bookmark],
+    def _gather(self, session: _Session, reader: KafkaReader) -> Output:
+        """Reads once, or for longer while there is a backlog, since each commit costs tens of
+        milliseconds.
+        """
+        output, deadline = Output(session.publisher), time.monotonic() + _LONGEST_GATHERING_S
+        while messages := reader.messages(_READ_WAIT_S):
+            output.add(messages, self._format.map(session.mapper, messages))
+            if (
+                len(messages) < BATCH
+                or output.size_bytes > _MOST_GATHERED_BYTES
+                or time.monotonic() > deadline
+            ):
+                break
+        return output
+
+    def _commit(
+        self, session: _Session, found: TopicInfo, output: Output, ours: Position, moved: list[Bookmark]
     ) -> None:
-        """Adds the batch's counts to the first of `moved`."""
-        mapped = self._format.map(session.mapper, messages)
-        counts = _counts_of(mapped)
-        moved[0] = replace(moved[0], counts=moved[0].counts + counts)
-        write_batch(session.publisher, messages, mapped)
+        """Adds the output's counts to the first of `moved`."""
+        moved[0] = replace(moved[0], counts=moved[0].counts + output.counts)
+        output.write()
         self._write_position(session, found, moved)
         session.publisher.commit_batch(ours, moved)
-        for reason, detail in dict(problem for _, problem in mapped.rejections).items():
+        for reason, detail in output.examples.items():
             if reason not in self.counts.rejections:
                 logger.warning("Rejecting events. Only one of each kind is logged.", detail=detail)
-        self.counts += counts
+        self.counts += output.counts
 
     def _commit_position(self, session: _Session, found: TopicInfo, bookmarks: list[Bookmark]) -> None:
         if bookmarks:
@@ -217,9 +224,3 @@ class Relay(Service):
             logger.warning(f"{what} Going on without them.")
             self.lost_offsets += sum(lost.values())
         return readable
-
-
-def _counts_of(mapped: Mapped) -> Counts:
-    fates = (len(mapped.copied), mapped.skipped, len(mapped.no_arm), len(mapped.problems))
-    reasons = Counter(problem.reason for _, problem in mapped.rejections)
-    return Counts(dict(zip(FATES, fates, strict=True)), reasons)

@@ -1,19 +1,19 @@
 """Reads a dump of the app's topic, one record a line, with the mapping and the code that will relay it."""
 
 import gzip
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
-from stream_rita.core.events.decoding import Event, Vocabulary
-from stream_rita.core.events.fields import Problem, seconds_of
+from stream_rita.core.events.decoding import Vocabulary
+from stream_rita.core.events.fields import Problem
 from stream_rita.core.mapping.events import NOT_JSON
 from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.core.settings import VALUE
@@ -22,7 +22,6 @@ from stream_rita.study.logfile import OutcomeLog, cut_into_periods, parse_durati
 _BATCH_LINES = 20_000
 _NO_TIME = Problem("missing_field", "`time` is missing, and a dump has no Kafka timestamp to stand in for it")
 _NOT_A_LINE = "it is not JSON in UTF-8. Save the dump with one whole record on each line"
-_decode = msgspec.json.Decoder(Event).decode
 
 
 def read_dump(
@@ -36,20 +35,21 @@ def read_dump(
     rows: list[tuple[str, float, float, int]] = []
     seen: set[tuple[str, str]] = set()
     for first, lines in _batches(Path(path)):
-        mapped = mapper.map(lines, [-1] * len(lines), as_worker=True)
+        mapped = mapper.map(lines)
+        mapped.check_as_worker(mapper.vocabulary)
         problems = dict(mapped.problems)
-        for number, who, event in zip(
-            mapped.copied, mapped.individuals, map(_decode, mapped.outcomes), strict=True
+        events = mapped.batch.events(range(len(mapped.copied)), settings.project.name)
+        for number, time_s, event in zip(
+            mapped.copied.tolist(), mapped.times_s.tolist(), events, strict=True
         ):
-            if event.time is None:
+            who, event_id = str(event["individual"]), str(event.get("id", ""))
+            if math.isnan(time_s):
                 problems[number] = _NO_TIME
-            elif event.id is not None and (who, str(event.id)) in seen:
+            elif event_id and (who, event_id) in seen:
                 skipped["repeated"] += 1
             else:
-                seen.add((who, str(event.id)))
-                rows.append(
-                    (who, seconds_of(event.time), float(event.value or 0), first + mapped.records[number])
-                )
+                seen.add((who, event_id))
+                rows.append((who, time_s, float(event["value"]), first + mapped.records[number]))
         if problems and not skip_missing:
             number, problem = min(problems.items())
             why = _NOT_A_LINE if problem == NOT_JSON else f"{problem.detail}. Correct the mapping"

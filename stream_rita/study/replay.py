@@ -15,8 +15,8 @@ from stream_rita.backends.watching import Summaries
 from stream_rita.core.closing.summary import Summary, listed_fates
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Boundary
-from stream_rita.core.events.decoding import Event
 from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.parsing import Event
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.settings import VALUE
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.core.closing.summary import Summary
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.decoding import Event
 from stream_rita.core.events.fields import NAME_LIMIT, iso_time
+from stream_rita.core.events.parsing import Event
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.settings import VALUE_LIMIT, Experiment
 from stream_rita.core.words import counted_noun

@@ -13,7 +13,7 @@ from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.backends.watching import Tail, wait_for_checkpoints, wait_for_worker
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.errors import RitaError, Unavailable
-from stream_rita.core.events.decoding import Event
+from stream_rita.core.events.parsing import Event
 from stream_rita.core.settings import Experiment
 from stream_rita.core.state.gate import Attributes
 from stream_rita.core.state.lookup import Arm

@@ -36,7 +36,7 @@ QUIET_CHECKPOINT_EVERY_S = 0.5
 AUDIT_EVERY_S = 2.0
 LONGEST_TRANSACTION_S = 2.0  # In a close of several experiments. One experiment's is never split.
 _TELL_EVERY_S = 5.0
-_BACKLOG = 10_000  # A read that brings this many has probably left more behind.
+_BACKLOG = 10_000  # A step of this many events has probably left more behind.
 
 logger = structlog.get_logger()
 
@@ -179,7 +179,7 @@ class Runner:
             yield wait
 
         # 2. Apply what can be applied, and finish any close that it begins.
-        step, taken = cutter.cut()
+        (step, taken), events_before = cutter.cut(), replica.shard.state.records
         self._commanded = step.control != replica.position.control
         if moved := bool(step.outcomes) or self._commanded:
             newest = (int(records.timestamps_ms[-1]) for records in taken.values())
@@ -195,7 +195,8 @@ class Runner:
             self._stepped_s = self._clock()
 
         # 3. Commit what was published together with the journal entries that explain it.
-        self._commit_if_due(caught_up=cutter.arrived < _BACKLOG and not cutter.has_command)
+        applied = replica.shard.state.records - events_before
+        self._commit_if_due(caught_up=applied < _BACKLOG and not cutter.has_command)
 
         # 4. Keep up with Redis, the snapshot and the other shards.
         self._checkpoint(

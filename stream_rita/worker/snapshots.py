@@ -37,7 +37,9 @@ class Snapshots:
         if self._latest is None:
             return True
         ours, saved = self._replica.position, self._latest.header.position
-        return ours.control != saved.control or self._outcomes_since(saved.outcomes) > 0
+        return ours.control != saved.control or any(
+            at > saved.outcomes.get(p, 0) for p, at in ours.outcomes.items()
+        )
 
     @property
     def recovery_point_s(self) -> float | None:
@@ -101,13 +103,10 @@ class Snapshots:
         days = recorded.retention_days if recorded else None
         return days * 86_400 if isinstance(days, float) else math.inf
 
-    def _outcomes_since(self, saved: dict[int, int]) -> int:
-        return sum(offset - saved.get(p, 0) for p, offset in self._replica.position.outcomes.items())
-
     def _is_much_work(self, latest: Trailer) -> bool:
         shard, position, saved = self._replica.shard, self._replica.position, latest.header
         work = (
-            self._outcomes_since(saved.position.outcomes)
+            (shard.state.records - saved.state.records)
             + _DECISION_WORK * (shard.state.decisions - saved.state.decisions)
             + _JOURNAL_WORK * (position.journal - saved.position.journal)
         )

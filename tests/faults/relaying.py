@@ -5,6 +5,7 @@ import json
 from confluent_kafka.admin import NewTopic
 
 from stream_rita.backends.kafka.relay_position import read_group_offsets
+from tests.support.batches import events_in
 
 PARTITIONS = 3
 BAD_EVERY = 20
@@ -40,10 +41,10 @@ class RelayedApp:
         )
 
     def assert_relayed_once(self):
-        outcomes = (m for m in self._live.messages("outcomes") if (m.key() or b"").startswith(b"relayed"))
+        batches = (m for m in self._live.messages("outcomes") if (m.key() or b"").startswith(b"relayed"))
         by_individual = {}
-        for outcome in outcomes:
-            by_individual.setdefault(outcome.key(), []).append(json.loads(outcome.value())["id"])
+        for event in (event for batch in batches for event in events_in(json.loads(batch.value()))):
+            by_individual.setdefault(event["individual"], []).append(event["id"])
         assert all(numbers == sorted(numbers) for numbers in by_individual.values()), "events changed order"
         copied = sorted(n for numbers in by_individual.values() for n in numbers)
         assert copied == [n for n in range(self.sent) if n % BAD_EVERY], "events were lost or repeated"

@@ -11,6 +11,7 @@ from stream_rita.config import load_config
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Settings
 from stream_rita.relay.service import Relay
+from tests.support.batches import events_in
 
 FIELDS = {"individual": "userId", "value": "result.correct", "id": "n"}
 
@@ -62,9 +63,12 @@ class App:
             self.producer.produce(self.topic, value, **({"partition": n % 3} | options))
         assert self.producer.flush(60) == 0
 
+    def copied(self):
+        return [event for record in self.experiment.read("outcomes") for event in events_in(record)]
+
     def ids(self, at_least=0):
-        self.experiment.wait_until(lambda: len(self.experiment.messages("outcomes")) >= at_least)
-        return sorted(outcome["id"] for outcome in self.experiment.read("outcomes"))
+        self.experiment.wait_until(lambda: len(self.copied()) >= at_least)
+        return sorted(event["id"] for event in self.copied())
 
     def relay(self, **options):
         return Relay(load_config(self.experiment.path), **options)

@@ -121,7 +121,7 @@ def test_a_changed_mapping_holds_from_the_next_boundary_whatever_the_file_says(a
     with capture_logs() as logs, app.relaying():
         send(3)
         app.ids(3)
-    assert {each["id"]: each["value"] for each in experiment.read("outcomes")} == {1: 1, 2: 102, 3: 103}
+    assert {each["id"]: each["values"]["value"] for each in app.copied()} == {1: 1, 2: 102, 3: 103}
     assert any("stream-rita apply" in log["event"] for log in logs if log["log_level"] == "warning")
 
 
@@ -163,8 +163,8 @@ def test_an_added_metric_and_experiment_are_relayed_without_a_restart(app):
         record(app, project=grown.project, source=grown.source)
         app.send([done(1, flags={"new": "b"})])
         assert app.ids(1) == [1]
-    (outcome,) = app.experiment.read("outcomes")
-    assert (outcome["value"], outcome["values"], outcome["arms"]) == (1, {"views": 1}, {"new": "b"})
+    (outcome,) = app.copied()
+    assert (outcome["values"], outcome["arms"]) == ({"value": 1, "views": 1}, {"new": "b"})
 
 
 def test_a_misspelt_topic_is_refused_by_apply_and_has_a_remedy_once_it_is_recorded(app):

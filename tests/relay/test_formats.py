@@ -7,6 +7,7 @@ from confluent_kafka import Message
 from stream_rita.config import config_from
 from stream_rita.core.mapping.mapper import Mapper
 from stream_rita.relay.formats import Format
+from tests.support.batches import copied_in
 
 
 def relayed(records, **source):
@@ -16,9 +17,7 @@ def relayed(records, **source):
         Message(key=key, headers=headers, value=json.dumps(value).encode()) for key, headers, value in records
     ]
     mapped = Format(config).map(Mapper(config.vocabulary, config.settings.source), messages)
-    return list(map(json.loads, mapped.outcomes)), {
-        n: problem.reason for n, problem in mapped.problems.items()
-    }
+    return list(copied_in(mapped).values()), {n: problem.reason for n, problem in mapped.problems.items()}
 
 
 def test_the_key_and_the_headers_hold_for_each_event_of_their_record():

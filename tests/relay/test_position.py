@@ -89,6 +89,7 @@ def test_a_restored_position_is_where_a_new_experiments_relay_starts(app):
     delete_bookmarks(new.log)
     new.experiment.wait_until(lambda: read_position(new.log, old.topic) == {})
     old.delete_topic()
+    new.experiment.wait_until(lambda: not new.log.describe_named([old.topic]))
     assert not restore_position(new.log, new.config, position)
 
 

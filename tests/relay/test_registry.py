@@ -18,6 +18,7 @@ from stream_rita.relay.formats import Format
 from stream_rita.relay.registry import RegistryReader
 from tests.relay.app import FIELDS, done
 from tests.relay.registry import PROTO_FILE, proto_class, serialized, stand_in_registry
+from tests.support.batches import copied_in
 
 SCHEMA = {
     "type": "record",
@@ -58,7 +59,7 @@ def test_avro_is_read_and_a_registry_outage_rejects_nothing(app, registry):
         registry.down = False
         assert app.ids(2) == [0, 5]
         app.experiment.wait_until(lambda: app.experiment.read("rejected"))
-    assert {outcome["time"] for outcome in app.experiment.read("outcomes")} == {"2026-05-01T00:00:00Z"}
+    assert {outcome["time"] for outcome in app.copied()} == {1_777_593_600}
     assert [(each["offset"], each["reason"]) for each in app.experiment.read("rejected")] == [
         (2, "missing_field"),
         (3, "unknown_schema"),
@@ -87,7 +88,7 @@ def relayed(registry, messages, fields, **source):
     )
     messages = [Message(topic="events", value=each) if isinstance(each, bytes) else each for each in messages]
     mapped = Format(config).map(Mapper(config.vocabulary, config.settings.source), messages)
-    found = dict(zip(mapped.copied, map(json.loads, mapped.outcomes), strict=True))
+    found = copied_in(mapped)
     found |= {number: problem.reason for number, problem in mapped.problems.items()}
     return [found.get(number, "skipped") for number in range(len(mapped.records))]
 
@@ -114,7 +115,7 @@ def test_an_unmapped_avro_field_rejects_nothing_even_in_a_type_that_is_mapped_el
     record = b"\0\0\0\0\2" + body.getvalue().replace(b"??", b"\xff\xff")
     fields = {"individual": "after.user", "value": "after.score", "time": "after.at", "arms": "after.flags"}
     assert relayed(registry, [record], fields, where={"op": "u"}) == [
-        {"individual": "u1", "value": "0.25", "time": "2023-11-14T22:13:20Z", "arms": {"x": "B"}}
+        {"individual": "u1", "value": "0.25", "time": 1_700_000_000, "arm": "B"}
     ]
 
 
@@ -139,7 +140,7 @@ def test_protobuf_as_confluent_kafkas_serializer_writes_it(registry):
     fields = {"individual": "userId", "value": "result.correct", "time": "ts", "arms": "flags"}
     wrong = {"individual": "u1", "value": False, "time": 1_700_000_000.5}
     assert relayed(registry, records, fields, where={"type": "exercise_done"}, each="events") == [
-        wrong | {"value": True, "arms": {"x": "B"}},
+        wrong | {"value": True, "arm": "B"},
         *(wrong, "missing_field", "skipped", wrong, wrong, "invalid_protobuf"),
     ]
 

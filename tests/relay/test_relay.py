@@ -21,6 +21,7 @@ from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.relay.metrics import RelayMetrics
 from stream_rita.relay.service import Relay
 from tests.relay.app import FIELDS, done
+from tests.support.batches import events_in
 
 
 def test_it_copies_from_the_end_skips_rejects_and_counts(app):
@@ -38,10 +39,10 @@ def test_it_copies_from_the_end_skips_rejects_and_counts(app):
     assert relay.get("/healthz")[0] == 200
     assert app.ids() == list(range(60))
     for message in experiment.messages("outcomes"):
-        outcome = json.loads(message.value())
-        n = outcome["id"]
-        assert outcome == {"individual": f"u{n % 50}", "value": n % 2, "time": 1_700_000_000_000, "id": n}
-        assert message.partition() == murmur2(outcome["individual"].encode(), 4)
+        for outcome in events_in(json.loads(message.value())):
+            n, rest = outcome["id"], {"time": 1_700_000_000}
+            assert outcome == {"individual": f"u{n % 50}", "values": {"value": n % 2}, "id": n} | rest
+            assert message.partition() == murmur2(outcome["individual"].encode(), 4)
     assert [
         (each["reason"], each["topic"], each["partition"], each["offset"], each["original"])
         for each in experiment.read("rejected")
@@ -52,6 +53,24 @@ def test_it_copies_from_the_end_skips_rejects_and_counts(app):
     assert relay.stop() == 0
 
 
+def test_the_workers_rejections_name_the_apps_record_and_an_oversized_event_costs_no_other(app):
+    app = app(source={"fields": FIELDS | {"arm": "hint"}}, range=[0, 1], shards=2)
+    events = [done(n, hint="A") for n in range(6)]
+    events[1]["result"]["correct"], events[3]["hint"], events[4]["hint"] = 7, "Z", "Z" * 300_000
+    app.experiment.worker(), app.experiment.worker()
+    with app.relaying():
+        app.send(events, partition=2)
+        app.experiment.wait_until(lambda: len(app.experiment.read("rejected")) == 3)
+    rejected = sorted(app.experiment.read("rejected"), key=lambda each: each["offset"])
+    assert [(each["reason"], each["topic"], each["partition"], each["offset"]) for each in rejected] == [
+        ("out_of_range", app.topic, 2, 1),
+        ("unknown_arm", app.topic, 2, 3),
+        ("too_large", app.topic, 2, 4),
+    ]
+    assert json.loads(rejected[0]["original"]).items() >= {"individual": "u1", "value": 7, "id": 1}.items()
+    assert app.ids() == [0, 1, 2, 3, 5]
+
+
 def test_a_preview_shows_the_newest_records_and_writes_nothing(app):
     app = app(source={"fields": FIELDS | {"arm": "hint"}})
     for n, event in enumerate([done(0), done(1), {"type": "login"}, done(2, userId=None, hint="A")]):
@@ -59,7 +78,7 @@ def test_a_preview_shows_the_newest_records_and_writes_nothing(app):
 
     rows = app.experiment.json("relay", "--preview", "--records", 3)
     assert [row["fate"] for row in rows] == ["no_arm", "skipped", "rejected"]
-    assert rows[0]["outcome"] == {"individual": "u1", "value": 1, "time": 1_700_000_000_001, "id": 1}
+    assert rows[0]["outcome"] == {"individual": "u1", "value": 1, "time": "2023-11-14T22:13:20.001Z", "id": 1}
     text = app.experiment.run("relay", "--preview").stdout
     assert "2 no_arm, 1 skipped, 1 rejected" in text
     assert "None has hint" in text

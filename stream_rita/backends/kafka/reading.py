@@ -1,17 +1,33 @@
 """Turns a consumer's messages into columns."""
 
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Consumer, Message, TopicPartition
 
 from stream_rita.backends.kafka.clients import failure, kafka_errors
+from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.records import Records
 
 BATCH = 20_000
 
 
+def values_of(messages: list[Message]) -> list[bytes]:
+    """A null value becomes an empty one."""
+    values: list[Any] = list(map(Message.value, messages))
+    return values if all(values) else [value or b"" for value in values]
+
+
+def timestamps_of(messages: list[Message]) -> tuple[Mask, Ints]:
+    """Whether the broker gave each timestamp, and the timestamps, with -1 for none."""
+    stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64, 2 * len(messages))
+    return stamps[::2] == TIMESTAMP_LOG_APPEND_TIME, stamps[1::2]
+
+
 class KafkaReader:
+    """Holds a consumer of one topic, and its position in each partition that it follows."""
+
     def __init__(self, consumer: Consumer, topic: str) -> None:
         self._consumer, self._topic = consumer, topic
         self._positions: dict[int, int] = {}
@@ -60,18 +76,14 @@ class KafkaReader:
 
     def _columns(self, messages: list[Message]) -> Records:
         count = len(messages)
-        stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64, 2 * count)
-        stamped, timestamps_ms = stamps[::2] == TIMESTAMP_LOG_APPEND_TIME, stamps[1::2].clip(0)
+        stamped, timestamps_ms = timestamps_of(messages)
         if not stamped.all():
             self._raise_errors(messages)  # An error has no timestamp, so only now can there be one.
-        values = list(map(Message.value, messages))
-        if not all(values):
-            values = [value or b"" for value in values]
         return Records(
             np.fromiter(map(Message.partition, messages), np.int32, count),
             np.fromiter(map(Message.offset, messages), np.int64, count),
-            timestamps_ms,
-            np.fromiter(values, object, count),
+            timestamps_ms.clip(0),
+            np.fromiter(values_of(messages), object, count),
             stamped,
         )
 

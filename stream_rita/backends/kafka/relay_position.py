@@ -51,7 +51,9 @@ class Bookmark(msgspec.Struct, frozen=True):
     topic_id: str
     partition: int
     offset: int  # Everything below it has been relayed.
-    counts: Counts = Counts()  # A batch is counted on one of its partitions, so only their sum has a meaning.
+    counts: Counts = (
+        Counts()
+    )  # A transaction is counted on one of its partitions, so only their sum has a meaning.
 
     def is_in(self, topic: TopicInfo) -> bool:
         """False if the topic has since been deleted and made again."""
@@ -61,7 +63,7 @@ class Bookmark(msgspec.Struct, frozen=True):
         return self.offset if self.is_in(topic) else 0
 
     def as_group_offset(self, pending: str | None = None) -> TopicPartition:
-        """A second line of metadata describes a batch that is being published from this offset."""
+        """A second line of metadata describes a transaction that is being published from this offset."""
         lines = filter(None, (msgspec.json.encode(self).decode(), pending))
         return TopicPartition(self.topic, self.partition, self.offset, "\n".join(lines))
 
@@ -70,7 +72,10 @@ Position = dict[int, Bookmark]  # By source partition.
 
 
 def read_position(log: KafkaLog, topic: str, stable: bool = False) -> Position:
-    """Empty if the relay has never read this topic. `stable` refuses while a batch is half published."""
+    """Empty if the relay has never read this topic.
+
+    `stable` refuses while a transaction is half published.
+    """
     found = log.describe_named([topic]).get(topic)
     position = read_group_offsets(log, topic, found.partitions, stable) if found else {}
     if found and len(position) == found.partitions:
@@ -93,7 +98,8 @@ def read_group_offsets(log: KafkaLog, topic: str, partitions: int, stable: bool 
         raise failure(error, doing)
     if stable and any("\n" in (at.metadata or "") for at in places):
         raise Unavailable(
-            "The relay is part way through a batch. Stop it cleanly, after starting it if it has crashed."
+            "The relay is part way through a transaction. Stop it cleanly, after starting it if it "
+            "has crashed."
         )
     return {at.partition: _bookmark_of(at) for at in places if at.offset >= 0}
 

@@ -1,8 +1,9 @@
-"""How a relay commits a batch together with its place in the source topic, even if Kafka skips a marker.
+"""How a relay commits its output together with its place in the source topic, even if Kafka skips a marker.
 
 Offsets inside a transaction can hang where no client can read them, so they stay outside. The relay stores
-the batch's manifest in the metadata of its old offsets, which Kafka refuses from an evicted group member.
-From then on the batch must be published in full. The new offsets are committed once it is readable.
+the transaction's manifest in the metadata of its old offsets, which Kafka refuses from an evicted group
+member.
+From then on the transaction must be published in full. The new offsets are committed once it is readable.
 """
 
 import base64
@@ -21,14 +22,14 @@ from stream_rita.backends.kafka.publishing import Holders, Manifest, Publisher
 from stream_rita.backends.kafka.relay_position import GROUP, Bookmark
 from stream_rita.backends.kafka.topic_definitions import BOOKMARKS
 
-# A transaction is open only while a batch is written, so a relay that holds one up this long has failed.
+# A transaction is open only while its records are written, so a relay that holds one up this long has failed.
 ABANDONED_AFTER_S = 8.0
 _DEFAULTS = {"transaction.timeout.ms": 20_000, "linger.ms": 5}
 _TOPICS = ("outcomes", "rejected", BOOKMARKS)
 
 
 class Pending(msgspec.Struct):
-    """A batch that must be published, and the bookmark that its source partition has then reached."""
+    """A transaction that must be published, and the bookmark that its source partition has then reached."""
 
     manifest: Manifest
     bookmark: Bookmark
@@ -50,7 +51,9 @@ class _Clearing(Publisher):
         super().__init__(log, name, _TOPICS, _DEFAULTS)
 
     def on_blocked(self, holders: Holders, seconds: float) -> None:
-        """Aborting is always safe: if the batch has a manifest, its partitions' next owner completes it."""
+        """Aborting is always safe: if a transaction has a manifest, its partitions' next owner completes
+        it.
+        """
         if seconds < ABANDONED_AFTER_S:
             return
         for name in {self.writer_of(record) for _, record in holders}:
@@ -68,17 +71,25 @@ class RelayPublisher(_Clearing):
         super().__init__(log, f"{GROUP}-{uuid.uuid4().hex[:12]}")
 
     def take_over(self, topic: str, share: Iterable[int]) -> None:
-        """Finishes the batches that these source partitions' last owners left. Call it before reading."""
+        """Finishes the transactions that these source partitions' last owners left.
+
+        Call it before reading.
+        """
         asked, doing = [TopicPartition(topic, p) for p in share], "asking how far the relay has read"
         with kafka_errors(doing):
             places = _answered(self._member.committed(asked, PATIENCE_S), doing) if asked else []
-        if batches := list(filter(None, map(Pending.of, places))):
-            for manifest in {batch.manifest.writer: batch.manifest for batch in batches}.values():
+        if pending := list(filter(None, map(Pending.of, places))):
+            for manifest in {each.manifest.writer: each.manifest for each in pending}.values():
                 with closing(_Clearing(self.log, manifest.writer)) as owner:
                     owner.settle()
                     owner.complete(manifest)
-            self._save([batch.bookmark.as_group_offset() for batch in batches])
+            self._save([each.bookmark.as_group_offset() for each in pending])
         self.settle()
+
+    @property
+    def outcome_partitions(self) -> int:
+        """How many `.outcomes` had at the last commit or take-over."""
+        return self._counts["outcomes"]
 
     def commit_batch(self, before: dict[int, Bookmark], after: list[Bookmark]) -> None:
         """Publishes what was written, which came from between these bookmarks."""

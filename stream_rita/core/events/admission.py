@@ -47,7 +47,7 @@ class Admission:
         return list(map(at, positions.tolist(), self.rows[positions].tolist()))
 
 
-def admit(population: Population, events: Events, timestamps_ms: Ints, owns: Owns | None) -> Admission:
+def admit(population: Population, events: Events, owns: Owns | None) -> Admission:
     """Adds to `events.problems` the newcomers that do not belong on this shard."""
     names, moved = events.individuals, dict[str, int]()  # The rows that this batch has given and taken.
     admission = Admission(population, population.find(names))
@@ -67,13 +67,13 @@ def admit(population: Population, events: Events, timestamps_ms: Ints, owns: Own
             events.problems[position] = problem
             return NO_ROW
         if position in events.forgets:
-            population.bury(name, int(timestamps_ms[position]))
+            population.bury(name, int(events.timestamps_ms[position]))
             if row != NO_ROW:
                 admission.leavers.append(row)
                 moved[name] = NO_ROW
             return NO_ROW
         if row == NO_ROW:
-            enrolled_at_ms = int(timestamps_ms[position]) if events.enrolls.get(position) else None
+            enrolled_at_ms = int(events.timestamps_ms[position]) if events.enrolls.get(position) else None
             if not population.may_enter(name, enrolled_at_ms):
                 admission.dropped += 1
                 return NO_ROW

@@ -1,52 +1,31 @@
-"""Decodes a batch of `.outcomes` records into columns, once for all experiments."""
+"""Checks the events of `.outcomes` and turns them into numpy columns, once for all experiments."""
 
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
-from itertools import chain, compress, pairwise, repeat
-from typing import Annotated, Any, Literal, NamedTuple
+from itertools import repeat
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Array, Floats, Ints, Mask, grouped, starts_of
+from stream_rita.core.arrays import Array, Floats, Ints, Mask
 from stream_rita.core.events import fields
-from stream_rita.core.events.fields import Name, Problem, Refused, Time, bad_field
+from stream_rita.core.events.fields import Problem, bad_field
 from stream_rita.core.events.lifecycle import Lifecycle
+from stream_rita.core.events.parsing import Entries, Names, RawEvents, parse, sizes_of
 from stream_rita.core.events.timeline import Timeline
+from stream_rita.core.events.times import seconds_in
 from stream_rita.core.settings import VALUE, VALUE_LIMIT, Metric
 
 NO_ARM, UNKNOWN_ARM = -1, -2
-ABSENT, VALID, INVALID, REPEAT = range(4)  # What a record holds of one metric.
-
-# Anything but an object is ignored, so none of it is decoded.
-_Entries = dict[str, Any] | list[msgspec.Raw] | str | int | float | bool | None
-_NO_ATTRIBUTES = msgspec.Raw(b"null")
-
-
-class Event(msgspec.Struct, gc=False, omit_defaults=True):
-    """One record of `.outcomes`."""
-
-    individual: Name
-    value: float | bool | Annotated[str, msgspec.Meta(pattern=fields.NUMBER)] | None = None
-    type: Literal["outcome", "enroll", "forget"] | None = None
-    arm: str | int | None = None
-    time: Time = None
-    id: Annotated[str, msgspec.Meta(max_length=fields.NAME_LIMIT)] | int | None = None
-    attributes: msgspec.Raw = _NO_ATTRIBUTES
-    values: _Entries = None
-    arms: _Entries = None
-
+ABSENT, VALID, INVALID, REPEAT = range(4)  # What an event holds of one metric.
 
 _Attributes = Annotated[
     dict[str, str | int | float | bool | None], msgspec.Meta(max_length=fields.MOST_ATTRIBUTES)
 ]
-_decode_event = msgspec.json.Decoder(Event).decode
-_decode_huge_numbers = msgspec.json.Decoder(Event, float_hook=float).decode  # Slower, and reads 1e999.
 _decode_attributes = msgspec.json.Decoder(_Attributes | None).decode
-_UNREADABLE = Event("")  # Holds a rejected record's place, so that positions stay aligned.
 
 
 class Vocabulary:
@@ -58,6 +37,7 @@ class Vocabulary:
         self.project_name, self.metrics = project_name, metrics
         self.lifecycles = {lifecycle.name: lifecycle for lifecycle in lifecycles}
         self.arm_ids = {each.name: {arm: at for at, arm in enumerate(each.arm_names)} for each in lifecycles}
+        self.names = Names(project_name, metrics, self.lifecycles)
 
 
 def vocabulary_of(timeline: Timeline) -> Vocabulary:
@@ -65,7 +45,7 @@ def vocabulary_of(timeline: Timeline) -> Vocabulary:
 
 
 class Values(NamedTuple):
-    """One metric in a batch."""
+    """One metric of some events."""
 
     statuses: Ints
     numbers: Floats  # Of use only where the status is VALID.
@@ -73,134 +53,65 @@ class Values(NamedTuple):
 
 @dataclass
 class Events:
-    """A batch, with an entry for each record in each column. Only the names that occur have a column."""
+    """Some events, with an entry for each in each column. Only the names that occur have a column."""
 
     individuals: list[str]
+    timestamps_ms: Ints  # Kafka's.
     times_s: Floats
-    ids: list[str | int | None] | None  # None when no record has one.
-    problems: dict[int, Problem]  # Records that are rejected whole. Their other columns mean nothing.
+    ids: list[str | int | None] | None  # None when no event has one.
+    problems: dict[int, Problem]  # Events that are rejected whole. Their other columns mean nothing.
     values: dict[str, Values] = field(default_factory=dict)  # By metric.
     arms: dict[str, Ints] = field(default_factory=dict)  # By experiment: an arm's id, NO_ARM or UNKNOWN_ARM.
     enrolls: dict[int, bool] = field(default_factory=dict)  # Whether each is plain, which is without `arms`.
     forgets: set[int] = field(default_factory=set)
     attributes: dict[int, bytes] = field(default_factory=dict)  # As JSON. None of them is empty.
-    bad_entries: list[tuple[int, Problem]] = field(default_factory=list)  # The rest of their records stands.
+    bad_entries: list[tuple[int, Problem]] = field(default_factory=list)  # The rest of their events stands.
 
 
 def problems_of(events: Events) -> dict[int, Problem]:
-    """The first problem of each record that has any."""
+    """The first problem of each event that has any."""
     return dict(reversed(events.bad_entries)) | events.problems
 
 
 def decode_events(payloads: list[bytes], timestamps_ms: Ints, vocabulary: Vocabulary) -> Events:
-    problems: dict[int, Problem] = {}
-    records = _parse(payloads, problems)
-    enrolls, forgets = _enrolls_and_forgets(records)
-    ids = [record.id for record in records]
+    """For records that must each be one event."""
+    return check_events(parse(payloads, sizes_of(payloads), vocabulary.names), timestamps_ms, vocabulary)
+
+
+def check_events(raw: RawEvents, timestamps_ms: Ints, vocabulary: Vocabulary) -> Events:
+    times_s = timestamps_ms / 1000
+    if raw.times:
+        times_s = np.fmin(seconds_in(raw.times, raw.problems), times_s)
     events = Events(
-        individuals=[f"{record.individual}" for record in records],
-        times_s=_times([record.time for record in records], timestamps_ms / 1000, problems),
-        ids=None if _absent(ids) else ids,
-        problems=problems,
-        enrolls=enrolls,
-        forgets=forgets,
+        raw.individuals,
+        timestamps_ms,
+        times_s,
+        raw.ids,
+        raw.problems,
+        enrolls=raw.enrolls,
+        forgets=raw.forgets,
     )
-    long_values, long_arms = [record.values for record in records], [record.arms for record in records]
-    values = _by_name(long_values, vocabulary.metrics, VALUE, [record.value for record in records])
-    for name, column in values.items():
-        events.values[name] = _values(name, column, vocabulary.metrics[name], events.bad_entries)
-    arms = _by_name(
-        long_arms, vocabulary.lifecycles, vocabulary.project_name, [record.arm for record in records]
-    )
-    for name, column in arms.items():
-        events.arms[name] = _arms(name, column, vocabulary, events.bad_entries)
-    # An outcome in the short form has no attributes, so there the field is ignored like any unknown one.
-    long_form = (at for given in (long_values, long_arms) if not _absent(given) for at in _objects_in(given))
-    _read_attributes(events, records, sorted({*enrolls, *long_form}))
+    # In a fixed order, as that decides which of an event's problems is reported first.
+    for name in sorted(raw.values, key=lambda name: (name == VALUE, name)):
+        events.values[name] = _values(name, raw.values[name], vocabulary.metrics[name], events)
+    for name in sorted(raw.arms, key=lambda name: (name == vocabulary.project_name, name)):
+        events.arms[name] = _arms(name, raw.arms[name], vocabulary, events)
+    _read_attributes(events, raw.attributes)
     reject_useless(events, vocabulary)
     return events
 
 
-def _absent(column: list[Any]) -> bool:
-    return not column or (column[0] is None and column.count(None) == len(column))
+def _spread(column: Array, positions: Ints, count: int, blank: int) -> Array:
+    """A column for all of the events, from one for those at these positions."""
+    if len(positions) == count:
+        return column
+    whole = np.full(count, blank, column.dtype)
+    whole[positions] = column
+    return whole
 
 
-def _objects_in(column: list[Any]) -> list[int]:
-    return list(compress(range(len(column)), map(isinstance, column, repeat(dict))))
-
-
-def _parse(payloads: list[bytes], problems: dict[int, Problem]) -> list[Event]:
-    harmless = 2 * fields.DEPTH_LIMIT  # Too few bytes to break a limit and still be JSON.
-    if max(map(len, payloads), default=0) > harmless:
-        payloads = payloads.copy()
-        for position, payload in enumerate(payloads):
-            if len(payload) > harmless and (problem := fields.over_limit(payload)):
-                problems[position], payloads[position] = problem, b""
-    records: list[Event] = []
-    decoded = map(_decode_event, payloads)
-    while len(records) < len(payloads):
-        try:
-            records.extend(decoded)  # Keeps what came before a bad record, and resumes after it.
-        except ValueError as error:
-            record = _UNREADABLE
-            if "out of range" in str(error):  # One such entry of `values` must not cost the others.
-                with suppress(ValueError):
-                    record = _decode_huge_numbers(payloads[len(records)])
-            if record is _UNREADABLE:
-                problems.setdefault(len(records), fields.explain(error))
-            records.append(record)
-    return records
-
-
-def _enrolls_and_forgets(records: list[Event]) -> tuple[dict[int, bool], set[int]]:
-    """Also blanks the fields that these two types do not have, so that none can count against them."""
-    enrolls: dict[int, bool] = {}
-    forgets: set[int] = set()
-    types = [record.type for record in records]
-    if _absent(types) or types.count("outcome") == len(types):
-        return enrolls, forgets
-    for position in compress(range(len(types)), types):
-        record = records[position]
-        if record.type == "forget":
-            forgets.add(position)
-            records[position] = Event(record.individual)
-        elif record.type == "enroll":
-            enrolls[position] = not isinstance(record.arms, dict)
-            records[position] = Event(
-                record.individual, arm=record.arm, attributes=record.attributes, arms=record.arms
-            )
-    return enrolls, forgets
-
-
-def _by_name(
-    long: list[Any], declared: Collection[str], short_name: str, short: list[Any]
-) -> dict[str, list[Any]]:
-    """Turns each record's object into a column for each declared name. The short field wins a conflict."""
-    columns: dict[str, list[Any]] = {}
-    if not _absent(long):
-        positions = _objects_in(long)
-        objects = [long[position] for position in positions]
-        names = sorted(set(chain.from_iterable(objects)).intersection(declared))
-        numbers = {name: number for number, name in enumerate(names)}
-        which = np.fromiter(map(numbers.get, chain.from_iterable(objects), repeat(len(names))), np.int64)
-        entries = np.fromiter(chain.from_iterable(map(dict.values, objects)), object, len(which))
-        owners, order = np.repeat(np.array(positions, np.int64), list(map(len, objects))), grouped(which)
-        edges = [*np.flatnonzero(starts_of(which[order])).tolist(), len(order)]
-        for name, (start, end) in zip(names, pairwise(edges), strict=False):  # The undeclared come last.
-            column: Array = np.full(len(long), None, object)
-            column[owners[order[start:end]]] = entries[order[start:end]]
-            columns[name] = column.tolist()
-    if short_name in declared and not _absent(short):
-        others = columns.get(short_name)
-        columns[short_name] = (
-            [a if a is not None else b for a, b in zip(short, others, strict=True)] if others else short
-        )
-    return columns
-
-
-def _values(name: str, given: list[Any], metric: Metric, bad_entries: list[tuple[int, Problem]]) -> Values:
-    label = VALUE if name == VALUE else f"values.{name}"
-    numbers = None
+def _values(name: str, entries: Entries, metric: Metric, events: Events) -> Values:
+    (positions, given), numbers = entries, None
     with suppress(OverflowError):
         if set(map(type, given)) <= {float, int, bool, type(None)}:
             numbers = np.fromiter(given, np.float64, len(given))
@@ -208,16 +119,18 @@ def _values(name: str, given: list[Any], metric: Metric, bad_entries: list[tuple
         numbers = np.fromiter(map(_number, given), np.float64, len(given))
     low, high = metric.range or (-VALUE_LIMIT, VALUE_LIMIT)
     statuses = ((numbers >= low) & (numbers <= high)).view(np.uint8)  # VALID or ABSENT.
-    outside = Problem(
-        "out_of_range", f"`{label}` is outside the range; send a number from {low:g} to {high:g}"
-    )
-    no_number = Problem("invalid_field", f"`{label}` is not a number; send {fields.WANTED['value']}")
     doubtful = np.flatnonzero(statuses == ABSENT)
     if len(doubtful) and len(doubtful) > given.count(None):
-        for position in (position for position in doubtful.tolist() if given[position] is not None):
-            statuses[position] = INVALID
-            bad_entries.append((position, no_number if np.isnan(numbers[position]) else outside))
-    return Values(statuses, numbers)
+        label = VALUE if name == VALUE else f"values.{name}"
+        outside = Problem(
+            "out_of_range", f"`{label}` is outside the range; send a number from {low:g} to {high:g}"
+        )
+        no_number = Problem("invalid_field", f"`{label}` is not a number; send {fields.WANTED['value']}")
+        for at in (at for at in doubtful.tolist() if given[at] is not None):
+            statuses[at] = INVALID
+            events.bad_entries.append((int(positions[at]), no_number if np.isnan(numbers[at]) else outside))
+    count = len(events.individuals)
+    return Values(_spread(statuses, positions, count, ABSENT), _spread(numbers, positions, count, 0))
 
 
 def _number(given: Any) -> float:
@@ -230,36 +143,32 @@ def _number(given: Any) -> float:
     return np.nan
 
 
-def _arms(
-    name: str, given: list[Any], vocabulary: Vocabulary, bad_entries: list[tuple[int, Problem]]
-) -> Ints:
-    ids = vocabulary.arm_ids[name]
+def _arms(name: str, entries: Entries, vocabulary: Vocabulary, events: Events) -> Ints:
+    (positions, given), known = entries, dict[Any, int]({None: NO_ARM})
     if not set(map(type, given)) <= {str, type(None)}:  # An integer stands for its digits.
         given = [
             arm if arm is None or isinstance(arm, str) else str(arm) if type(arm) is int else ""
             for arm in given
         ]
-    known: dict[Any, int] = {None: NO_ARM}
-    find = (known | ids).get
+    find = (known | vocabulary.arm_ids[name]).get
     arms = np.fromiter(map(find, given, repeat(UNKNOWN_ARM)), np.int8, len(given))
-    label = "arm" if name == vocabulary.project_name else f"arms.{name}"
-    unknown = fields.unknown_arm(label, vocabulary.lifecycles[name].experiment.arms)
-    bad_entries += zip(np.flatnonzero(arms == UNKNOWN_ARM).tolist(), repeat(unknown))
-    return arms
+    if len(unknown := positions[arms == UNKNOWN_ARM]):
+        label = "arm" if name == vocabulary.project_name else f"arms.{name}"
+        problem = fields.unknown_arm(label, vocabulary.lifecycles[name].experiment.arms)
+        events.bad_entries += zip(unknown.tolist(), repeat(problem))
+    return _spread(arms, positions, len(events.individuals), NO_ARM)
 
 
-def _read_attributes(events: Events, records: list[Event], positions: list[int]) -> None:
-    known: dict[bytes, bytes | Problem] = {}  # Few differ within a batch.
-    for position in positions:
-        if (raw := records[position].attributes) is not _NO_ATTRIBUTES:
-            if (packed := known.get(key := bytes(raw))) is None:
-                packed = known[key] = packed_attributes(key)
-            if isinstance(packed, Problem) and position in events.enrolls:
-                events.problems.setdefault(position, packed)
-            elif isinstance(packed, Problem):
-                events.bad_entries.append((position, packed))
-            elif packed:
+def _read_attributes(events: Events, given: dict[int, bytes]) -> None:
+    known = {raw: packed_attributes(raw) for raw in set(given.values())}  # Few differ.
+    for position, raw in given.items():
+        if isinstance(packed := known[raw], bytes):
+            if packed:
                 events.attributes[position] = packed
+        elif position in events.enrolls:
+            events.problems.setdefault(position, packed)
+        else:
+            events.bad_entries.append((position, packed))
 
 
 def packed_attributes(raw: bytes) -> bytes | Problem:
@@ -304,7 +213,7 @@ def reject_useless(events: Events, vocabulary: Vocabulary) -> None:
 
 
 def _of_use_to_nobody(events: Events, vocabulary: Vocabulary) -> Mask:
-    """The records that name an unknown arm of every experiment that wants their values.
+    """The events that name an unknown arm of every experiment that wants their values.
 
     One with an id is never among them, because the ids remembered must not depend on the experiments.
     """
@@ -317,32 +226,3 @@ def _of_use_to_nobody(events: Events, vocabulary: Vocabulary) -> Mask:
     if events.ids is not None:
         wanted |= np.array([event_id not in (None, "") for event_id in events.ids])
     return spoilt & ~wanted
-
-
-def _times(given: list[Any], stamps_s: Floats, problems: dict[int, Problem]) -> Floats:
-    if _absent(given):
-        return stamps_s
-    seconds = _uniform_times(given)
-    if seconds is None:
-        seconds = stamps_s.copy()
-        for position, time in enumerate(given):
-            try:
-                if time is not None:
-                    seconds[position] = fields.seconds_of(time)
-            except Refused as refused:
-                problems.setdefault(position, refused.problem)
-    return np.fmin(seconds, stamps_s)
-
-
-def _uniform_times(given: list[Any]) -> Floats | None:
-    """`seconds_of` for a column of only good dates or only good numbers, with NaN where there is none."""
-    if str not in set(map(type, given)):
-        numbers = np.fromiter(given, np.float64, len(given))
-        seconds = fields.unix_seconds(numbers)
-        return seconds if ((seconds >= 0) | np.isnan(numbers)).all() else None
-    parse, epoch = datetime.fromisoformat, fields.EPOCH
-    with suppress(ValueError, TypeError):
-        spans = [None if time is None else (parse(time) - epoch).total_seconds() for time in given]
-        seconds = np.fromiter(spans, np.float64, len(given))
-        return None if (seconds < 0).any() else seconds
-    return None

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Floats
+from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.errors import RitaError
 
 RECORD_LIMIT_BYTES = 256 * 1024
@@ -42,6 +42,7 @@ NUMBER = r"^[ \t\r\n]*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?[ \t\r\
 _STRING_OR_NO_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[^\[\]{}"]+', re.DOTALL)
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_LIMIT)] | int
+Id = Annotated[str, msgspec.Meta(max_length=NAME_LIMIT)] | int | None
 Time = float | str | None
 T = TypeVar("T")
 
@@ -120,6 +121,17 @@ def over_limit(payload: bytes, limit_bytes: int = RECORD_LIMIT_BYTES) -> Problem
         if any(depth > DEPTH_LIMIT for depth in accumulate(1 if b in b"[{" else -1 for b in brackets)):
             return Problem("too_large", f"the record nests over {DEPTH_LIMIT} deep; send a flatter one")
     return None
+
+
+def over_limits(payloads: list[bytes], sizes: Ints) -> dict[int, Problem]:
+    """`over_limit` for many records of these sizes, by position."""
+    if sizes.max(initial=0) <= 2 * DEPTH_LIMIT:  # Too few bytes to break a limit and still be JSON.
+        return {}
+    # The two opening brackets differ in one bit.
+    brackets = np.flatnonzero(np.frombuffer(b"".join(payloads), np.uint8) | 0x20 == ord("{"))
+    counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes)), prepend=0)
+    doubtful = (sizes > RECORD_LIMIT_BYTES) | ((counts > DEPTH_LIMIT) & (sizes > 2 * DEPTH_LIMIT))
+    return {at: problem for at in np.flatnonzero(doubtful).tolist() if (problem := over_limit(payloads[at]))}
 
 
 def decode_one(decode: Callable[[bytes], T], payload: bytes, limit_bytes: int) -> T:

@@ -4,19 +4,18 @@ An individual's ids are one byte string, oldest first. Each entry is a 64-bit ha
 which it arrived. Memory therefore follows the ids sent, and a checkpoint can share the string without a copy.
 """
 
-from itertools import count
-
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from stream_rita.core.arrays import Array, Ints, Mask
+from stream_rita.core.arrays import Array, Ints, Mask, starts_of
 from stream_rita.core.settings import VALUE
 
 FEWEST_IDS = 64  # Remembered however old they are.
 MOST_IDS = 10_000  # Room for an upload of 5,000, and as many other events before its retry.
 REMEMBERED_DAYS = 7
-ENTRY = np.dtype([("hash", "V8"), ("day", "<u2")])
-_DAY_MS = 86_400_000
+ENTRY = np.dtype([("hash", "<u8"), ("day", "<u2")])
+_HASH_BYTES, _DAY_MS = 8, 86_400_000
+_BLOCK = 32_768  # Remembered ids that are searched at a time, which stay in cache.
 
 
 def find_repeats(
@@ -39,19 +38,48 @@ def find_repeats(
     positions, which = np.nonzero(table)  # In log order, so where a batch ends changes nothing.
     seeds = np.array([0 if name == VALUE else xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
     encoded = [f"{ids[position]}".encode() for position in positions.tolist()]
-    hashes = map(xxh3_64_digest, encoded, seeds[which].tolist())
-    days = (timestamps_ms[positions] // _DAY_MS).astype("<u2").view("V2").tolist()
-    repeats, full = [], MOST_IDS * metrics * ENTRY.itemsize
-    for at, row, hashed, day in zip(count(), rows[positions].tolist(), hashes, days):
-        seen = remembered[row]
-        # A match across two entries is as unlikely as a collision, so the search need not be aligned.
-        if hashed in seen:
-            repeats.append(at)
-        elif seen.endswith(day) and len(seen) < full:
-            remembered[row] = seen + (hashed + day)
-        else:
-            remembered[row] = _with_room(seen, day, metrics) + (hashed + day)
+    entries = np.empty(len(positions), ENTRY)
+    entries["hash"] = np.frombuffer(b"".join(map(xxh3_64_digest, encoded, seeds[which].tolist())), "<u8")
+    entries["day"] = timestamps_ms[positions] // _DAY_MS
+    repeats = _remember(remembered, rows[positions], entries, metrics) if len(entries) else []
     return {name: positions[repeats][which[repeats] == number] for number, name in enumerate(names)}
+
+
+def _remember(remembered: Array, rows: Ints, entries: Array, metrics: int) -> list[int]:
+    """Adds the new entries to their rows, and returns the places of the others."""
+    packed = np.array(entries.view(f"V{ENTRY.itemsize}").tolist(), object)
+    doubtful = np.isin(rows, rows[_needs_care(remembered, rows, entries, metrics)])
+    np.add.at(remembered, rows[~doubtful], packed[~doubtful])
+    repeats = []
+    for at, row in zip(np.flatnonzero(doubtful).tolist(), rows[doubtful].tolist(), strict=True):
+        seen, entry = remembered[row], packed[at]
+        # A match across two entries is as unlikely as a collision, so the search need not be aligned.
+        if seen.find(entry[:_HASH_BYTES]) >= 0:
+            repeats.append(at)
+        else:
+            remembered[row] = _with_room(seen, entry[_HASH_BYTES:], metrics) + entry
+    return repeats
+
+
+def _needs_care(remembered: Array, rows: Ints, entries: Array, metrics: int) -> Mask:
+    """The entries that may be repeats, or may make an older one expire. Any other is simply appended."""
+    strings, hashes, days = remembered.take(rows).tolist(), entries["hash"].copy(), entries["day"]
+    counts = np.fromiter(map(len, strings), np.int64, len(strings)) // ENTRY.itemsize
+    most_of_one_row = np.diff(np.flatnonzero(starts_of(np.sort(rows))), append=len(rows)).max()
+    doubtful: Mask = (counts + most_of_one_row > MOST_IDS * metrics) | (days != days[0])
+    counts[doubtful], keys = 0, hashes + rows.astype(np.uint64)
+    if (twice := ~starts_of(ordered := np.sort(keys))).any():
+        doubtful |= np.isin(keys, ordered[twice])
+
+    searched = np.flatnonzero(counts)
+    blocks = np.flatnonzero(starts_of(np.cumsum(counts[searched]) // _BLOCK))[1:]
+    for some in np.split(searched, blocks) if len(searched) else ():
+        stored = np.frombuffer(b"".join([strings[at] for at in some.tolist()]), ENTRY)
+        ends = np.cumsum(counts[some])
+        doubtful[some] |= stored["day"][ends - 1] != days[0]
+        found = np.flatnonzero(stored["hash"] == hashes[some].repeat(counts[some]))
+        doubtful[some[np.searchsorted(ends, found, side="right")]] = True
+    return doubtful
 
 
 def _with_room(seen: bytes, day: bytes, metrics: int) -> bytes:

@@ -180,7 +180,7 @@ class Decisions:
 class Rejections:
     topic: ClassVar[Topic] = "rejected"
 
-    source: str  # The full name of the topic that they came from.
+    sources: list[str]  # The full name of the topic that each came from.
     records: Records
     problems: list[Problem]
 
@@ -191,5 +191,5 @@ class Rejections:
         reasons = [problem.reason for problem in self.problems]
         details = [problem.detail[:_DETAIL_LIMIT] for problem in self.problems]
         partitions, offsets = self.records.partitions.tolist(), self.records.offsets.tolist()
-        rejections = map(Rejection, reasons, details, repeat(self.source), partitions, offsets, originals)
+        rejections = map(Rejection, reasons, details, self.sources, partitions, offsets, originals)
         yield [None] * len(originals), list(map(_encode, rejections))

@@ -4,33 +4,67 @@ Each function notes in `problems` the events for which it cannot, by their numbe
 """
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
-from itertools import compress
+from itertools import repeat
 from typing import Any
 
+import numpy as np
+
+from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.events.fields import NUMBER, WANTED, Problem
-from stream_rita.core.mapping.events import Events, Unreadable
+from stream_rita.core.mapping.events import AppEvents, Unreadable
 from stream_rita.core.mapping.source import MetricMapping, Value, Where, listed
 
 Problems = dict[int, Problem]
 EMPTY = frozenset({""})
 _NUMBERS = {int, float, bool}
+SCALARS = {str, type(None), *_NUMBERS}
+_UNWANTED, _UNREADABLE, _FIRST_WANTED = range(3)
 
 
-def matching(where: Where, events: Events, numbers: list[int], problems: Problems) -> list[int]:
-    """An event that cannot be read at some path has a problem, unless another condition rules it out."""
-    for path, wanted in where.items():
-        found = events.column(path, numbers)
-        if not events.plain:
-            found = [wanted[0] if isinstance(value, Unreadable) else value for value in found]
-        numbers = list(compress(numbers, map(wanted.__contains__, found)))
-    for path in () if events.plain else where:
-        _readable(path, events, numbers, problems)
-    return numbers
+class Matcher:
+    """Finds which of some events meet each of several `where` tables, and reads each path only once."""
+
+    def __init__(self, wheres: Collection[Where], events: AppEvents, numbers: Ints) -> None:
+        self._events, self._numbers = events, numbers
+        self._codes: dict[str, dict[Any, int]] = {}  # For each path, a number for each value that is wanted.
+        for path, wanted in (condition for where in wheres for condition in where.items()):
+            codes = self._codes.setdefault(path, {})
+            for value in wanted:
+                codes.setdefault(value, _FIRST_WANTED + len(codes))
+        self._found = {path: self._read(path) for path in self._codes}
+
+    def matching(self, where: Where, problems: Problems, among: Mask | bool = True) -> Ints:
+        """An event that cannot be read at some path has a problem, unless another condition rules it out."""
+        matches = np.full(len(self._numbers), among)
+        for path, wanted in where.items():
+            accepted = np.zeros(_FIRST_WANTED + len(self._codes[path]), bool)
+            accepted[[_UNREADABLE, *map(self._codes[path].__getitem__, wanted)]] = True
+            matches &= accepted.take(self._found[path])
+        numbers: Ints = self._numbers[matches]
+        for path in () if self._events.plain else where:
+            _readable(path, self._events, numbers, problems)
+        return numbers
+
+    def _read(self, path: str) -> Ints:
+        column, find = self._events.column(path, self._numbers), self._codes[path].get
+        if self._events.plain:
+            with suppress(TypeError):  # A list or an object in the column cannot be hashed.
+                return np.fromiter(map(find, column, repeat(_UNWANTED)), np.intp, len(column))
+        codes = (
+            _UNREADABLE
+            if type(each) is Unreadable
+            else find(each, _UNWANTED)
+            if type(each) in SCALARS
+            else _UNWANTED
+            for each in column
+        )
+        return np.fromiter(codes, np.intp, len(column))
 
 
 def field(
-    paths: Value | None, blanks: frozenset[str], events: Events, numbers: list[int], problems: Problems
+    paths: Value | None, blanks: frozenset[str], events: AppEvents, numbers: Ints, problems: Problems
 ) -> list[Any]:
     """For each event, what the first of the paths that has anything holds, or None. `blanks` are nothing."""
     column: list[Any] = [None] * len(numbers)
@@ -39,14 +73,14 @@ def field(
             column = _without(blanks, _readable(path, events, numbers, problems))
             continue
         empty = [at for at, value in enumerate(column) if value is None]
-        found = _without(blanks, _readable(path, events, [numbers[at] for at in empty], problems))
+        found = _without(blanks, _readable(path, events, numbers[empty], problems))
         for at, value in zip(empty, found, strict=True):
             column[at] = value
     return column
 
 
 def values(
-    label: str, metric: MetricMapping, events: Events, numbers: list[int], problems: Problems
+    label: str, metric: MetricMapping, events: AppEvents, numbers: Ints, problems: Problems
 ) -> list[Any]:
     """`label` is the metric's name in a message."""
     if isinstance(metric.value, float):
@@ -59,13 +93,13 @@ def values(
     column = column.copy()
     for at, value in enumerate(column):
         if value is None and metric.default is None:
-            problems.setdefault(numbers[at], missing)
+            problems.setdefault(int(numbers[at]), missing)
         elif value is None:
             column[at] = metric.default
         elif type(value) is str and value in metric.words:
             column[at] = metric.words[value]
         elif not (type(value) in _NUMBERS or (type(value) is str and re.match(NUMBER, value))):
-            problems.setdefault(numbers[at], no_number)
+            problems.setdefault(int(numbers[at]), no_number)
     return column
 
 
@@ -74,11 +108,11 @@ def about(label: str, paths: Value | None, what: str, reason: str = "invalid_fie
     return Problem(reason, f"`{label}`, from `{'` or `'.join(listed(paths))}`, {what}")
 
 
-def _readable(path: str, events: Events, numbers: list[int], problems: Problems) -> list[Any]:
+def _readable(path: str, events: AppEvents, numbers: Ints, problems: Problems) -> list[Any]:
     column = events.column(path, numbers)
     if events.plain:
         return column
-    for number, value in zip(numbers, column, strict=True):
+    for number, value in zip(numbers.tolist(), column, strict=True):
         if isinstance(value, Unreadable):
             problems.setdefault(number, Problem("invalid_json", f"`{path}` {value.why}"))
     return [None if isinstance(value, Unreadable) else value for value in column]

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from stream_rita.core.arrays import Ints
 from stream_rita.core.events.fields import Problem, Refused
 from stream_rita.core.mapping.paths import HEADERS, KEY, Tree, index_of, keys_of, tree_of
 from stream_rita.core.mapping.source import Source, listed
@@ -44,7 +45,7 @@ _BAD_TEXT = Unreadable("is not UTF-8 text; map another field")
 
 
 @dataclass
-class Events:
+class AppEvents:
     """The events of a batch of records, numbered from 0. A record that holds none still takes one number."""
 
     structs: list[Any] = field(default_factory=list)  # None where there is no event to read.
@@ -53,9 +54,9 @@ class Events:
     id_suffixes: dict[int, str] = field(default_factory=dict)  # For events that share their record's id.
     metrics: dict[int, set[str]] = field(default_factory=dict)  # For events that count for only some.
     plain: bool = True  # Each record was one plain object, so no column holds an `Unreadable`.
-    _picked: tuple[list[int] | None, list[Any]] = (None, [])  # The last events asked for, with their structs.
+    _picked: tuple[Ints | None, list[Any]] = (None, [])  # The last events asked for, with their structs.
 
-    def column(self, path: str, numbers: list[int]) -> list[Any]:
+    def column(self, path: str, numbers: Ints) -> list[Any]:
         """What these events have at this path, or None."""
         attributes = list(map(_attribute, keys_of(path)))
         if numbers is not self._picked[0]:
@@ -69,9 +70,9 @@ class Events:
             return found
 
 
-def picked(column: list[T], numbers: list[int]) -> list[T]:
+def picked(column: list[T], numbers: Ints) -> list[T]:
     """The entries of these events, whose numbers are distinct and in order."""
-    return column if len(numbers) == len(column) else [column[number] for number in numbers]
+    return column if len(numbers) == len(column) else [column[number] for number in numbers.tolist()]
 
 
 def _attribute(key: str) -> str:
@@ -193,7 +194,7 @@ def _first_keys(paths: tuple[str, ...]) -> Sequence[str]:
 
 
 class EventReader:
-    """Turns records into `Events`, for one mapping."""
+    """Turns records into `AppEvents`, for one mapping."""
 
     def __init__(self, source: Source) -> None:
         self._root = _Node(tree_of(source.paths), _first_keys(listed(source.fields.id)))
@@ -212,8 +213,8 @@ class EventReader:
         fast = self._root.struct_with(dict.fromkeys(self._each[:1], None))
         self._decode = msgspec.json.Decoder(fast).decode
 
-    def read(self, payloads: list[bytes], envelopes: list[dict[str, Any]] | None = None) -> Events:
-        events, records = Events(), list[int]()
+    def read(self, payloads: list[bytes], envelopes: list[dict[str, Any]] | None = None) -> AppEvents:
+        events, records = AppEvents(), list[int]()
         structs, decoded, done = events.structs, map(self._decode, payloads), 0
         while True:
             try:
@@ -231,7 +232,7 @@ class EventReader:
             self._add_envelopes(envelopes, events)
         return events
 
-    def _add_envelopes(self, envelopes: list[dict[str, Any]], events: Events) -> None:
+    def _add_envelopes(self, envelopes: list[dict[str, Any]], events: AppEvents) -> None:
         events.plain, attributes, first = False, self._outside.struct.__struct_fields__, 0
         outside = [self._outside.read(envelope)[0].struct for envelope in envelopes]
         for number, (struct, record) in enumerate(zip(events.structs, events.records, strict=True)):
@@ -242,7 +243,7 @@ class EventReader:
             elif self._id_is_outside and number > first:  # The events of one record are not repeats.
                 events.id_suffixes[number] = f"#{number - first}"
 
-    def _take_apart(self, payload: bytes, events: Events) -> None:
+    def _take_apart(self, payload: bytes, events: AppEvents) -> None:
         found: list[_Found] = []
         try:
             # Bytes that are not UTF-8 become surrogates, which matter only in a field that is mapped.

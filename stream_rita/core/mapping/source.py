@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
-from stream_rita.core.events.fields import MOST_ATTRIBUTES
+from stream_rita.core.events.fields import MOST_ATTRIBUTES, NAME_LIMIT
 from stream_rita.core.mapping.paths import starts_with, tree_of
 from stream_rita.core.project import Project
 from stream_rita.core.settings import VALUE, Table
@@ -95,7 +95,9 @@ class _Shared(Table):
     topic: str = Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")
     fields: SourceFields
     where: Where = Field(default={})
-    attributes: dict[str, Paths] = Field(default={}, max_length=MOST_ATTRIBUTES)
+    attributes: dict[Annotated[str, Field(max_length=NAME_LIMIT)], Paths] = Field(
+        default={}, max_length=MOST_ATTRIBUTES
+    )
     each: str | None = None  # Where some records hold a list of whole events.
     timezone: ZoneInfo | None = None  # For times that name no zone.
 

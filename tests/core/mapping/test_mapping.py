@@ -4,7 +4,7 @@ import pytest
 
 from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError
-from stream_rita.core.mapping.mapper import Mapper
+from tests.support.batches import copied_in, mapped_by
 
 STAMP_MS = 1_800_000_000_000
 FIELDS = {"individual": "userId", "value": "result.correct"}
@@ -15,34 +15,33 @@ def mapped(events, fields=FIELDS, where=None, stamp_ms=STAMP_MS, as_worker=False
     experiment = {"name": "x", "arms": ["A", "B"], "measure": "mean", "range": [0, 1]}
     source = {"topic": "events", "fields": fields, "where": {"type": "done"} if where is None else where}
     config = config_from({"experiment": experiment, "source": source | settings})
-    payloads = [event if isinstance(event, bytes) else json.dumps(event).encode() for event in events]
-    mapper = Mapper(config.vocabulary, config.settings.source)
-    return mapper.map(payloads, [stamp_ms] * len(events), as_worker)
+    result = mapped_by(config, events, stamp_ms)
+    if as_worker:
+        result.check_as_worker(config.vocabulary)
+    return result
 
 
 def outcomes(*arguments, **options):
-    return [json.loads(outcome) for outcome in mapped(*arguments, **options).outcomes]
+    return list(copied_in(mapped(*arguments, **options)).values())
 
 
 def test_only_the_mapped_fields_are_copied():
     fields = FIELDS | {"time": "at", "arm": "hint.style", "id": "uuid"}
     event = GOOD | {"at": "2027-01-01T10:00:00Z", "hint": {"style": "B", "text": "x"}, "uuid": "e1"}
     assert outcomes([event], fields) == [
-        {"individual": "u1", "value": True, "arm": "B", "time": "2027-01-01T10:00:00Z", "id": "e1"}
+        {"individual": "u1", "value": True, "arm": "B", "time": 1_798_797_600, "id": "e1"}
     ]
 
 
 def test_the_records_timestamp_stands_in_for_a_time():
-    assert outcomes([GOOD])[0]["time"] == STAMP_MS
-    assert outcomes([GOOD], FIELDS | {"time": "absent"})[0]["time"] == STAMP_MS
+    assert outcomes([GOOD])[0]["time"] == STAMP_MS / 1000
+    assert outcomes([GOOD], FIELDS | {"time": "absent"})[0]["time"] == STAMP_MS / 1000
     assert "time" not in outcomes([GOOD], stamp_ms=-1)[0]
 
 
 @pytest.mark.parametrize("individual", [42, "042", 2**63 + 1, "ü"])
-def test_the_key_is_the_individual_as_the_worker_reads_it(individual):
-    result = mapped([GOOD | {"userId": individual}])
-    assert result.individuals == [str(individual)]
-    assert json.loads(result.outcomes[0])["individual"] == individual
+def test_the_individual_is_copied_as_it_is(individual):
+    assert outcomes([GOOD | {"userId": individual}])[0]["individual"] == individual
 
 
 def test_other_events_are_skipped_whatever_their_shape():
@@ -64,7 +63,7 @@ def test_other_events_are_skipped_whatever_their_shape():
 def test_where(where, positions):
     newer = GOOD | {"app": {"version": 2}}
     events = [GOOD | {"app.name": "maths"}, newer | {"type": "quiz"}, newer | {"type": "other"}]
-    assert mapped(events, where=where).copied == positions
+    assert mapped(events, where=where).copied.tolist() == positions
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_where(where, positions):
 )
 def test_a_bad_event_is_rejected_alone_and_never_quoted(event, reason, words):
     result = mapped([GOOD, {}, event, GOOD], FIELDS | {"time": "at"})
-    assert (result.copied, list(result.problems)) == ([0, 3], [2])
+    assert (result.copied.tolist(), list(result.problems)) == ([0, 3], [2])
     assert result.problems[2].reason == reason
     assert words in result.problems[2].detail
     assert "private" not in result.problems[2].detail
@@ -101,7 +100,7 @@ def test_what_json_libraries_emit_in_other_fields_costs_no_outcome():
     sloppy = [GOOD | {"answer": "cut short \ud83d"}, GOOD | {"speed": float("inf")}]
     events = [*sloppy, json.dumps(GOOD).encode("utf-8-sig"), {"type": "login", "speed": float("nan")}]
     result = mapped(events)
-    assert (result.outcomes, result.problems) == (mapped([GOOD]).outcomes * 3, {})
+    assert (outcomes(events), result.problems) == (outcomes([GOOD]) * 3, {})
 
 
 def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
@@ -109,7 +108,7 @@ def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
         [GOOD | {"result": {"correct": 7}, "arm": "A"}, GOOD | {"arm": "C"}],
         FIELDS | {"arm": "arm"},
     )
-    assert mapped(events, fields).copied == [0, 1]
+    assert mapped(events, fields).copied.tolist() == [0, 1]
     problems = mapped(events, fields, as_worker=True).problems
     assert [problems[0].reason, problems[1].reason] == ["out_of_range", "unknown_arm"]
 

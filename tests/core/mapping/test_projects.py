@@ -1,19 +1,16 @@
 """The long form: several metrics, exposures and attributes from one event."""
 
-import json
-
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError
+from stream_rita.core.events.chunks import chunks_of
 from stream_rita.core.events.commands import Boundary, decode_command
-from stream_rita.core.events.decoding import decode_events
 from stream_rita.core.events.timeline import Timeline
-from stream_rita.core.mapping.mapper import Mapper
-from stream_rita.core.records import Record
+from stream_rita.core.records import Record, Records
+from tests.support.batches import copied_in, mapped_by
 
 STAMP_MS = 1_800_000_000_000
 METRICS = {
@@ -35,13 +32,11 @@ def config(metrics=METRICS, experiments=EXPERIMENTS, **source):
 
 
 def mapped(events, **settings):
-    made = config(**settings)
-    payloads = [json.dumps({"u": "u1"} | event).encode() for event in events]
-    return Mapper(made.vocabulary, made.settings.source).map(payloads, [STAMP_MS] * len(events))
+    return mapped_by(config(**settings), [{"u": "u1"} | event for event in events], STAMP_MS)
 
 
 def outcomes(events, **settings):
-    found = map(json.loads, mapped(events, **settings).outcomes)
+    found = copied_in(mapped(events, **settings), "app").values()
     return [{key: each[key] for key in each.keys() - {"individual", "time"}} for each in found]
 
 
@@ -67,9 +62,10 @@ def test_an_event_that_only_names_arms_is_an_exposure(flags):
 
 
 def test_an_exposure_to_undeclared_experiments_is_copied_and_lifts_no_forget():
-    copied = mapped([{"flags": {"dark_mode": "on"}}]).outcomes
-    assert b"dark_mode" not in copied[0]
-    events = decode_events(copied, np.array([STAMP_MS]), config().vocabulary)
+    ((_, copied),) = mapped([{"flags": {"dark_mode": "on"}}]).batch.records()
+    assert b"dark_mode" not in copied
+    (chunk,) = chunks_of(Records.of([Record(0, 0, STAMP_MS, copied)]), config().vocabulary)
+    events = chunk.events
     assert (events.enrolls, events.arms, events.problems) == ({0: False}, {}, {})
 
 
@@ -112,7 +108,7 @@ def test_the_sources_own_where_holds_for_every_metric_and_exposure():
     events = [
         {"env": env, "type": kind, "flags": {"hints": "plain"}} for env in "ab" for kind in ("lesson", "x")
     ]
-    assert mapped(events, where={"env": "b"}).copied == [2, 3]
+    assert mapped(events, where={"env": "b"}).copied.tolist() == [2, 3]
 
 
 EVENTS = st.fixed_dictionaries(

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import decode_command
-from stream_rita.core.events.fields import seconds_of
 from stream_rita.core.mapping.events import MOST_EVENTS
-from stream_rita.core.mapping.mapper import Mapper
+from tests.support.batches import copied_in, mapped_by
 
 NINE = "2027-01-02T09:00:00Z"
 NINE_S = datetime.fromisoformat(NINE).timestamp()
@@ -27,12 +26,9 @@ def config(arms=("A", "B"), **source):
 
 def results(records, show=("individual", "value"), **source):
     """For each event, some fields of its outcome, or why it has none."""
-    made = config(**source)
-    payloads = [json.dumps(record).encode() for record in records]
-    mapped = Mapper(made.vocabulary, made.settings.source).map(payloads, [int(STAMP_S * 1000)] * len(records))
+    mapped = mapped_by(config(**source), records, int(STAMP_S * 1000))
     found = ["skipped"] * len(mapped.records)
-    for number, outcome in zip(mapped.copied, map(json.loads, mapped.outcomes), strict=True):
-        outcome["time"] = seconds_of(outcome["time"])
+    for number, outcome in copied_in(mapped).items():
         found[number] = tuple(map(outcome.get, show)) if len(show) > 1 else outcome.get(show[0])
     for number in mapped.no_arm:
         found[number] = "no_arm"

@@ -1,0 +1,138 @@
+"""A batch: one record of `.outcomes` that holds many events, in columns. The relay writes these."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from stream_rita.core.arrays import Ints, grouped, starts_of
+from stream_rita.core.events.fields import MOST_ATTRIBUTES, NAME_LIMIT, RECORD_LIMIT_BYTES, Id, Name, Time
+from stream_rita.core.settings import VALUE
+
+# An entry for each event, or the entries of only some events by their positions.
+Column = list[Any] | dict[int, Any]
+_Key = Annotated[str, msgspec.Meta(max_length=NAME_LIMIT)]
+_encode = msgspec.json.Encoder().encode
+
+
+class Places(msgspec.Struct):
+    """The app's record that each event came from."""
+
+    topic: Annotated[str, msgspec.Meta(max_length=NAME_LIMIT)]
+    partition: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    offset: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
+
+
+class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
+    """Its fields are those of a single event, each with a column in place of a value."""
+
+    individual: Annotated[list[Name], msgspec.Meta(min_length=1)]
+    time: list[Time] | None = None
+    id: list[Id] | None = None
+    values: dict[str, Column] = {}
+    arms: dict[str, Column] = {}
+    attributes: Annotated[dict[_Key, Column], msgspec.Meta(max_length=MOST_ATTRIBUTES)] = {}
+    exposures: list[int] = []  # The positions of the events that are an `enroll` with `arms`.
+    source: Places | None = None
+
+    def __post_init__(self) -> None:
+        count = len(self)
+        places = (self.source.partition, self.source.offset) if self.source else ()
+        named = (*self.values.values(), *self.arms.values(), *self.attributes.values())
+        for column in (self.time, self.id, *places, *named, dict.fromkeys(self.exposures)):
+            if isinstance(column, dict):
+                if column and not 0 <= min(column) <= max(column) < count:
+                    raise ValueError("a position is past the end of `individual`")
+            elif column is not None and len(column) != count:
+                raise ValueError("a list is not as long as `individual`")
+
+    def __len__(self) -> int:
+        return len(self.individual)
+
+    def events(self, positions: Sequence[int], project: str) -> Iterator[dict[str, Any]]:
+        """These events as they would be sent one by one, in the short form where that means the same."""
+        exposures = set(self.exposures)
+        for at in positions:
+            values, arms, attributes = (_row(each, at) for each in (self.values, self.arms, self.attributes))
+            event: dict[str, Any] = {"individual": self.individual[at]}
+            if at in exposures and not values:
+                event = {"type": "enroll", **event, "arms": arms}
+            elif attributes or values.keys() != {VALUE} or arms.keys() - {project}:
+                event |= {"values": values} | ({"arms": arms} if arms else {})
+            else:
+                event |= {"value": values[VALUE]} | ({"arm": arms[project]} if arms else {})
+            event |= _row({"time": self.time or {}, "id": self.id or {}}, at)
+            yield event | ({"attributes": attributes} if attributes else {})
+
+    def split(self, groups: Ints) -> list["Batch"]:
+        """A batch for each different number in `groups`, which has one for each event. The order is kept."""
+        splitter = _Splitter(groups)
+
+        def whole(column: Sequence[Any] | None) -> list[Any]:
+            return [None] * splitter.count if column is None else splitter.lists(column)
+
+        places = whole(None)
+        if source := self.source:
+            numbers = zip(whole(source.partition), whole(source.offset), strict=True)
+            places = [Places(source.topic, *each) for each in numbers]
+        exposures = map(list, splitter.objects(dict.fromkeys(self.exposures)))
+        named = map(splitter.named, (self.values, self.arms, self.attributes))
+        return list(map(Batch, *map(whole, (self.individual, self.time, self.id)), *named, exposures, places))
+
+    def records(self) -> Iterator[tuple["Batch", bytes]]:
+        """Its JSON, cut into parts that fit a record. Only a part of one event can still be too large."""
+        packed = _encode(self)
+        if len(packed) <= RECORD_LIMIT_BYTES or len(self) == 1:
+            yield self, packed
+            return
+        parts = len(packed) // RECORD_LIMIT_BYTES + 1
+        for part in self.split(np.arange(len(self)) * parts // len(self)):
+            yield from part.records()
+
+
+def _row(columns: dict[str, Column], at: int) -> dict[str, Any]:
+    found = ((name, each[at] if isinstance(each, list) else each.get(at)) for name, each in columns.items())
+    return {name: entry for name, entry in found if entry is not None}
+
+
+def _runs(groups: Ints) -> list[Ints]:
+    """The positions in each group."""
+    order = grouped(groups)
+    edges = [*np.flatnonzero(starts_of(groups[order])).tolist(), len(order)]
+    return [order[start:end] for start, end in pairwise(edges)]
+
+
+class _Splitter:
+    """Holds the part that each event of a batch goes to, and its position there."""
+
+    def __init__(self, groups: Ints) -> None:
+        self._runs = _runs(groups)
+        self.count = len(self._runs)
+        self._parts, self._positions = np.empty((2, len(groups)), np.int64)
+        for part, run in enumerate(self._runs):
+            self._parts[run], self._positions[run] = part, np.arange(len(run))
+
+    def lists(self, column: Sequence[Any]) -> list[list[Any]]:
+        entries = np.fromiter(column, object, len(column))
+        return [entries.take(run).tolist() for run in self._runs]
+
+    def objects(self, column: dict[int, Any]) -> list[dict[int, Any]]:
+        found: list[dict[int, Any]] = [{} for _ in self._runs]
+        before = np.fromiter(column, np.int64, len(column))
+        places = zip(self._parts[before].tolist(), self._positions[before].tolist(), strict=True)
+        for (part, position), entry in zip(places, column.values(), strict=True):
+            found[part][position] = entry
+        return found
+
+    def named(self, columns: dict[str, Column]) -> list[dict[str, Column]]:
+        found: list[dict[str, Column]] = [{} for _ in self._runs]
+        for name, column in columns.items():
+            pieces: Sequence[Column] = (
+                self.lists(column) if isinstance(column, list) else self.objects(column)
+            )
+            for part, piece in zip(found, pieces, strict=True):
+                if piece:
+                    part[name] = piece
+        return found

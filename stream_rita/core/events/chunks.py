@@ -1,0 +1,66 @@
+"""Decodes records of `.outcomes` a chunk at a time, and knows where each event of a chunk came from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import msgspec
+import numpy as np
+
+from stream_rita.core.arrays import Ints, starts_of
+from stream_rita.core.events.batches import Batch
+from stream_rita.core.events.decoding import Events, Vocabulary, check_events
+from stream_rita.core.events.parsing import parse, sizes_of
+from stream_rita.core.records import Records
+
+# A chunk is small enough that its objects stay in cache, and large enough to spread numpy's overhead.
+_CHUNK_BYTES, _LEAST_RECORD_BYTES = 2 * 1024 * 1024, 256
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Holds some records, those of them that are batches by their positions, and all of their events."""
+
+    records: Records
+    batches: dict[int, Batch]
+    events: Events
+
+    def origins(self, positions: Ints, project: str) -> tuple[list[str], Records]:
+        """The topic and the record that a rejection names, for each of these events, which are in order.
+
+        An event of a batch is quoted alone. If the batch says which record it came from, that one is named.
+        """
+        counts = _counts(self.records, self.batches)
+        ends = np.cumsum(counts)
+        owners = np.searchsorted(ends, positions, side="right")
+        topics, found = [f"{project}.outcomes"] * len(positions), self.records[owners]
+        start = 0
+        for owner, run in groupby(owners.tolist()) if self.batches else ():
+            some = slice(start, start := start + len(list(run)))
+            if (batch := self.batches.get(owner)) is None:
+                continue
+            inside = (positions[some] - ends[owner] + counts[owner]).tolist()
+            found.values[some] = list(map(msgspec.json.encode, batch.events(inside, project)))
+            if source := batch.source:
+                topics[some] = [source.topic] * len(inside)
+                found.partitions[some] = [source.partition[at] for at in inside]
+                found.offsets[some] = [source.offset[at] for at in inside]
+        return topics, found
+
+
+def chunks_of(records: Records, vocabulary: Vocabulary) -> Iterator[Chunk]:
+    payloads = records.values.tolist()
+    sizes = sizes_of(payloads)
+    filled = np.cumsum(sizes.clip(_LEAST_RECORD_BYTES)) // _CHUNK_BYTES
+    for start, end in pairwise([*np.flatnonzero(starts_of(filled)).tolist(), len(payloads)]):
+        some, batches = records[start:end], dict[int, Batch]()
+        raw = parse(payloads[start:end], sizes[start:end], vocabulary.names, batches)
+        timestamps_ms = some.timestamps_ms.repeat(_counts(some, batches)) if batches else some.timestamps_ms
+        yield Chunk(some, batches, check_events(raw, timestamps_ms, vocabulary))
+
+
+def _counts(records: Records, batches: dict[int, Batch]) -> Ints:
+    """How many events each record holds."""
+    counts = np.ones(len(records), np.int64)
+    counts[list(batches)] = list(map(len, batches.values()))
+    return counts
