@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from stream_rita.backends.watching import Summaries
 from stream_rita.core.events.commands import Boundary
@@ -37,6 +36,16 @@ def names_of(count, uuids=False):
     """Ten characters each, or UUIDs."""
     random = np.random.default_rng(1)
     return [str(uuid.UUID(bytes=random.bytes(16))) if uuids else f"u{number:09d}" for number in range(count)]
+
+
+def uuids(random, count):
+    """As bytes, and many times as fast as the uuid module."""
+    digits = np.frombuffer(random.bytes(16 * count).hex().encode(), np.uint8).reshape(count, 32)
+    return np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1).copy().view("S36").ravel().tolist()
+
+
+def iso_times(seconds):
+    return np.char.add((seconds * 1000).astype("datetime64[ms]").astype("S23"), b"Z").tolist()
 
 
 def minimal(name, value, number):
@@ -67,12 +76,28 @@ def wait_for_records(worker, count):
     wait_for(lambda: records_of(worker) >= count, every_s=1)
 
 
+def rate_of(worker, count, closes, on_progress=lambda done: None):
+    """Events a second, from the worker's first commit of any to that of the last event and the last close."""
+    done = 0
+    while not done:
+        time.sleep(0.02)
+        done = records_of(worker)
+    first, began_s = done, time.perf_counter()
+    while done < count:
+        on_progress(done)
+        # Each look costs the worker some time, so they are frequent only near the end.
+        time.sleep(min(1, max(0.02, (time.perf_counter() - began_s) * (count - done) / done / 2)))
+        assert worker.process.poll() is None, worker.log
+        done = records_of(worker)
+    wait_for(lambda: min(worker.metric("rita_period")) > closes, every_s=0.1)
+    return (count - first) / (time.perf_counter() - began_s)
+
+
 def records_of(worker):
     """Every experiment counts each record, so this takes the one that has counted most."""
-    counts = Counter()
-    for family in text_string_to_metric_families(worker.get("/metrics")[1]):
-        for sample in family.samples if family.name == "rita_events" else ():
-            counts[sample.labels["experiment"]] += sample.value
+    counts, text = Counter(), worker.get("/metrics")[1]
+    for experiment, count in re.findall(r'^rita_events_total\{.*?experiment="(.*?)".*\} (.*)', text, re.M):
+        counts[experiment] += float(count)
     return max(counts.values(), default=0)
 
 
