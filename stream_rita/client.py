@@ -38,10 +38,10 @@ class Client:
         self._config, self._send_timeout_s = config, send_timeout_s
         self._lookups = Lookups(config, lookup_timeout_s)
         self._check = EventCheck(config, self._lookups)
-        # By process id, because a forked child needs its own.
+        # All three are by process id, because a forked child needs its own.
         self._outboxes: dict[int, Outbox] = {}
         self._locks: dict[int, threading.Lock] = {}
-        self._unraised: dict[int, Unavailable] = {}  # What failed in an outbox that has been replaced.
+        self._unraised: dict[int, Unavailable] = {}  # The failure of a replaced outbox, for the next flush.
 
     @classmethod
     def from_config(
@@ -133,7 +133,7 @@ class Client:
         tables = {"values": values, "arms": arms, "attributes": attributes}
         fields = {name: _table(name, given) for name, given in tables.items()}
         for metric, value in (fields["values"] or {}).items():
-            # JSON would have it as null, which the worker takes for no value.
+            # JSON would encode it as null, which the worker reads as no value.
             if isinstance(value, float | np.floating) and not math.isfinite(value):
                 raise RitaError(f"Nothing was sent: `values.{metric}` is {value}; send a finite number.")
         self._send(individual, wait, **fields, time=time, id=id)

@@ -55,7 +55,7 @@ RedisUrl = Annotated[SecretStr, AfterValidator(_checked_redis_url)]
 
 
 class RedisConfig(Table):
-    """With sentinels, they give the primary's host and port, and `url` gives everything else."""
+    """The `[redis]` table. Any sentinels give the primary's host and port, and `url` gives the rest."""
 
     url: RedisUrl = SecretStr("redis://localhost:6379/0")
     sentinels: tuple[RedisUrl, ...] = ()
@@ -116,6 +116,8 @@ class ConsoleConfig(Table):
 
 
 class Config(BaseSettings):
+    """A whole config, in either form. `settings` is the part of it that is recorded."""
+
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX,
         env_nested_delimiter="__",
@@ -177,7 +179,7 @@ class Config(BaseSettings):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        """The metrics and arms as this file has them, which the record may have left behind."""
+        """The metrics and arms as this file has them. The recorded settings may be newer."""
         return vocabulary_of(Timeline.at_start(self.settings))
 
     @property
@@ -199,9 +201,11 @@ class Config(BaseSettings):
 
 
 def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """librdkafka's names for keys as TOML nests them (`sasl.password`) or a variable spells them."""
+    """Turns nested TOML keys and the variables' underscores into librdkafka's names, such as
+    `sasl.password`.
+    """
     flat: dict[str, str] = {}
-    for key, value in sorted(table.items(), key=lambda item: "_" in item[0]):  # The environment's go last.
+    for key, value in sorted(table.items(), key=lambda item: "_" in item[0]):  # Variables go last, and win.
         name = prefix + (key if key == "log_level" else key.replace("_", "."))
         if isinstance(value, dict):
             flat |= dotted(value, name + ".")
@@ -242,7 +246,7 @@ def read_toml(path: str | Path, option: str, if_missing: str) -> dict[str, Any]:
 def config_from(tables: dict[str, Any], origin: str = "The config") -> Config:
     _refuse_misspelt_variables()
     try:
-        # BaseSettings takes keywords that start with an underscore as its own options.
+        # BaseSettings would take a key that starts with an underscore for one of its own options.
         return Config(**{key.replace("_", "-", key.startswith("_")): table for key, table in tables.items()})
     except ValidationError as error:
         raise not_valid(origin, Config, error) from None
@@ -257,7 +261,7 @@ def not_valid(origin: str, model: type[BaseModel], error: ValidationError) -> Ri
 
 
 def _refuse_misspelt_variables() -> None:
-    """One that is ignored would leave a default, such as localhost, silently in force.
+    """Ignoring a misspelt variable would silently leave a default in force, such as localhost.
 
     Only clear misspellings are refused, as Kubernetes sets variables with this prefix for services.
     """

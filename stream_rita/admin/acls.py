@@ -1,4 +1,4 @@
-"""The least Kafka rights that each user of an experiment needs."""
+"""The least Kafka rights that each role in a project needs."""
 
 import shlex
 from typing import NamedTuple

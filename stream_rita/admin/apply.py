@@ -25,17 +25,14 @@ class Applied(msgspec.Struct):
 
 
 def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object]) -> Applied:
-    """Running it again finishes a run that was interrupted."""
+    """Returns what differs. If it is interrupted, running it again finishes the work."""
     timeline, ours = connection.timeline() if dry_run else connection.prepare(), connection.config.settings
     is_first = timeline.recorded is None
     before = timeline.recorded or replace(
         timeline.first_settings, source=None, schedule=None, retention_days=None
     )
-    kept = (
-        before.retention_days
-        if timeline.recorded
-        else connection.topics.first_days(connection.topics.settings())
-    )
+    topics = connection.topics
+    kept = topics.first_days(topics.settings()) if is_first else before.retention_days
     try:
         wanted = timeline.planned(replace(ours, retention_days=ours.retention_days or kept))
         in_force = timeline.after(wanted).in_force
@@ -58,7 +55,7 @@ def apply(connection: Connection, dry_run: bool, on_wait: Callable[[str], object
                 "Someone else changed the project at the same time, so these settings were refused or "
                 "replaced. Run `stream-rita apply --dry-run` to see how the file differs now."
             )
-        with suppress(Unavailable):  # A worker does it too.
+        with suppress(Unavailable):  # A worker also tells the lookups, once Redis is back.
             connection.direct_lookups()
     if not dry_run and ours.retention_days:
         _set_retention(connection, ours.retention_days, on_wait)

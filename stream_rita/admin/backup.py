@@ -27,7 +27,10 @@ from stream_rita.replica.together import OnProgress, history_with_progress, reco
 
 
 def back_up(connection: Connection, path: Path, on_progress: OnProgress) -> Contents:
-    """It reflects every record that Kafka held at the call. A failure leaves an earlier file whole."""
+    """The backup reflects every record that Kafka held at the call.
+
+    A failure leaves an earlier file whole.
+    """
     with writing(path) as file:
         if (recorded := connection.timeline().recorded) is None:
             raise RitaError("No worker has run this project yet, so there is nothing to back up.")
@@ -38,7 +41,7 @@ def back_up(connection: Connection, path: Path, on_progress: OnProgress) -> Cont
         for summaries in _summaries(log, shards[0].timeline):
             file.add(summaries)
 
-        # Commands come first, so that every outcome written before one of them is below the ends.
+        # The end of `.control` is read first, so that `ends` covers every outcome before its last command.
         control_end, time_s = log.ends("control", [0])[0], time.time()
         source = recorded.source or connection.config.settings.source
         relay, ends = relay_and_ends(log, source.topic if source else None, on_progress)
@@ -57,7 +60,7 @@ def back_up(connection: Connection, path: Path, on_progress: OnProgress) -> Cont
 
 
 def _history(log: Log, shards: list[Shard], on_progress: OnProgress) -> Iterator[Past]:
-    """Leaves out later periods, later arrivals and the forgotten.
+    """The history up to the recovered shards, without later periods, later entrants or the forgotten.
 
     Decisions that a worker makes for an open period during the backup can come twice: from here, and from the
     unread input. That changes no export, as only an individual's last decision in a period counts.

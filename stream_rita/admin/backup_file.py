@@ -1,6 +1,6 @@
 """A backup on disk: a first line, sections that each start with their length, and a SHA-256 of all that.
 
-The length of the last section, which holds the contents, stands after it so that it can be read first.
+The last section says what the backup contains. Its length comes after it, so that it can be read first.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class BackupWriter:
 
 @contextmanager
 def writing(path: Path) -> Iterator[BackupWriter]:
-    """The file is for its owner alone. It takes its name only if the block succeeds."""
+    """Only its owner can read the file, and it gets its name only if the block succeeds."""
     try:
         if path.exists() and not (path.is_file() and _is_replaceable(path)):
             raise RitaError(f"{path} exists and is not a backup, so it was left alone. Give another name.")

@@ -31,7 +31,7 @@ def relay_and_ends(
         return {}, log.ends("outcomes", partitions)
     deadline = time.monotonic() + _RELAY_PATIENCE_S
     while time.monotonic() < deadline:
-        on_progress("Waiting for a moment between the relay's transactions", 0, 0)
+        on_progress("Waiting for a gap between the relay's transactions", 0, 0)
         position, ends = read_position(log, source), log.ends("outcomes", partitions)
         if all(end >= ends[p] for p, end in log.stable_ends("outcomes", partitions).items()):
             with suppress(Unavailable):  # Kafka gives no stable offsets while a transaction is changing them.
@@ -55,7 +55,7 @@ class UnreadInput:
             self._starts |= position.outcomes
 
     def apply(self, control_end: int) -> Iterator[Output | Summary]:
-        """Yields what the workers will publish for it. As there, a command follows all earlier outcomes."""
+        """Yields what the workers will publish for it. Each command follows all earlier outcomes."""
         first = min(position.control for _, position in self._recovered)
         with closing(Inbox(self._log.reader("outcomes"), self._starts)) as inbox:
             for command in read_commands(self._log, first, control_end):

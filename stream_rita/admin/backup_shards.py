@@ -1,4 +1,4 @@
-"""Takes shards apart for a backup, and makes any number of new ones. Only this part knows their insides."""
+"""Shares out a backup's individuals and counts among any number of new shards."""
 
 from collections import Counter
 from copy import copy

@@ -29,14 +29,14 @@ def close_periods(
     discard: bool,
     wait: bool,
     without_relay: bool = False,
-    say: Callable[[str], object] = len,
+    say: Callable[[str], object] = lambda _: None,
 ) -> list[Closed]:
     """Closes one experiment's open period, or every experiment's for "*".
 
     It first waits for the relay, if a mapping is recorded, and tells `say` now and then what it waits for.
     """
     with closing(Summaries(connection)) as summaries:
-        # Read after the tail is open, or the summary of someone else's boundary could be missed.
+        # `summaries` must be listening first, or it could miss the summary of someone else's boundary.
         timeline = connection.timeline()
         lifecycles = timeline.live if experiment == ALL else [timeline.of(experiment)]
         periods = {each.name: each.period for each in lifecycles}
@@ -52,7 +52,7 @@ def close_periods(
             closed = [
                 Closed(name, period, summaries.wait_for(name, period)) for name, period in periods.items()
             ]
-        except (NoWorker, Unavailable):  # An error would invite a second try, which closes a second period.
+        except (NoWorker, Unavailable):  # After an error, a retry would close a second period.
             return unfinished
     wait_for_checkpoints(connection, periods)
     return closed

@@ -79,7 +79,7 @@ def _record_difference(shard: Shard, key: bytes, found: bytes, expected: bytes) 
         return f"{what} is changed"
 
 
-class _Current:
+class _CurrentDecisions:
     """Holds the current decisions of one experiment's members on all shards, and which the history has."""
 
     def __init__(self, parts: list[ExperimentPart]) -> None:
@@ -112,14 +112,15 @@ def _widened(ppm: Array, width: int) -> Array:
 def compare_history(log: Log, shards: list[Shard]) -> Generator[str, None, int]:
     """Returns how many members have their current decision in `.history`.
 
-    Raises Difference if anyone has an older one there and not that. Someone with none at all came before a
-    lost topic or an upgrade, and `export` reports them. While an experiment is off, it publishes none.
+    Raises Difference if it has only an older decision of someone. Someone with no decision there entered
+    before an upgrade or the loss of the topic, and `export` reports that. An experiment that is off is
+    skipped, because it publishes nobody's current decision.
     """
     parts: dict[str, list[ExperimentPart]] = {}
     for name, part in (item for shard in shards for item in shard.experiments.items()):
         if not part.lifecycle.is_off:
             parts.setdefault(name, []).append(part)
-    currents = {name: _Current(each) for name, each in parts.items()}
+    currents = {name: _CurrentDecisions(each) for name, each in parts.items()}
     for block in read_history(log):
         if isinstance(block, DecisionBlock) and block.experiment in currents:
             currents[block.experiment].note(block)

@@ -1,4 +1,4 @@
-"""Matches recomputed records with those of an output topic, holding only the ones between the two."""
+"""Matches recomputed records with those of an output topic. It keeps only those that are not matched yet."""
 
 import json
 from collections import Counter
@@ -20,36 +20,41 @@ class Difference(RitaError):
     """What was published or stored is not what the inputs and the journal give."""
 
 
-class _Subject(msgspec.Struct, gc=False):
+class _Key(msgspec.Struct, gc=False):
+    """The fields that say which decision or summary a record is."""
+
     period: int
     individual: str = ""  # A summary has none.
 
 
-class _Owed(NamedTuple):
+class _Expected(NamedTuple):
     value: bytes
     shard: int
 
 
-_subject_of = msgspec.json.Decoder(_Subject).decode
+_key_of = msgspec.json.Decoder(_Key).decode
 
 
 class Matcher:
-    """Each individual's records must come in order. Nothing is assumed of which partition holds them."""
+    """Holds a reader of one output topic, and the recomputed records that it still expects to find there.
+
+    Each individual's records must come in order, but may be on any partition.
+    """
 
     def __init__(self, log: Log, topic: Topic, name: str, begins: list[dict[int, int]]) -> None:
         """`begins` has, for each shard, the offsets before which its records are not compared."""
         self._log, self._topic, self._name, self._shards = log, topic, name, len(begins)
         self._begins, self._from_snapshots = begins, any(begins)
         self._inbox = Inbox(log.reader(topic), {})
-        self._owed: dict[str, list[_Owed]] = {}  # Recomputed and not yet found, by individual.
-        self.owed_by = Counter[int]()  # How many, by shard.
+        self._expected: dict[str, list[_Expected]] = {}  # Recomputed and not yet found, by individual.
+        self.expected_by = Counter[int]()  # How many, by shard.
         self.finished: set[int] = set()  # The shards that will recompute no more.
         self.matched = 0
         self._expired: set[int] = set()  # The shards whose first records to compare may have expired.
-        self._horizon: dict[int, int] | None = None
+        self._horizon: dict[int, int] | None = None  # The topic's ends, as seen after the last `expect`.
 
     def begin(self) -> Iterator[None]:
-        """Call it before reading the journal, which then accounts for everything published until now."""
+        """Notes where the topic ends. A journal that is read afterwards covers everything before that."""
         self._due = self._ends()
         # A transaction's journal entries are its last records, so those still open have to end first.
         last = {
@@ -60,17 +65,17 @@ class Matcher:
 
     def expect(self, shard: int, values: list[bytes], individuals: list[str]) -> None:
         for individual, value in zip(individuals, values, strict=True):
-            self._owed.setdefault(individual, []).append(_Owed(value, shard))
-        self.owed_by[shard] += len(values)
+            self._expected.setdefault(individual, []).append(_Expected(value, shard))
+        self.expected_by[shard] += len(values)
         self._horizon = None
 
     @property
     def is_waiting(self) -> bool:
         offsets = self._inbox.offsets
-        return bool(self._owed) or any(offsets[partition] < end for partition, end in self._due.items())
+        return bool(self._expected) or any(offsets[partition] < end for partition, end in self._due.items())
 
     def match(self, wait: bool) -> bool:
-        """Reads on, and says whether that settled anything."""
+        """Reads on, and returns whether any record was matched."""
         before = self.matched
         if not self._inbox.take(self._cut) and self.is_waiting:
             self._inbox.fill(WAIT_S if wait else 0)
@@ -78,7 +83,7 @@ class Matcher:
         return self.matched > before
 
     def is_stuck(self) -> bool:
-        """After a `match`: every partition shows a record that is not owed, or has nothing more to show."""
+        """Whether every partition has ended, or is at a record that is not expected. Call `match` first."""
         if self._horizon is None:
             self._horizon = self._ends()
             return False
@@ -86,7 +91,7 @@ class Matcher:
 
     def difference(self, periods: list[int]) -> RitaError:
         """The earliest reason for being stuck, given the period that each shard is recomputed up to."""
-        if any(self.owed_by[shard] for shard in self._expired):
+        if any(self.expected_by[shard] for shard in self._expired):
             return Unavailable(
                 f"{self._name} lacks recomputed records, which may have expired. Try again once a worker has "
                 "written a newer snapshot."
@@ -95,51 +100,52 @@ class Matcher:
         for record in filter(None, map(self._inbox.first, self._inbox.read_to)):
             place = f"{self._name} partition {record.partition} offset {record.offset}"
             try:
-                subject = _subject_of(record.value)
+                key = _key_of(record.value)
             except ValueError:
                 found.append((0, f"{place} is extra, and not ours: {quoted(record.value)}"))
                 continue
-            owed = [each.value for each in self._owed.get(subject.individual, [])]
-            period, shard = _subject_of(owed[0]).period if owed else None, self._shard_of(subject)
-            if period is not None and (record.value in owed or subject.period > period):
-                found.append((period, self._missing(owed[0])))
-            elif period == subject.period:
-                changes = changed_fields(json.loads(record.value), json.loads(owed[0]))
-                found.append((subject.period, f"{place}, {_named(subject)}, is changed: {changes}."))
-            elif owed or shard in self.finished or subject.period < periods[shard] - 1:
-                text = f"{place}, {_named(subject)}, is extra: {quoted(record.value)}"
-                found.append((subject.period, text))
+            expected = [each.value for each in self._expected.get(key.individual, [])]
+            period, shard = _key_of(expected[0]).period if expected else None, self._shard_of(key)
+            if period is not None and (record.value in expected or key.period > period):
+                found.append((period, self._missing(expected[0])))
+            elif period == key.period:
+                changes = changed_fields(json.loads(record.value), json.loads(expected[0]))
+                found.append((key.period, f"{place}, {_named(key)}, is changed: {changes}."))
+            elif expected or shard in self.finished or key.period < periods[shard] - 1:
+                text = f"{place}, {_named(key)}, is extra: {quoted(record.value)}"
+                found.append((key.period, text))
         if not found:
-            firsts = (owed[0].value for owed in self._owed.values())
-            found = [(0, self._missing(min(firsts, key=lambda value: _subject_of(value).period)))]
+            firsts = (expected[0].value for expected in self._expected.values())
+            found = [(0, self._missing(min(firsts, key=lambda value: _key_of(value).period)))]
         return Difference(min(found)[1])
 
     def close(self) -> None:
         self._inbox.close()
 
     def _cut(self, partition: int, records: Records) -> int:
+        """Matches records until one is not expected, and returns how many it got through."""
         for count, value in enumerate(records.values):
             try:
-                subject = _subject_of(value)
+                key = _key_of(value)
             except ValueError:
                 return count
-            if self._from_snapshots and records.offsets[count] < self._begins[self._shard_of(subject)].get(
+            if self._from_snapshots and records.offsets[count] < self._begins[self._shard_of(key)].get(
                 partition, 0
             ):
                 continue
-            owed = self._owed.get(subject.individual)
-            if owed and owed[0].value == value:
-                self.owed_by[owed.pop(0).shard] -= 1
+            expected = self._expected.get(key.individual)
+            if expected and expected[0].value == value:
+                self.expected_by[expected.pop(0).shard] -= 1
                 self.matched += 1
-                if not owed:
-                    del self._owed[subject.individual]
-            elif owed or not self._came_after(partition, records.offsets[count], subject):
+                if not expected:
+                    del self._expected[key.individual]
+            elif expected or not self._came_after(partition, records.offsets[count], key):
                 return count
         return len(records)
 
-    def _came_after(self, partition: int, offset: int, subject: _Subject) -> bool:
+    def _came_after(self, partition: int, offset: int, key: _Key) -> bool:
         """Whether a running worker may have published it after the part of the journal that was read."""
-        return offset >= self._due.get(partition, 0) and self._shard_of(subject) in self.finished
+        return offset >= self._due.get(partition, 0) and self._shard_of(key) in self.finished
 
     def _ends(self) -> dict[int, int]:
         partitions = range(self._log.describe()[self._topic].partitions)
@@ -150,17 +156,17 @@ class Matcher:
             )
         return self._log.ends(self._topic, partitions)
 
-    def _shard_of(self, subject: _Subject) -> int:
-        return shard_of(subject.individual, self._shards) if subject.individual else 0
+    def _shard_of(self, key: _Key) -> int:
+        return shard_of(key.individual, self._shards) if key.individual else 0
 
     def _missing(self, value: bytes) -> str:
-        return f"{self._name} is missing {_named(_subject_of(value))}: {quoted(value)}"
+        return f"{self._name} is missing {_named(_key_of(value))}: {quoted(value)}"
 
 
-def _named(subject: _Subject) -> str:
-    if subject.individual:
-        return f"the decision of {subject.individual!r} for period {subject.period}"
-    return f"the summary of period {subject.period}"
+def _named(key: _Key) -> str:
+    if key.individual:
+        return f"the decision of {key.individual!r} for period {key.period}"
+    return f"the summary of period {key.period}"
 
 
 def quoted(value: bytes) -> str:

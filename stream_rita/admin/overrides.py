@@ -1,25 +1,20 @@
-"""Reads a file of ids, finds out who among them is known, and sends their overrides."""
+"""Reads a file of ids, and sends their overrides."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
 
 from stream_rita.backends.connection import Connection
-from stream_rita.backends.individuals import Status
-from stream_rita.backends.redis.lookups import batches_by_shard
-from stream_rita.core.draws import tombstone_of
-from stream_rita.core.errors import RitaError, Unavailable
+from stream_rita.core.errors import RitaError
 from stream_rita.core.events.commands import Override
 from stream_rita.core.events.fields import Refused, individual_of
-from stream_rita.core.formats.checkpoint import TOMBSTONE_MARK
 
 MOST_IDS = 10_000  # Each is a command, which every shard and every follower of `.control` reads.
 _LIST_LIMIT_BYTES = 16 * 1024 * 1024
 _USE_COLUMN = "For a table with a header, name its column of ids with --column."
-# What a plain list must not hold, since an override of the wrong id would go unnoticed.
 _HEADER = r"(?i)((.*[ _-])?(uu)?id|(individual|user|learner|student|account|customer) ?(id|name)?|e-?mail)s?"
+# Lines that a plain list must not hold, because an override of a wrong id would go unnoticed.
 _FAULTS = {
     r'.*[,;\t"\x00].*|[{#].*': f"is not one plain id. {_USE_COLUMN}",
     _HEADER: f"looks like a header. {_USE_COLUMN}",
@@ -69,21 +64,7 @@ def _listed_ids(path: Path) -> list[str]:
     return list(filter(None, lines))
 
 
-def statuses_of(connection: Connection, individuals: Sequence[str]) -> dict[str, Status | None]:
-    """As of the last checkpoints. None where Redis cannot say, which must not hold a command back."""
-    project = connection.config.settings.project
-    statuses: dict[str, Status | None] = dict.fromkeys(individuals)
-    with suppress(Unavailable):
-        for shard, positions in batches_by_shard(individuals, project.shards):
-            some = [individuals[at] for at in positions]
-            tombstones = [TOMBSTONE_MARK + tombstone_of(project.salt, each) for each in some]
-            _, values = connection.stores[shard].inspect([*some, *tombstones])
-            for each, record, tombstone in zip(some, values, values[len(some) :], strict=False):
-                statuses[each] = "enrolled" if record else "forgotten" if tombstone else "unknown"
-    return statuses
-
-
 def send_overrides(connection: Connection, overrides: Sequence[Override]) -> None:
     *others, last = overrides
     connection.sender.send("control", repeat(None, len(others)), (each.encode() for each in others))
-    connection.command(last)  # It waits for the others too.
+    connection.command(last)  # This returns once Kafka holds them all.

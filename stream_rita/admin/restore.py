@@ -33,7 +33,7 @@ from stream_rita.core.shard import Shard
 from stream_rita.replica import continuity
 from stream_rita.replica.together import OnProgress, finish
 
-COMMIT_BYTES = 64 * 1024 * 1024  # Of history, which can take longer than one transaction may last.
+COMMIT_BYTES = 64 * 1024 * 1024  # A long history would outlast one transaction, so it is committed in parts.
 _MARK = pack(Snapshotted())
 
 
@@ -142,7 +142,10 @@ def _begin(publisher: Publisher, count: int) -> None:
 
 
 def _copy(backup: BackupReader, publisher: Publisher, shards: NewShards) -> None:
-    """Apps read what is published, so that commits only with the snapshots, and a second run repeats none."""
+    """Writes the history and the output records, and fills the new shards.
+
+    Output records are committed only with the snapshots, so that apps never see a second run repeat one.
+    """
     open_bytes, published = 0, False
     for section in backup.sections():
         match section:

@@ -24,7 +24,8 @@ from stream_rita.replica import continuity
 from stream_rita.replica.loading import Loaded, checkpoint_in, load_from_kafka, load_from_start
 from stream_rita.replica.replica import Replica, Unreproducible
 
-# How far a shard is recomputed ahead of the topic. No record overtakes more than a producer's queue holds.
+# How many recomputed decisions of a shard may wait for their match. Partitions can be out of step by what a
+# producer's queue holds, so this must be more than that.
 WINDOW = 250_000
 READ_ATTEMPTS = 20
 _RETRY_S = 0.2
@@ -34,9 +35,9 @@ Compared = Literal["equal", "absent", "moving"]
 
 
 class Report(msgspec.Struct):
-    """What was found equal."""
+    """How much was compared and found equal."""
 
-    records: int  # Of `.outcomes`.
+    records: int  # Events of `.outcomes`.
     decisions: int
     summaries: int
     redis_records: int
@@ -67,9 +68,9 @@ class Verifier:
         return sum(sum(replica.position.outcomes.values()) for replica in self._replicas)
 
     def run(self) -> Generator[str | None, None, None]:
-        """Yields as it goes, at times with what it is doing, and fills in `report`.
+        """Fills in `report`. It yields often, sometimes with a description of what it is doing.
 
-        Raises Difference at the first one.
+        Raises Difference at the first difference.
         """
         starts = yield from self._load()
         records_before = sum(start.shard.state.records for start in starts)
@@ -131,7 +132,7 @@ class Verifier:
         matchers = self._matchers.values()
         while recoveries or any(matcher.is_waiting for matcher in matchers):
             yield
-            free = [shard for shard in recoveries if self._matchers["decisions"].owed_by[shard] < WINDOW]
+            free = [shard for shard in recoveries if self._matchers["decisions"].expected_by[shard] < WINDOW]
             if any([matcher.match(wait=not free) for matcher in matchers]):  # noqa: C419
                 continue
             for shard in free:
@@ -140,7 +141,11 @@ class Verifier:
                     for matcher in matchers:
                         matcher.finished.add(shard)
             for matcher in () if free else matchers:
-                if matcher.is_waiting and (matcher.owed_by.total() or not recoveries) and matcher.is_stuck():
+                if (
+                    matcher.is_waiting
+                    and (matcher.expected_by.total() or not recoveries)
+                    and matcher.is_stuck()
+                ):
                     raise matcher.difference([_period_of(replica.shard) for replica in self._replicas])
         if self._unreproducible:
             raise Difference("The journal does not agree with the decisions that its inputs give.")
@@ -153,7 +158,7 @@ class Verifier:
                 compare_store(replica, stored)
                 self.report.redis[replica.shard.number] = "equal"
             yield from self._expect(replica, None)
-        except Unreproducible as difference:  # A matcher can usually name the record, so it goes first.
+        except Unreproducible as difference:  # Raised later, unless a matcher can name the record.
             self._unreproducible.append(difference)
 
     def _expect(self, replica: Replica, until: int | None) -> Iterator[None]:
@@ -166,7 +171,10 @@ class Verifier:
             yield
 
     def _read_store(self, replica: Replica) -> Generator[str | None, None, StoredShard | None]:
-        """Comes before the recovery, because a checkpoint may be of any point in the journal."""
+        """Reads the checkpoint.
+
+        The recovery comes later, because it must pause at the checkpoint's offset.
+        """
         number, store = replica.shard.number, self._stores[replica.shard.number]
         for _ in range(READ_ATTEMPTS):
             try:

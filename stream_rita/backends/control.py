@@ -1,4 +1,4 @@
-"""Follows `.control`, for those who need the settings and the open period but run no shard."""
+"""Follows `.control` for programs that need the settings and the open periods, but run no shard."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -50,10 +50,8 @@ class ControlFollower:
         ):
             self._timeline, self.offset = header.state.timeline, header.position.control
         elif start == 0:
-            self._timeline, self.offset = (
-                timeline_of(list(read_commands(self._log, 0, end)), self._configured),
-                end,
-            )
+            self._timeline = timeline_of(read_commands(self._log, 0, end), self._configured)
+            self.offset = end
         else:
             raise RitaError(
                 "The first records of the project's control topic are gone, and no snapshot covers them. "

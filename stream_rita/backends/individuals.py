@@ -1,12 +1,15 @@
-"""What is known of one individual, and when the topics will have let go of their id."""
+"""Finds individuals in the last checkpoint, and works out when a forgotten id will have left the topics."""
 
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from stream_rita.backends.connection import Connection, refuse_fixed_changes
 from stream_rita.backends.kafka.topic_definitions import DAY_MS, EXPIRING
 from stream_rita.backends.kafka.topics import retention_ms
 from stream_rita.backends.partitioning import shard_of
+from stream_rita.backends.redis.lookups import batches_by_shard
 from stream_rita.core.draws import tombstone_of
 from stream_rita.core.errors import Unavailable
 from stream_rita.core.events.commands import Settings
@@ -16,31 +19,51 @@ from stream_rita.core.formats.header import Header
 _BROKER_CHECK_S = 300  # How often brokers look for expired records, by default.
 _TRIM_SLACK = 0.1  # Workers trim `.control` at least once in this share of the retention.
 
-Status = Literal["enrolled", "forgotten", "unknown"]
+Enrolment = Literal["enrolled", "forgotten", "unknown"]
 
 
-class Known(NamedTuple):
-    status: Status
-    header: Header
+class StoredIndividual(NamedTuple):
+    status: Enrolment
+    header: Header  # Of the checkpoint that the record is from.
     record: bytes | None
 
 
-def look_for(connection: Connection, individual: str) -> Known:
-    """As of the last checkpoint."""
-    project = connection.config.settings.project
-    tombstone_key = TOMBSTONE_MARK + tombstone_of(project.salt, individual)
-    header, values = connection.stores[shard_of(individual, project.shards)].inspect(
-        [individual, tombstone_key]
-    )
+def look_for(connection: Connection, individual: str) -> StoredIndividual:
+    """As of the last checkpoint. Raises Unavailable if there is none."""
+    config = connection.config
+    header, records, statuses = _inspect(connection, shard_of(individual, config.shards), [individual])
     if header is None:
-        raise Unavailable(f"Redis has no checkpoint of {project.name}. Start a worker, or let it catch up.")
-    refuse_fixed_changes(connection.config, header.state.timeline.project)
-    record, tombstone = values
-    return Known("enrolled" if record else "forgotten" if tombstone else "unknown", header, record)
+        raise Unavailable(f"Redis has no checkpoint of {config.name}. Start a worker, or let it catch up.")
+    refuse_fixed_changes(config, header.state.timeline.project)
+    return StoredIndividual(statuses[individual], header, records[0])
+
+
+def statuses_of(connection: Connection, individuals: Sequence[str]) -> dict[str, Enrolment | None]:
+    """As of the last checkpoints. It gives None where Redis cannot say, so that a command still goes out."""
+    statuses: dict[str, Enrolment | None] = dict.fromkeys(individuals)
+    with suppress(Unavailable):
+        for shard, positions in batches_by_shard(individuals, connection.config.shards):
+            statuses |= _inspect(connection, shard, [individuals[at] for at in positions])[2]
+    return statuses
+
+
+def _inspect(
+    connection: Connection, shard: int, individuals: list[str]
+) -> tuple[Header | None, list[bytes | None], dict[str, Enrolment]]:
+    """The checkpoint's header, and each individual's record and status. Without a header there are none."""
+    salt = connection.config.settings.project.salt
+    tombstone_keys = [TOMBSTONE_MARK + tombstone_of(salt, each) for each in individuals]
+    header, values = connection.stores[shard].inspect([*individuals, *tombstone_keys])
+    records, tombstones = values[: len(individuals)], values[len(individuals) :]
+    statuses: dict[str, Enrolment] = {
+        each: "enrolled" if record else "forgotten" if tombstone else "unknown"
+        for each, record, tombstone in zip(individuals, records, tombstones, strict=False)
+    }
+    return header, records, statuses
 
 
 def erased_by_s(connection: Connection, recorded: Settings | None) -> float | None:
-    """When no topic will hold a record written now, while a worker runs. None if one keeps it for good."""
+    """When a record written now will have left every topic, if a worker runs. None if a topic keeps it."""
     if recorded is None or not isinstance(recorded.retention_days, float):
         return None
     found, spans_ms = connection.topics.settings(), [recorded.retention_days * DAY_MS * (1 + _TRIM_SLACK)]

@@ -35,7 +35,7 @@ class RelayStatus(msgspec.Struct):
 
 
 class ExperimentStatus(msgspec.Struct):
-    """Its state follows `.control`, and its counts are those of the last checkpoints."""
+    """Holds an experiment's state as of the end of `.control`, and its counts as of the last checkpoints."""
 
     experiment: str
     period: int
@@ -46,7 +46,7 @@ class ExperimentStatus(msgspec.Struct):
     arms: dict[str, int]
     records: int  # The sum of `events`.
     events: dict[str, int]
-    outside: dict[str, int]  # The records with the fate `outside`, by cause.
+    outside: dict[str, int]  # The events with the fate `outside`, by cause.
     misexposed: int  # Those among them that named an arm other than the default.
     last_period: Summary | None
     settings: Experiment
@@ -56,7 +56,7 @@ class ExperimentStatus(msgspec.Struct):
 class Status(msgspec.Struct):
     project: str
     workers: int
-    records: int
+    records: int  # Events read from `.outcomes`, where one record may hold a batch of them.
     rejections: dict[str, int]
     commands: dict[str, int]
     lag: int  # Offsets of `.outcomes` past the checkpoints.
@@ -85,7 +85,7 @@ def read_status(connection: Connection, experiment: str | None = None) -> Status
         shards.append(ShardStatus(number, owners.get(number), stored.period if stored else None, age_s, lag))
     states = [header.state for header in headers if header]
     rejections = _added(state.rejections for state in states)
-    # The timeline counts an override of someone forgotten as applied, because only their shard knows.
+    # The timeline counts an override of someone forgotten as applied. Only their shard knows that it was not.
     commands = Counter(timeline.commands)
     commands.update(applied=-rejections["forgotten"], rejected=rejections["forgotten"])
     recorded = timeline.recorded or timeline.first_settings

@@ -70,8 +70,8 @@ for command in (
 
 
 def main() -> None:
-    faulthandler.enable()  # A crash inside a C library would otherwise leave no word.
-    # Unwinding, as Ctrl-C does, lets every command stop what it started.
+    faulthandler.enable()  # A crash inside a C library would otherwise print nothing.
+    # SIGTERM raises, as Ctrl-C does, so that every command can stop what it started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="stream-rita")

@@ -1,3 +1,5 @@
+"""The `apply` command, which records a changed file and says what each change does."""
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 

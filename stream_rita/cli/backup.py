@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json
-from stream_rita.cli.export import stages
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json, stages
 from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:

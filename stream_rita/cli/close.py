@@ -1,3 +1,5 @@
+"""The `close` command, which ends the open period."""
+
 from typing import Annotated
 
 import typer

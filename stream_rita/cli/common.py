@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stream_rita.core.closing.summary import Summary
     from stream_rita.core.events.lifecycle import Lifecycle
     from stream_rita.core.events.timeline import Timeline
+    from stream_rita.replica.together import OnProgress
 
 DEFAULT_CONFIG = Path("rita.toml")
 ConfigOption = Annotated[Path, typer.Option("--config", metavar="FILE", help="The project's TOML file.")]
@@ -82,7 +83,7 @@ def print_json(result: Any) -> None:
 
 
 def printable(text: str) -> str:
-    """Users' text, with anything that a terminal would obey spelled out."""
+    """Escapes any control characters in users' text, so that a terminal does not obey them."""
     return text if text.isprintable() else repr(text)
 
 
@@ -123,7 +124,7 @@ def describe_period(summary: "Summary") -> str:
 
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
-    """On standard error, so that results can be piped."""
+    """Draws on standard error, so that results can be piped."""
     from rich import progress
     from rich.console import Console
 
@@ -138,3 +139,16 @@ def progress_bars() -> Iterator["Progress"]:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bars:
         yield bars
+
+
+@contextmanager
+def stages() -> Iterator["OnProgress"]:
+    """Shows one progress bar, for whichever stage of the work was reported last."""
+    with progress_bars() as bars:
+        task = bars.add_task("Reading", total=None)
+
+        def show(stage: str, done: int, total: int) -> None:
+            # rich stops the clock of a bar that fills, so this one never quite does.
+            bars.update(task, description=stage, completed=min(done, max(total - 1, 0)), total=total or None)
+
+        yield show

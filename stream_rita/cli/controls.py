@@ -1,4 +1,4 @@
-"""The operator's commands. Each is one record on `.control`."""
+"""The commands `pause`, `resume`, `off`, `on`, `forget` and `end`. Each writes one record to `.control`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -32,12 +32,7 @@ def pause(
     """Stop learning. Everyone keeps their arm, and responses are still published."""
     from stream_rita.core.events.commands import Pause
 
-    _send_to(
-        config,
-        Pause(experiment),
-        as_json,
-        "Paused: closes learn nothing until `stream-rita resume`.",
-    )
+    _send_to(config, Pause(experiment), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
 
 
 def resume(
@@ -52,18 +47,14 @@ def resume(
 def off(
     config: ConfigOption = DEFAULT_CONFIG,
     experiment: ExperimentOption = None,
-    why: Annotated[str | None, typer.Option(help="Kept with the experiment's history.")] = None,
+    why: Annotated[str | None, typer.Option(help="A reason, which the experiment's log keeps.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Give everyone the default arm at once, whether or not a worker is running."""
     from stream_rita.core.events.commands import Off
 
-    _send_to(
-        config,
-        Off(experiment, why),
-        as_json,
-        "Off: everyone gets the default arm until `stream-rita on`.",
-    )
+    done = "Off: everyone gets the default arm until `stream-rita on`."
+    _send_to(config, Off(experiment, why), as_json, done)
 
 
 def on(
@@ -83,8 +74,7 @@ def forget(
     """Remove an individual from every experiment, and drop their later outcomes."""
     from msgspec import Raw
 
-    from stream_rita.admin.overrides import statuses_of
-    from stream_rita.backends.individuals import erased_by_s
+    from stream_rita.backends.individuals import erased_by_s, statuses_of
     from stream_rita.core.events.commands import Forget
     from stream_rita.core.events.fields import iso_time
 
@@ -113,7 +103,7 @@ def forget(
 
 
 def end(
-    arm: Annotated[str, typer.Option(help='An arm for everyone, or "best" for each their own best so far.')],
+    arm: Annotated[str, typer.Option(help='An arm for everyone, or "best" for each one\'s best so far.')],
     config: ConfigOption = DEFAULT_CONFIG,
     experiment: ExperimentOption = None,
     as_json: JsonOption = False,
@@ -121,16 +111,12 @@ def end(
     """End the experiment for good, and give everyone their final arm."""
     from stream_rita.core.events.commands import End
 
-    _send_to(
-        config,
-        End(arm, experiment),
-        as_json,
-        "Ended. Keep a worker running, so that newcomers get the final arm.",
-    )
+    done = "Ended. Keep a worker running, so that newcomers get the final arm."
+    _send_to(config, End(arm, experiment), as_json, done)
 
 
 def _send_to(config: Path, command: "Pause | Resume | Off | On | End", as_json: bool, done: str) -> None:
-    """Sends a command that is for one experiment as a whole."""
+    """Sends a command for one experiment, and prints `done`."""
     from msgspec import Raw
 
     from stream_rita.core.events.commands import End, Off, On, Pause, Resume
@@ -165,7 +151,7 @@ def refuse_if_rejected(timeline: "Timeline", command: "Command") -> None:
 
 
 def _tell_lookups(connection: "Connection") -> None:
-    """A worker would do it too, but the kill switch must work without one."""
+    """Updates Redis directly, because the kill switch must work while no worker runs."""
     try:
         connection.direct_lookups()
     except Unavailable as error:

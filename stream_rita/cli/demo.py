@@ -42,7 +42,7 @@ def demo(
     from stream_rita.study.replay import Feed
     from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 
-    # They would win over the demo's config, and aim its simulated individuals at real servers.
+    # Variables override the demo's config, and could send its simulated individuals to real servers.
     overrides = [name for name in os.environ if name.upper().startswith(ENV_PREFIX)]
     for name in overrides:
         del os.environ[name]
@@ -64,7 +64,7 @@ def demo(
 
 
 def write_report(source: "Connection | Path") -> str:
-    """Takes a name that no file has. The demo has run by now, so a failure here is only news."""
+    """Writes to a name that no file has. The demo has already run, so a failure here is not an error."""
     names = chain([DEFAULT_OUT], (DEFAULT_OUT.with_stem(f"{DEFAULT_OUT.stem}-{n}") for n in count(2)))
     out = next(name for name in names if not os.path.lexists(name))
     typer.echo("Writing the report.", err=True)

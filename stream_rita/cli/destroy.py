@@ -1,3 +1,5 @@
+"""The `destroy` command."""
+
 from typing import Annotated
 
 import typer

@@ -1,9 +1,7 @@
 """The `export` command."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,12 +13,9 @@ from stream_rita.cli.common import (
     chosen,
     connect,
     print_json,
-    progress_bars,
+    stages,
 )
 from stream_rita.core.words import counted_noun
-
-if TYPE_CHECKING:
-    from stream_rita.replica.together import OnProgress
 
 
 def export(
@@ -52,16 +47,3 @@ def export(
     )
     for note in manifest.notes:
         typer.echo(note)
-
-
-@contextmanager
-def stages() -> Iterator["OnProgress"]:
-    """One bar, which follows the stage that was last reported."""
-    with progress_bars() as bars:
-        task = bars.add_task("Reading", total=None)
-
-        def show(stage: str, done: int, total: int) -> None:
-            # rich stops the clock of a bar that fills, so this one never quite does.
-            bars.update(task, description=stage, completed=min(done, max(total - 1, 0)), total=total or None)
-
-        yield show

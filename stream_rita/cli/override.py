@@ -22,7 +22,7 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.words import counted_noun
 
 if TYPE_CHECKING:
-    from stream_rita.backends.individuals import Status
+    from stream_rita.backends.individuals import Enrolment
     from stream_rita.core.events.lifecycle import Lifecycle
 
 _WHILE_OFF = " The experiment is off, so they get its default arm until `stream-rita on`."
@@ -31,7 +31,7 @@ _WHILE_OFF = " The experiment is off, so they get its default arm until `stream-
 def override(
     individual: Annotated[str | None, typer.Argument(help="Leave it out with --file.")] = None,
     arm: Annotated[str | None, typer.Argument(help="Leave it out with --clear.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Hand them back to the experiment.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove their override.")] = False,
     file: Annotated[Path | None, typer.Option(help="Many individuals, with one id on each line.")] = None,
     column: Annotated[
         str | None, typer.Option(metavar="COL", help="The file is a table, and this is its column of ids.")
@@ -43,7 +43,8 @@ def override(
     """Keep individuals on an arm, whatever the policy would draw."""
     from msgspec import Raw
 
-    from stream_rita.admin.overrides import read_ids, send_overrides, statuses_of
+    from stream_rita.admin.overrides import read_ids, send_overrides
+    from stream_rita.backends.individuals import statuses_of
     from stream_rita.core.events.commands import Override
 
     words = [word for word in (individual, arm) if word is not None]
@@ -57,12 +58,10 @@ def override(
     lifecycle = chosen(timeline, experiment)
     refuse_if_rejected(timeline, Override(individuals[0], arm, experiment))
     statuses = statuses_of(connection, individuals)
-    forgotten, unknown = (
-        [who for who in statuses if statuses[who] == each] for each in ("forgotten", "unknown")
-    )
-    if not (
-        overrides := [Override(who, arm, experiment) for who in statuses if statuses[who] != "forgotten"]
-    ):
+    forgotten = [who for who, status in statuses.items() if status == "forgotten"]
+    unknown = [who for who, status in statuses.items() if status == "unknown"]
+    overrides = [Override(who, arm, experiment) for who, status in statuses.items() if status != "forgotten"]
+    if not overrides:
         were = "was" if len(forgotten) == 1 else "were"
         raise RitaError(
             f"Nothing was sent: {listed(forgotten)} {were} forgotten. An `enroll` event brings them back."
@@ -82,7 +81,7 @@ def override(
         typer.echo(_describe_one(printable(individuals[0]), arm, statuses[individuals[0]], lifecycle) + note)
 
 
-def _describe_one(who: str, arm: str | None, status: "Status | None", lifecycle: "Lifecycle") -> str:
+def _describe_one(who: str, arm: str | None, status: "Enrolment | None", lifecycle: "Lifecycle") -> str:
     if arm is None:
         if status == "unknown":
             return f"{who} is not enrolled, so there is no override to clear."

@@ -1,3 +1,5 @@
+"""The `relay` command, and its preview."""
+
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 

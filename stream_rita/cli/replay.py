@@ -134,7 +134,7 @@ def describe_result(result: "Progress") -> str:
         f"Sent {counted_noun(result.outcomes, 'outcome')} and closed "
         f"{counted_noun(result.periods, 'period')} in {result.seconds:.1f} s: "
         f"{result.outcomes_per_second:,.0f} outcomes a second ({result.sent_per_second:,.0f} while sending).",
-        f"Records{over_all}: {counted(result.events)}."
+        f"Events{over_all}: {counted(result.events)}."
         if result.events
         else "Run `stream-rita status` to follow the worker.",
         NO_BENEFIT

@@ -17,8 +17,8 @@ from stream_rita.cli.common import (
     print_json,
     printable,
     refuse_idle_options,
+    stages,
 )
-from stream_rita.cli.export import stages
 from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 

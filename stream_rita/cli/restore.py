@@ -6,12 +6,11 @@ from typing import Annotated
 import typer
 
 from stream_rita.cli.backup import describe, facts_of
-from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json
-from stream_rita.cli.export import stages
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, connect, print_json, stages
 from stream_rita.core.words import counted_noun
 
 _RELAY_STARTS_AFRESH = (
-    "This cluster does not have the very topic that the relay was reading, so its position was not restored. "
+    "The topic that the relay was reading is not on this cluster, so its position was not restored. "
     "The relay will start at the end of the source topic: start it before the app writes there."
 )
 

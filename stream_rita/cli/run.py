@@ -17,10 +17,10 @@ from stream_rita.cli.worker import worker
 def run(
     config: ConfigOption = DEFAULT_CONFIG,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port of lookups.")] = 8016,
-    worker_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the worker's metrics.")] = 9464,
-    relay_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the relay's metrics.")] = 9465,
+    worker_port: Annotated[int, typer.Option(min=0, max=65535, help="The worker's metrics port.")] = 9464,
+    relay_port: Annotated[int, typer.Option(min=0, max=65535, help="The relay's metrics port.")] = 9465,
     host: HostOption = "127.0.0.1",
-    console_port: Annotated[int, typer.Option(min=0, max=65535, help="That of the console.")] = USUAL_PORT,
+    console_port: Annotated[int, typer.Option(min=0, max=65535, help="The console's port.")] = USUAL_PORT,
     console_host: Annotated[str, typer.Option(help="The console's own address.")] = "127.0.0.1",
 ) -> None:
     """Run the worker, lookups, the console and, with a [source], the relay. Ctrl-C stops them all."""

@@ -1,3 +1,5 @@
+"""The `serve` command."""
+
 import gc
 import threading
 

@@ -1,3 +1,5 @@
+"""The `show` command, which explains one individual's state."""
+
 from typing import TYPE_CHECKING, Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `status` command."""
+
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,7 +36,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show where each experiment stands, and what became of every record."""
+    """Show where each experiment stands, and what became of every event."""
     from rich.console import Console
 
     from stream_rita.backends.status import read_status
@@ -89,8 +91,8 @@ def _rows(current: "Status", one: "ExperimentStatus | None") -> dict[str, str]:
     else:
         rows = {"Project": f"{current.project}, {counted_noun(len(current.experiments), 'experiment')}"}
     rows["Workers"] = str(current.workers or "none; start `stream-rita worker`")
-    rows |= _experiment_rows(one) if one else {"Records": f"{current.records:,}"}
-    rows |= {"Not yet counted": f"{current.lag:,}", "Commands": counted(current.commands)}
+    rows |= _experiment_rows(one) if one else {"Events": f"{current.records:,}"}
+    rows |= {"Not yet counted": counted_noun(current.lag, "record"), "Commands": counted(current.commands)}
     if current.rejections:
         rows["Rejected as"] = f"{counted(current.rejections)}; see {current.project}.rejected"
     if current.relay:
@@ -113,11 +115,11 @@ def _experiment_rows(one: "ExperimentStatus") -> dict[str, str]:
         rules = (f"{key} is {' or '.join(values)}" for key, values in settings.eligible.items())
         rows["Eligible"] = printable("; ".join(rules))
     rows["Enrolled"] = f"{one.enrolled:,} ({shares(one.arms)})"
-    rows["Records"] = f"{one.records:,}: {counted(one.events)}"
-    return rows | ({"Records outside": _outside(one)} if one.outside else {})
+    rows["Events"] = f"{one.records:,}: {counted(one.events)}"
+    return rows | ({"Events outside": _outside(one)} if one.outside else {})
 
 
-_HEADINGS = ("Experiment", "State", "Period", "Traffic", "Enrolled", "Arms", "Records outside")
+_HEADINGS = ("Experiment", "State", "Period", "Traffic", "Enrolled", "Arms", "Events outside")
 
 
 def _line(one: "ExperimentStatus") -> tuple[str, ...]:
@@ -154,7 +156,7 @@ def _outside(one: "ExperimentStatus") -> str:
 
 def _warning(one: "ExperimentStatus") -> str:
     return (
-        f"Warning: {counted_noun(one.misexposed, 'record')} from outside {one.experiment} named an arm "
+        f"Warning: {counted_noun(one.misexposed, 'event')} from outside {one.experiment} named an arm "
         f"other than its default, {printable(one.settings.default_arm)}. Those individuals got that arm, "
         "and are in no figure. Check that the app delivers what lookups answer, and gives events the same "
         "attributes."

@@ -1,3 +1,5 @@
+"""The `verify` command."""
+
 import time
 
 import typer
@@ -13,18 +15,18 @@ from stream_rita.cli.common import (
 from stream_rita.core.errors import RitaError
 from stream_rita.core.words import counted_noun
 
-_TELL_EVERY_S = 10  # Where there is no terminal to draw a bar on.
+_TELL_EVERY_S = 10  # How often progress is printed when there is no terminal to draw a bar on.
 _NOT_COMPARED = {
     "absent": "it holds no checkpoint. Start a worker, which writes one",
     "moving": (
         "its checkpoint kept changing or is behind, or a worker died writing it. Try again "
-        "while a worker is quiet"
+        "while a worker runs and few events arrive"
     ),
 }
 
 
 def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> None:
-    """Recompute the experiment, and compare it with what was published and stored. Writes nothing."""
+    """Recompute the project, and compare it with what was published and stored. Writes nothing."""
     from stream_rita.admin.matching import Difference
     from stream_rita.admin.verify import Verifier
     from stream_rita.core.events.fields import iso_time
@@ -62,7 +64,7 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
             f"No difference in {counted_noun(report.decisions, 'decision')}, "
             f"{counted_noun(report.summaries, 'summary', 'summaries')} and "
             f"{counted_noun(report.redis_records, 'Redis record')}, recomputed from "
-            f"{counted_noun(report.records, 'input record')}.\n"
+            f"{counted_noun(report.records, 'event')}.\n"
             f"That covers period {report.from_period} to the open period {report.to_period}, from {since}. "
             f"The history has the current decision of {counted_noun(report.histories, 'individual')}."
         )

@@ -1,3 +1,5 @@
+"""The `worker` command."""
+
 from typing import Annotated
 
 import typer

@@ -28,7 +28,7 @@ class BatchedLookups:
         self._queues = [_ShardQueue(lookups, shard) for shard in range(lookups.shards)]
 
     async def arms(self, question: Question) -> dict[str, Arm]:
-        """By experiment. Raises Refused for one that the project does not have."""
+        """The arms by experiment. Raises Refused for one that the project does not have."""
         return await self._queues[shard_of(question.individual, len(self._queues))].answer(question)
 
     async def is_ready(self) -> bool:

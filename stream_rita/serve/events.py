@@ -19,11 +19,11 @@ from stream_rita.backends.redis.lookups import Lookups
 from stream_rita.config import Config
 from stream_rita.core.errors import RitaError, Unavailable
 from stream_rita.core.events.fields import Problem
-from stream_rita.serve.requests import Refusal, authorise, body_of, json_answer, refusal_for
+from stream_rita.serve.requests import RequestError, authorise, body_of, json_answer, request_error_of
 
 PATH = "/v1/events"
 BODY_LIMIT_BYTES, MOST_EVENTS = 200_000, 1_000  # In one request.
-MOST_WAITING_BYTES, MOST_WAITING_EVENTS = 32 * 1024 * 1024, 50_000  # In all that have no answer yet.
+MOST_WAITING_BYTES, MOST_WAITING_EVENTS = 32 * 1024 * 1024, 50_000  # In all unanswered requests.
 SEND_TIMEOUT_S = 5.0
 REFRESH_EVERY_S = 2.0  # Longer than a call to Redis may take.
 _GRACE_S = 2.0  # librdkafka looks for timed-out records once a second.
@@ -36,7 +36,7 @@ logger = structlog.get_logger()
 
 async def refuse_events(_: web.Request) -> web.Response:
     details = "This service takes no events. To let it, set STREAM_RITA_SERVE__EVENTS_TOKEN."
-    return Refusal(HTTPStatus.NOT_FOUND, "GENERAL", details).response()
+    return RequestError(HTTPStatus.NOT_FOUND, "GENERAL", details).response()
 
 
 class EventIntake:
@@ -63,27 +63,27 @@ class EventIntake:
                 or self._waiting_bytes + len(body) > MOST_WAITING_BYTES
             ):
                 details = "Nothing was sent: too many events are waiting for Kafka. Send these again shortly."
-                raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "GENERAL", details)
-        except Refusal as refusal:
-            return refusal.response()
+                raise RequestError(HTTPStatus.TOO_MANY_REQUESTS, "GENERAL", details)
+        except RequestError as error:
+            return error.response()
         self._waiting_events += len(payloads)
         self._waiting_bytes += len(body)
         try:
             return await self._answer(payloads)
         except RitaError as error:
-            return refusal_for(error).response()
+            return request_error_of(error).response()
         finally:
             self._waiting_events -= len(payloads)
             self._waiting_bytes -= len(body)
 
     async def keep_polling(self, _: web.Application) -> AsyncIterator[None]:
-        """For aiohttp's `cleanup_ctx`, which ends it after the last request."""
+        """Polls Kafka until the last request is answered. It has the shape of an aiohttp `cleanup_ctx`."""
         polling = asyncio.create_task(self._poll())
         yield
         polling.cancel()
 
     async def _answer(self, payloads: list[bytes]) -> web.Response:
-        if time.monotonic() > self._refresh_at_s:  # `apply` may have removed a metric, or narrowed a range.
+        if time.monotonic() > self._refresh_at_s:  # `apply` may have removed a metric or narrowed a range.
             self._refresh_at_s = time.monotonic() + REFRESH_EVERY_S
             with suppress(RitaError):  # Events go on while Redis is away.
                 await asyncio.to_thread(self._check.refresh)
@@ -128,7 +128,7 @@ class EventIntake:
         while True:
             self._outbox.poll()
             if self._outbox.broken:
-                with suppress(RitaError):  # Requests go on failing with the cause, and this tries again.
+                with suppress(RitaError):  # Until this works, requests fail with the cause.
                     self._outbox = await asyncio.to_thread(Outbox, self._clients, SEND_TIMEOUT_S)
             if self._waiting_events:
                 await asyncio.sleep(_BUSY_POLL_S)
@@ -147,10 +147,10 @@ def _events_in(body: bytes) -> list[bytes]:
         )
     except (ValueError, RecursionError):
         details = "The body is not JSON. Send one event, or a list of events, uncompressed and in UTF-8."
-        raise Refusal(HTTPStatus.BAD_REQUEST, "PARSE_ERROR", details) from None
+        raise RequestError(HTTPStatus.BAD_REQUEST, "PARSE_ERROR", details) from None
     if len(events) > MOST_EVENTS:
         details = f"The list has over {MOST_EVENTS} events. {_SHORTER}"
-        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "GENERAL", details)
+        raise RequestError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "GENERAL", details)
     return list(map(bytes, events))
 
 

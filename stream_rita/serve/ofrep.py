@@ -14,7 +14,7 @@ from stream_rita.core.errors import RitaError
 from stream_rita.core.events.fields import Refused, individual_of
 from stream_rita.core.state.lookup import Arm
 from stream_rita.serve.batching import BatchedLookups
-from stream_rita.serve.requests import Refusal, authorise, body_of, json_answer, refusal_for
+from stream_rita.serve.requests import RequestError, authorise, body_of, json_answer, request_error_of
 
 BODY_LIMIT_BYTES = 64 * 1024
 _WANTED = 'Send {"context": {"targetingKey": INDIVIDUAL}}.'
@@ -46,8 +46,8 @@ def _flag_of(key: str, arm: Arm) -> _Flag:
 class Flags:
     """OFREP's two endpoints. Each experiment is a flag, and its name is the flag's key."""
 
-    def __init__(self, config: Config, reader: BatchedLookups) -> None:
-        self._reader = reader
+    def __init__(self, config: Config, lookups: BatchedLookups) -> None:
+        self._lookups = lookups
         self._token = config.serve.token
         self.routes = [
             web.post("/ofrep/v1/evaluate/flags/{key:.*}", self._evaluate_one),
@@ -59,15 +59,15 @@ class Flags:
         try:
             authorise(request, self._token)
             return json_answer((await self._flags(request, (key,)))[0])
-        except Refusal as refusal:
-            return refusal.response(key=key)
+        except RequestError as error:
+            return error.response(key=key)
 
     async def _evaluate_all(self, request: web.Request) -> web.Response:
         try:
             authorise(request, self._token)
             body = msgspec.json.encode({"flags": await self._flags(request, None)})
-        except Refusal as refusal:
-            return refusal.response()
+        except RequestError as error:
+            return error.response()
         etag = f'"{xxh3_64_hexdigest(body)}"'
         if etag in request.headers.get("If-None-Match", ""):
             return web.Response(status=HTTPStatus.NOT_MODIFIED, headers={"ETag": etag})
@@ -77,12 +77,12 @@ class Flags:
         remedy = "Send only targetingKey, and the attributes that experiments select by."
         context = _context_in(await body_of(request, BODY_LIMIT_BYTES, "INVALID_CONTEXT", remedy))
         try:
-            arms = await self._reader.arms(Question(_individual_in(context), keys, context))
+            arms = await self._lookups.arms(Question(_individual_in(context), keys, context))
             return list(map(_flag_of, arms, arms.values()))
         except Refused as refused:
-            raise Refusal(HTTPStatus.NOT_FOUND, "FLAG_NOT_FOUND", str(refused)) from None
+            raise RequestError(HTTPStatus.NOT_FOUND, "FLAG_NOT_FOUND", str(refused)) from None
         except RitaError as error:
-            raise refusal_for(error) from None
+            raise request_error_of(error) from None
 
 
 def _context_in(body: bytes) -> dict[str, Any]:
@@ -91,16 +91,20 @@ def _context_in(body: bytes) -> dict[str, Any]:
         # whenever an app cuts a name short in the middle of a character.
         evaluation = json.loads(body or b"{}")
     except (ValueError, RecursionError):
-        raise Refusal(HTTPStatus.BAD_REQUEST, "PARSE_ERROR", f"The body is not JSON. {_WANTED}") from None
+        raise RequestError(
+            HTTPStatus.BAD_REQUEST, "PARSE_ERROR", f"The body is not JSON. {_WANTED}"
+        ) from None
     if not (isinstance(evaluation, dict) and isinstance(context := evaluation.get("context"), dict | None)):
-        raise Refusal(HTTPStatus.BAD_REQUEST, "INVALID_CONTEXT", f"The context is not an object. {_WANTED}")
+        raise RequestError(
+            HTTPStatus.BAD_REQUEST, "INVALID_CONTEXT", f"The context is not an object. {_WANTED}"
+        )
     return context or {}
 
 
 def _individual_in(context: dict[str, Any]) -> str:
     if context.get("targetingKey") in (None, ""):
-        raise Refusal(HTTPStatus.BAD_REQUEST, "TARGETING_KEY_MISSING", _WANTED)
+        raise RequestError(HTTPStatus.BAD_REQUEST, "TARGETING_KEY_MISSING", _WANTED)
     try:
         return individual_of(context["targetingKey"])
     except RitaError as error:
-        raise Refusal(HTTPStatus.BAD_REQUEST, "INVALID_CONTEXT", f"{error} {_WANTED}") from None
+        raise RequestError(HTTPStatus.BAD_REQUEST, "INVALID_CONTEXT", f"{error} {_WANTED}") from None

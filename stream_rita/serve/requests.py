@@ -1,4 +1,4 @@
-"""What lookups and events share: tokens, bodies, and answers in JSON."""
+"""Checks a request's token, reads its body and builds its JSON answer, for both lookups and events."""
 
 import asyncio
 import hmac
@@ -14,7 +14,7 @@ from stream_rita.core.errors import RitaError, Unavailable
 BODY_TIMEOUT_S = 10.0
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """Holds the status of a failed request, with an `errorCode` and `errorDetails` as OFREP has them."""
 
     def __init__(self, status: HTTPStatus, code: str, details: str) -> None:
@@ -29,10 +29,10 @@ class Refusal(Exception):
         return response
 
 
-def refusal_for(error: RitaError) -> Refusal:
-    passing = isinstance(error, Unavailable)
-    status = HTTPStatus.SERVICE_UNAVAILABLE if passing else HTTPStatus.INTERNAL_SERVER_ERROR
-    return Refusal(status, "GENERAL", str(error))
+def request_error_of(error: RitaError) -> RequestError:
+    temporary = isinstance(error, Unavailable)
+    status = HTTPStatus.SERVICE_UNAVAILABLE if temporary else HTTPStatus.INTERNAL_SERVER_ERROR
+    return RequestError(status, "GENERAL", str(error))
 
 
 def authorise(request: web.Request, token: SecretStr | None) -> None:
@@ -41,7 +41,7 @@ def authorise(request: web.Request, token: SecretStr | None) -> None:
         scheme, _, given = header.partition(b" ")
         matches = hmac.compare_digest(given.strip(), token.get_secret_value().encode())
         if not (matches and scheme.lower() == b"bearer"):
-            raise Refusal(HTTPStatus.UNAUTHORIZED, "GENERAL", "Send `Authorization: Bearer TOKEN`.")
+            raise RequestError(HTTPStatus.UNAUTHORIZED, "GENERAL", "Send `Authorization: Bearer TOKEN`.")
 
 
 async def body_of(request: web.Request, limit_bytes: int, code: str, remedy: str) -> bytes:
@@ -54,8 +54,10 @@ async def body_of(request: web.Request, limit_bytes: int, code: str, remedy: str
                     return bytes(body)
                 body += chunk
     except (OSError, web.RequestPayloadError):  # OSError covers both the timeout and a lost connection.
-        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "GENERAL", "The request's body did not arrive.") from None
-    raise Refusal(
+        raise RequestError(
+            HTTPStatus.REQUEST_TIMEOUT, "GENERAL", "The request's body did not arrive."
+        ) from None
+    raise RequestError(
         HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code, f"The body is over {limit_bytes} bytes. {remedy}"
     )
 

@@ -22,17 +22,17 @@ logger = structlog.get_logger()
 
 def make_app(config: Config) -> web.Application:
     lookups = Lookups(config, REDIS_TIMEOUT_S)
-    reader = BatchedLookups(lookups)
+    batched = BatchedLookups(lookups)
 
     async def health(_: web.Request) -> web.Response:
         return probe_answer(True)
 
     async def readiness(_: web.Request) -> web.Response:
-        return probe_answer(await reader.is_ready())
+        return probe_answer(await batched.is_ready())
 
     app = web.Application()
     app.add_routes(
-        [*Flags(config, reader).routes, web.get("/healthz", health), web.get("/readyz", readiness)]
+        [*Flags(config, batched).routes, web.get("/healthz", health), web.get("/readyz", readiness)]
     )
     if config.serve.events_token:
         intake = events.EventIntake(config, lookups)

@@ -86,7 +86,7 @@ def test_lookups_exposures_status_and_show_agree(project, client):
     overview, one = project.printed("status"), project.printed("status", "--experiment", "hints")
     (line,) = (line for line in overview.splitlines() if line.startswith("nobody "))
     assert "0% of lesson" in line and "1 beyond its traffic" in line
-    assert "Warning: 1 record from outside length named an arm other than its default, A." in overview
+    assert "Warning: 1 event from outside length named an arm other than its default, A." in overview
     assert "hints, running, period 1 open" in one and "Warning" not in one
 
     closed = {each["experiment"]: each["summary"]["ranked"] for each in project.parsed("close", "--all")}

@@ -168,7 +168,7 @@ def test_it_holds_only_a_window_of_decisions_even_behind_a_difference(finished, 
 
     def watched(matcher, shard, values, individuals):
         expect(matcher, shard, values, individuals)
-        held.append(matcher.owed_by[shard] if any(individuals) else 0)
+        held.append(matcher.expected_by[shard] if any(individuals) else 0)
 
     monkeypatch.setattr(Matcher, "expect", watched)
     entries, offset = find(finished, "decisions", period=1, individual="u1")

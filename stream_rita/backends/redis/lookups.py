@@ -40,7 +40,7 @@ def batches_by_shard(individuals: Sequence[str], shards: int) -> Iterator[tuple[
             yield shard, positions[start : start + MOST_READ_AT_ONCE]
 
 
-class _Known(NamedTuple):
+class _ShardView(NamedTuple):
     """The notice and the directory's tag that Redis last gave for a shard, and the reader built from them."""
 
     notice: bytes
@@ -58,7 +58,7 @@ class Lookups:
     def __init__(self, config: Config, timeout_s: float) -> None:
         self._config, self._timeout_s, self.shards = config, timeout_s, config.shards
         self._stores: list[RedisStore] = []
-        self._known: dict[int, _Known] = {}  # By shard.
+        self._views: dict[int, _ShardView] = {}  # By shard.
 
     def arms(
         self,
@@ -112,10 +112,10 @@ class Lookups:
         if not self._stores:
             client = connect_redis(self._config, self._timeout_s)
             self._stores = [RedisStore(client, self._config.name, number) for number in range(self.shards)]
-        known = self._known.get(shard)
-        found = self._stores[shard].look_up(individuals, *((known.tag, known.start) if known else ()))
-        if known and found.notice == known.start:
-            found = found._replace(notice=known.notice)
+        view = self._views.get(shard)
+        found = self._stores[shard].look_up(individuals, *((view.tag, view.start) if view else ()))
+        if view and found.notice == view.start:
+            found = found._replace(notice=view.notice)
         if found.notice is None or (found.tag is None and found.notice[0] != OLDEST_FORMAT):
             if shard:
                 with suppress(Unavailable):
@@ -124,19 +124,19 @@ class Lookups:
                 f"Redis does not hold shard {shard} of {self._config.name}. "
                 "Start `stream-rita worker`, or let it finish recovering."
             )
-        if known is None or (known.notice, known.tag) != (found.notice, found.tag or b""):
-            known = self._known[shard] = self._unpacked(found, found.notice, known)
-        return known.reader, found.records
+        if view is None or (view.notice, view.tag) != (found.notice, found.tag or b""):
+            view = self._views[shard] = self._unpacked(found, found.notice, view)
+        return view.reader, found.records
 
-    def _unpacked(self, found: Found, packed_notice: bytes, known: _Known | None) -> _Known:
+    def _unpacked(self, found: Found, packed_notice: bytes, view: _ShardView | None) -> _ShardView:
         if packed_notice[0] == OLDEST_FORMAT:
             directory, notice = format1.unpack_notice(packed_notice)
         else:
             notice = unpack(packed_notice, Notice, "The checkpoint in Redis")
         if found.directory:
             directory = unpack(found.directory, Directory, "The directory in Redis")
-        elif found.tag and known:
-            directory = known.reader.directory
+        elif found.tag and view:
+            directory = view.reader.directory
         refuse_fixed_changes(self._config, directory.project)
         start = packed_notice[:NOTICE_START] if notice.digest else b""
-        return _Known(packed_notice, found.tag or b"", ArmReader(directory, notice), start)
+        return _ShardView(packed_notice, found.tag or b"", ArmReader(directory, notice), start)

@@ -16,7 +16,7 @@ ALL = "*"
 
 Period = Annotated[int, msgspec.Meta(ge=1)]
 Days = Annotated[float, msgspec.Meta(gt=0, le=2**63 / 86_400_000)]  # Kafka's limit is in milliseconds.
-Ranges = list[tuple[int, int]]  # Of buckets, each from its first up to but not including its second.
+Ranges = list[tuple[int, int]]  # Ranges of buckets. Each includes its start, and not its end.
 
 
 class _Command(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, frozen=True):
@@ -25,7 +25,7 @@ class _Command(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=Tr
 
 
 class Boundary(_Command, frozen=True):
-    """Closes the open period of one experiment, of all for "*", or of those that `periods` numbers."""
+    """Closes the open period of one experiment, of all for "*", or of each that `periods` names."""
 
     period: Period | None = None
     time: Time = None
@@ -61,9 +61,9 @@ class Settings(_Command, frozen=True):
 
     @property
     def fingerprints(self) -> set[int]:
-        """A hash of each table.
+        """A hash of each table, by which a worker recognises a file that was recorded before.
 
-        Defaults are left out, so a setting that a later release adds changes none.
+        Defaults are left out, so a setting that a later release adds changes no hash.
         """
         tables = {"project": self.project, "schedule": self.schedule}
         stated = tables | ({"source": self.source} if self.source else {})
@@ -74,7 +74,7 @@ class Settings(_Command, frozen=True):
         return {xxh3_64_intdigest(msgspec.json.encode(each, order="sorted")) for each in plain}
 
     def changes_from(self, earlier: "Settings") -> list[Change]:
-        """Named as in the long form. A metric or an experiment that comes or goes is one change."""
+        """The differences, by their names in the long form. A whole metric or experiment counts as one."""
         before, after = earlier._tables(), self._tables()
         changes = []
         for kind in ("metrics", "experiments"):

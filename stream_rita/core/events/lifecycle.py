@@ -14,7 +14,7 @@ MOST_ARMS_EVER = 32  # Members store `removed_arms` in 32 bits.
 _MOST_ENTRIES = 50
 _MOST_OFF_WINDOWS = 50
 _REPORTED = ("policy", "end")  # The report needs these entries of the log, so the others are dropped first.
-# The other settings that may change take effect at once. So does the removal of an arm.
+# These settings wait for a boundary. Any other change takes effect at once, and so does removing an arm.
 AT_BOUNDARY = ("arms", "policy", "context", "bounds", "caliper", "min_ranked")
 
 
@@ -37,21 +37,21 @@ class LogEntry(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
-    """All that `.control` says of one experiment. A command replaces it with a new one."""
+    """Holds one experiment's settings, open period and controls. A command replaces it with a new one."""
 
     number: int  # Stands for the experiment in Redis's records. No number is used twice.
     experiment: Experiment  # The settings in force.
     offers: tuple[Offer, ...]  # Every arm that it has had. An arm is stored as its position here, its id.
     ranges: Ranges = []
     began_s: float | None = None
-    period: int = 1  # The open one.
-    boundary_s: float | None = None  # When the last one closed.
+    period: int = 1  # The open period.
+    boundary_s: float | None = None  # When the last period closed.
     discarded: int = 0  # The last period that was discarded.
     paused: bool = False
     ended: str | None = None  # An arm, or "best".
     off_s: float | None = None  # When it was switched off, while it still is.
     off_windows: tuple[tuple[float, float], ...] = ()  # Each earlier `off`, with the `on` that ended it.
-    removed: bool = False  # From the settings, after its end. Only its report and its name are left.
+    removed: bool = False  # Taken out of the settings after its end. Only its report and its name are left.
     log: tuple[LogEntry, ...] = ()  # The latest entries.
 
     @classmethod
@@ -73,7 +73,7 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def arm_names(self) -> tuple[str, ...]:
-        """By id."""
+        """The name of every arm that it has had, by id."""
         return tuple(offer.name for offer in self.offers)
 
     @property
@@ -103,7 +103,9 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def switched_on(self, off_s: float, on_s: float) -> Self:
         windows = (*self.off_windows, (off_s, on_s))
-        if len(windows) > _MOST_OFF_WINDOWS:  # Joining the oldest two never lets an event from either count.
+        if (
+            len(windows) > _MOST_OFF_WINDOWS
+        ):  # The oldest two become one, so nothing in either is ever counted.
             windows = ((windows[0][0], windows[1][1]), *windows[2:])
         return replace(self, off_s=None, off_windows=windows).noting(on_s, "on")
 
@@ -124,7 +126,7 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
         if now.default_arm not in kept:
             raise refusal(
                 f"{name}: {now.default_arm!r} is the default arm, which cannot go; first make another "
-                f"the default"
+                "the default"
             )
         if kept != tuple(arm for arm in wanted.arms if arm in kept):
             raise Refused(

@@ -1,5 +1,8 @@
 """Applies control commands, and tracks the settings and where each experiment stands."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import tee
 from typing import NamedTuple, Self
 
 import msgspec
@@ -29,11 +32,11 @@ from stream_rita.core.records import Record
 from stream_rita.core.settings import BEST, VALUE, Experiment, Metric, Schedule
 
 CLOCK_SLACK_S = 300
-MOST_EXPERIMENTS_EVER = 5_000  # Each leaves its name and its last settings behind.
+MOST_EXPERIMENTS_EVER = 5_000  # The timeline keeps the name and the last settings of each removed one.
 
 
 class Close(NamedTuple):
-    """One experiment's part in a boundary that was accepted."""
+    """A period of one experiment that a boundary closes."""
 
     experiment: str
     period: int
@@ -41,17 +44,17 @@ class Close(NamedTuple):
     discard: bool
 
 
-# What is left for the shards to do. An empty list means that a boundary was a repeat.
+# What the shards must do after a command. An empty list means that a boundary was a repeat.
 Effect = list[Close] | Override | End | Forget | None
 
 
 class Timeline(msgspec.Struct):
-    """What follows from `.control` alone, so it is the same on every shard.
+    """Holds the settings and each experiment's lifecycle. Only `.control` changes it, so all shards agree.
 
     Its lists and dicts are replaced and never changed in place, so a shallow copy stays as it is.
     """
 
-    first_settings: Settings  # Those that a recovery from the start begins with.
+    first_settings: Settings  # The settings before any command.
     recorded: Settings | None = None  # The latest. Parts of them may be waiting for a boundary.
     metrics: dict[str, Metric] = {}  # Those in force.
     former_metrics: dict[str, Metric] = {}  # Those that were removed. The history still has their totals.
@@ -118,7 +121,7 @@ class Timeline(msgspec.Struct):
         return settings
 
     def accept(self, record: Record) -> Effect | Problem:
-        """Takes the next `.control` record."""
+        """Applies the next `.control` record, or returns why it is rejected."""
         if self.began_s is None and record.stamped:
             self.began_s = record.timestamp_ms / 1000
         try:
@@ -209,12 +212,11 @@ class Timeline(msgspec.Struct):
             )
         self._put(*(each for each in changed if each != self.lifecycles.get(each.name)))
         self.former_metrics = {key: each for key, each in every_metric.items() if key not in project.metrics}
-        # The short form's range changes at its boundary. Other metrics may be shared, so theirs do at once.
-        waiting = (
-            VALUE in self.metrics.keys() & project.metrics.keys() and project.name in project.experiments
-        )
-        self.metrics = project.metrics | ({VALUE: self.metrics[VALUE]} if waiting else {})
-        # What is already mapped changes only at a boundary, so that no period mixes two measures.
+        # In the short form, a new `range` waits for the experiment's boundary. Any other metric may belong to
+        # several experiments with different boundaries, so it changes at once.
+        waits = VALUE in self.metrics and VALUE in project.metrics and project.name in project.experiments
+        self.metrics = project.metrics | ({VALUE: self.metrics[VALUE]} if waits else {})
+        # The mapping of an existing metric changes only at a boundary, so that no period mixes two meanings.
         if record and self.source and settings.source:
             self.source = self.source.with_additions(settings.source)
         elif record:
@@ -225,13 +227,10 @@ class Timeline(msgspec.Struct):
         time_s = stamp_s if boundary.time is None else fields.seconds_of(boundary.time)
         closing = []
         for lifecycle, period in self._meant_by(boundary):
-            served = (
-                boundary.time is not None
-                and lifecycle.boundary_s is not None
-                and time_s <= lifecycle.boundary_s
-            )
-            if served or (period is not None and period < lifecycle.period):
-                continue
+            last_s = lifecycle.boundary_s
+            time_has_passed = boundary.time is not None and last_s is not None and time_s <= last_s
+            if time_has_passed or (period is not None and period < lifecycle.period):
+                continue  # It is a repeat.
             if period is not None and period > lifecycle.period:
                 detail = f"`period` is beyond the open one; send {lifecycle.period}, or leave it out"
                 raise Refused(Problem("future_period", detail))
@@ -246,19 +245,21 @@ class Timeline(msgspec.Struct):
             closes.append(Close(lifecycle.name, lifecycle.period, time_s, bool(boundary.discard)))
             if boundary.discard:
                 lifecycle = replace(lifecycle, discarded=lifecycle.period)
-            if record.stamped or boundary.time is not None:  # A producer's clock may be far ahead.
+            # A producer's timestamp may be far ahead, and would then make later boundaries look like repeats.
+            if record.stamped or boundary.time is not None:
                 lifecycle = replace(lifecycle, boundary_s=max(time_s, lifecycle.boundary_s or 0))
             opened.append(lifecycle.next_period(self.project.experiments[lifecycle.name], time_s))
             if lifecycle.name == self.project.name:
                 self.metrics = self.project.metrics
         self._put(*opened)
         if closes and self.source and self.recorded and (latest := self.recorded.source) != self.source:
-            # A metric waits for the boundary of an experiment that uses it.
+            # A metric's new mapping waits for the boundary of an experiment that uses it.
             in_use = _metrics_of([each for each in self.live if each.ended is None])
             self.source = latest and latest.keeping(self.source, in_use - _metrics_of(closing))
         return closes
 
     def _meant_by(self, boundary: Boundary) -> list[tuple[Lifecycle, int | None]]:
+        """The experiments that a boundary names, each with the period that it gives for it, if any."""
         if boundary.periods is None and boundary.experiment != ALL:
             return [(self.of(boundary.experiment), boundary.period)]
         if boundary.period is not None:
@@ -290,20 +291,21 @@ def _offered(lifecycle: Lifecycle, arm: str | int) -> str:
     return str(arm)
 
 
-def timeline_of(control: list[Record], unless_recorded: Settings) -> Timeline:
-    """Where the project stands after these records, from the start of `.control`."""
-    timeline = _first_timeline(control) or Timeline.at_start(unless_recorded)
-    for record in control:
+def timeline_of(control: Iterable[Record], unless_recorded: Settings) -> Timeline:
+    """Where the project stands after these records, which must begin at the start of `.control`.
+
+    The first settings among them hold from the start, even if other commands were written before them.
+    """
+    ahead, records = tee(control)
+    timeline = next(_timelines_at_start(ahead), None) or Timeline.at_start(unless_recorded)
+    del ahead  # Or `tee` would keep every record for it.
+    for record in records:
         timeline.accept(record)
     return timeline
 
 
-def _first_timeline(control: list[Record]) -> Timeline | None:
-    """The first settings hold from the start, even if boundaries were written before them."""
+def _timelines_at_start(control: Iterable[Record]) -> Iterator[Timeline]:
     for record in control:
-        try:
+        with suppress(Refused):
             if isinstance(command := decode_command(record.value), Settings):
-                return Timeline.at_start(command)
-        except Refused:
-            continue
-    return None
+                yield Timeline.at_start(command)

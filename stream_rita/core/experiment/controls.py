@@ -20,7 +20,7 @@ from stream_rita.core.state.members import NO_SLOT, Group, Reason, guardrail_pre
 def follow(
     part: ExperimentPart, lifecycle: Lifecycle, metrics: Mapping[str, Metric], time_s: float
 ) -> list[Decisions]:
-    """Brings the members in line with a lifecycle that a command has replaced."""
+    """Changes the members as the experiment's new lifecycle requires."""
     before = part.lifecycle
     part.lay_out(lifecycle, metrics)
     decisions = _redraw(part, time_s) if set(before.offered) - set(lifecycle.offered) else []
@@ -36,21 +36,19 @@ def follow(
 
 
 def _by_kind(part: ExperimentPart, slots: Ints) -> list[Ints]:
-    """Those who entered, and then the outsiders, whose decisions stay out of the history."""
+    """Splits slots into those who entered and the outsiders, whose decisions stay out of the history."""
     outsiders = part.members["group"][slots] == Group.outsider
     return [some for some in (slots[~outsiders], slots[outsiders]) if len(some)]
 
 
 def _switch_on(part: ExperimentPart, time_s: float) -> list[Decisions]:
-    """Publishes everyone's own decision again, with the probability that it had."""
+    """Publishes everyone's current decision again, with the probability that it had."""
     members, decisions = part.members, []
     for prefix in ("", *guardrail_prefixes(part.lifecycle).values()):
         if prefix + "level" in members:
             members[prefix + "level"][: members.size] = np.nan
-    members["switched_at_s"][: members.size], members["period"][: members.size] = (
-        time_s,
-        part.lifecycle.period,
-    )
+    members["switched_at_s"][: members.size] = time_s
+    members["period"][: members.size] = part.lifecycle.period
     members.touch(members.everyone)
     for slots in _by_kind(part, members.everyone):
         arms, ppm, reasons = members.gather(("arm", "ppm", "reason"), slots).values()
@@ -62,10 +60,8 @@ def _redraw(part: ExperimentPart, time_s: float) -> list[Decisions]:
     """Draws again, with equal probabilities, for whoever is on an arm that was removed."""
     members, offered, decisions = part.members, np.array(part.lifecycle.offered, np.uint8), []
     groups = members["group"][: members.size]
-    orphans = np.flatnonzero(
-        (groups == Group.holdout) & ~np.isin(members["first_arm"][: members.size], offered)
-    )
-    groups[orphans] = Group.former_holdout
+    lost_first_arm = ~np.isin(members["first_arm"][: members.size], offered)
+    groups[lost_first_arm & (groups == Group.holdout)] = Group.former_holdout
     for slots in _by_kind(part, np.flatnonzero(~np.isin(members["arm"][: members.size], offered))):
         if members["group"][slots[0]] == Group.outsider:
             decisions.append(_let_go(part, slots))
@@ -76,10 +72,8 @@ def _redraw(part: ExperimentPart, time_s: float) -> list[Decisions]:
         if held_out.any():
             decisions.append(_back_to_holdout(part, slots[held_out], time_s))
         slots = slots[~held_out]
-        ppm, draw = (
-            draws.even_ppm(len(slots), len(offered)),
-            draws.REMOVAL_DRAW + len(part.lifecycle.offers) - len(offered),
-        )
+        ppm = draws.even_ppm(len(slots), len(offered))
+        draw = draws.REMOVAL_DRAW + len(part.lifecycle.offers) - len(offered)
         arms = offered[draws.draw_arms(members["seed"][slots], draw, ppm)]
         decisions.append(
             part.assign(slots, arms, part.by_id(ppm), np.full(len(slots), Reason.redrawn, np.uint8), time_s)
@@ -116,7 +110,7 @@ def _would_enter(part: ExperimentPart, row: int, attributes: list[Attributes]) -
 
 
 def clear_override(part: ExperimentPart, row: int, time_s: float) -> list[Decisions]:
-    """Hands someone back to whatever would have held without their override."""
+    """Gives someone the arm that they would have had without their override, where there is one."""
     members, slots = part.members, part.members.slots_of(np.array([row]))
     if slots[0] == NO_SLOT or members["reason"][slots[0]] != Reason.override:
         return []
@@ -131,6 +125,7 @@ def clear_override(part: ExperimentPart, row: int, time_s: float) -> list[Decisi
 
 
 def _let_go(part: ExperimentPart, outsiders: Ints) -> Decisions:
+    """Gives these outsiders the default arm again, and frees the slots that held their overrides."""
     switched = (part.members["arm"][outsiders] != part.lifecycle.default_arm) & (not part.lifecycle.is_off)
     decisions = part.announce_default(outsiders, Reason.outside, switched)
     part.remove(outsiders)
@@ -141,7 +136,7 @@ def _back_to_holdout(part: ExperimentPart, slots: Ints, time_s: float) -> Decisi
     """Puts them on their first arm, with equal probabilities for the arms on offer when they entered."""
     members, offers = part.members, part.lifecycle.offers
     offered = members["first_period"][slots, None] >= np.array([offer.first_period for offer in offers])
-    if part.lifecycle.removed_arms:  # An arm goes in mid-period, so the period does not tell.
+    if part.lifecycle.removed_arms:  # An arm is removed in mid-period, so the period is not enough.
         offered &= members["removed_arms"][slots, None] >> np.arange(len(offers)) & 1 == 0
     ppm = np.zeros(offered.shape, np.uint32)
     for ids in np.unique(offered, axis=0):
