@@ -1,11 +1,14 @@
 """Decides who may enter an experiment, and on which arm. Lookups and workers both ask it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_128_intdigest
 
 from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Ints, Mask
@@ -20,6 +23,7 @@ from stream_rita.core.state.members import Reason
 # Why someone is outside an experiment. The gate gives the second and third, and a shard the others.
 INSIDE, INELIGIBLE, TRAFFIC, UNEXPOSED, OVERRIDDEN = range(5)
 CAUSES = ("inside", "ineligible", "traffic", "unexposed", "overridden")
+_MOST_REMEMBERED = 20_000
 
 Attributes = Mapping[str, Any]
 AttributesOf = Callable[[Ints], Sequence[Attributes]]  # Asked only for the pairs that need them, by position.
@@ -119,6 +123,8 @@ class Gate:
                 else:
                     (ppm,) = draws.to_ppm(probabilities(np.zeros((1, 0))))
                     self._informed_in_order[row, : len(ids)] = self._informed_by_id[row, ids] = ppm
+        self._is_personal = np.isin(np.arange(len(lifecycles)), list(self._personal))
+        self._remembered: dict[tuple[int, int], Ints] = {}  # By row, and a hash of the attributes' values.
 
     def causes(self, which: Ints, individuals: Array, attributes_of: AttributesOf) -> Ints:
         """INSIDE, or why not."""
@@ -145,13 +151,38 @@ class Gate:
             served = np.flatnonzero(~held_out)
             rows = which[served]
             in_order[served], by_id[served] = self._informed_in_order[rows], self._informed_by_id[rows]
-            for row in self._personal.keys() & set(rows.tolist()):
-                pairs, context = served[rows == row], self._experiments[row].context or ()
-                ppm = draws.to_ppm(self._personal[row](codes_of(context, attributes_of(pairs))))
-                ids = self._ids[row, : ppm.shape[1]]
-                in_order[pairs, : len(ids)] = by_id[pairs[:, None], ids] = ppm
+            if len(pairs := served[self._is_personal[rows]]):
+                in_order[pairs], by_id[pairs] = self._personal_ppm(
+                    which[pairs].tolist(), attributes_of(pairs)
+                )
         arms = self._ids[which, draws.draw_arms(seeds, draws.FIRST_DRAW, in_order)]
         reasons = np.where(
             self._ended[which], Reason.ended, np.where(held_out, Reason.holdout, Reason.enrolled)
         )
         return Firsts(seeds, held_out, arms.astype(np.uint8), by_id, reasons.astype(np.uint8))
+
+    def _personal_ppm(self, rows: list[int], people: Sequence[Attributes]) -> Ints:
+        """The probabilities that attributes give each pair, as two tables: in order, and by id.
+
+        Many individuals have the same attributes, and one lookup may ask a hundred policies, so results are
+        remembered.
+        """
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered = {}  # It is not cleared, because another thread may be reading it.
+        known, keys, missing = self._remembered, [], defaultdict[int, dict[int, Attributes]](dict)
+        for row, attributes in zip(rows, people, strict=True):
+            values = list(map(attributes.get, self._experiments[row].context or ()))
+            keys.append(key := (row, xxh3_128_intdigest(repr(values).encode())))
+            if key not in known:
+                missing[row][key[1]] = attributes
+        for row, new in missing.items():
+            ppm = draws.to_ppm(
+                self._personal[row](codes_of(self._experiments[row].context or (), new.values()))
+            )
+            tables, ids = (
+                np.zeros((len(new), 2, self._ids.shape[1]), np.uint32),
+                self._ids[row, : ppm.shape[1]],
+            )
+            tables[:, 0, : len(ids)] = tables[:, 1, ids] = ppm
+            known.update(zip(zip(repeat(row), new), tables, strict=True))
+        return np.array([known[key] for key in keys]).swapaxes(0, 1)

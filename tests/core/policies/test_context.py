@@ -141,6 +141,21 @@ def test_a_lookup_that_hears_of_a_removed_arm_before_the_worker_does_agrees_with
     assert decisions[1]["probabilities"]["C"] > 0.9
 
 
+def test_remembered_first_probabilities_are_those_of_the_same_attributes():
+    driver = play(Driver(**SETTINGS))
+    state, courses = driver.shards[0].state, ["fr", "es", None, "de", "fr", "es"]
+
+    def reader():
+        return ArmReader(Directory.of(state.timeline), Notice.of(state))
+
+    def answers(reader):
+        arms = (reader().arms(["new"], [None], [0], [{"course": each}])[0] for each in courses)
+        return [(arm, arm.probability) for arm in arms]
+
+    shared = reader()
+    assert answers(lambda: shared) == answers(reader) and len(set(answers(reader))) > 2
+
+
 def test_the_end_outranks_it():
     driver = play(Driver(**SETTINGS))
     driver.command("end", arm="C")
