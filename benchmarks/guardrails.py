@@ -139,8 +139,7 @@ class Run:
         result = self.shard.take_command(Record(0, 0, time_s * 1000, command.encode()))
         self._keep(result.outputs)
         for closing in result.closings:
-            decisions, _ = closing.decide([closing.ballot])
-            self._keep([*closing.history, *decisions])
+            self._keep(closing.decide([closing.ballot]))
 
     def _keep(self, outputs: Iterable) -> None:
         for output in outputs:

@@ -86,10 +86,7 @@ def _apply_command(shards: list[Shard], command: Record, latest_ms: int) -> Iter
     yield from (output for result in results for output in result.outputs)
     # The shards are in the same periods, so a boundary is still ahead of all of them.
     for closings in zip(*(result.closings for result in results), strict=True):
-        ballots, tallies = [each.ballot for each in closings], []
+        ballots = [each.ballot for each in closings]
         for each in closings:
-            decisions, tally = each.decide(ballots)
-            tallies.append(tally)
-            yield from each.history
-            yield from decisions
-        yield closings[0].summarise(tallies)
+            yield from each.decide(ballots)
+        yield closings[0].summarise([each.tally for each in closings])

@@ -1,5 +1,6 @@
 """The numpy columns that the core passes around, and what several modules do with them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,17 @@ def grown(column: Array, size: int) -> Array:
     return larger
 
 
+def sizes_of(payloads: list[bytes]) -> Ints:
+    return np.fromiter(map(len, payloads), np.int64, len(payloads))
+
+
 def grouped(rows: Ints) -> Ints:
     """A stable `argsort`. Sorting row and position as one number is several times faster."""
     return np.sort(rows.astype(np.int64) << 32 | np.arange(len(rows))) & 0xFFFFFFFF
+
+
+def slices(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
 
 def starts_of(rows: Ints) -> Mask:

@@ -136,6 +136,7 @@ class Shard:
                     other: each for other, each in state.experiments.items() if other != name
                 }
             elif part and part.lifecycle is not lifecycle:
+                part.members.before_change()
                 outputs += controls.follow(part, lifecycle, timeline.metrics, time_s)
             elif not part and not lifecycle.removed:
                 if name not in state.experiments:
@@ -204,6 +205,7 @@ class Shard:
     def _override(self, record: Record, individual: str, arm: str | None, experiment: str) -> list[Output]:
         part, time_s = self.experiments[experiment], record.timestamp_ms / 1000
         (row,) = self.population.find([individual]).tolist()
+        part.members.before_change(part.members.slots_of(np.array([row])))
         if arm is None:
             return [*controls.clear_override(part, row, time_s)]
         if row == NO_ROW:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.closing.summary import Summary, Tally
+from stream_rita.core.closing.summary import Summary
 from stream_rita.core.formats import journal
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.shard import Output, Shard
@@ -35,7 +35,6 @@ class CloseInProgress:
         self.closings, self._peers, self._summarises = closings, peers, shard.number == 0
         self.phase, self._next = Phase.BALLOT if shard.project.shards > 1 else Phase.DECIDE, 0
         self.entries: Iterable[journal.Entry] = ()
-        self.tallies: list[Tally] = []  # Of the closings that are decided.
 
     def advance(self) -> Iterator[Progress]:
         """Takes one experiment through the phase.
@@ -49,16 +48,15 @@ class CloseInProgress:
                 self.entries, following = journal.ballot_pieces(period, closing.ballot), Phase.DECIDE
             case Phase.DECIDE:
                 ballots = yield from self._peers.ballots(period)
-                decisions, tally = closing.decide([closing.ballot, *ballots])
-                self.tallies.append(tally)
-                self.entries = [journal.Decided(period, tally, digest_of(decisions))]
-                yield from closing.history
-                yield from decisions
-                closing.history = []
+                digest = 0
+                for output in closing.decide([closing.ballot, *ballots]):
+                    digest += digest_of([output])
+                    yield output
+                self.entries = [journal.Decided(period, closing.tally, digest % 2**64)]
                 following = Phase.SUMMARISE if self._summarises else Phase.DONE
             case _:
                 tallies = yield from self._peers.tallies(period)
-                yield closing.summarise([self.tallies[self._next], *tallies])
+                yield closing.summarise([closing.tally, *tallies])
                 self.entries, following = [journal.Summarised(period)], Phase.DONE
         self._next = (self._next + 1) % len(self.closings)
         self.phase = self.phase if self._next else following

@@ -10,10 +10,11 @@ from msgspec import json
 
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.closing.summary import Summary, Tally
+from stream_rita.core.closing.summary import Summary
 from stream_rita.core.draws import CERTAIN
 from stream_rita.core.events.commands import Boundary, Settings
 from stream_rita.core.events.crediting import credit
+from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.project import Project
 from stream_rita.core.records import Record
@@ -39,15 +40,18 @@ def experiment_for(world: World, **settings: Any) -> Experiment:
 
 @dataclass(frozen=True)
 class SimulatedClose:
-    """Holds the decisions and the summary that a close publishes."""
+    """Holds the totals, the decisions and the summary that a close publishes."""
 
-    decisions: list[Decisions]
+    outputs: list[History | Decisions]
     _closing: Closing
-    _tally: Tally
+
+    @property
+    def decisions(self) -> list[Decisions]:
+        return [output for output in self.outputs if isinstance(output, Decisions)]
 
     @cached_property
     def summary(self) -> Summary:
-        return self._closing.summarise([self._tally])
+        return self._closing.summarise([self._closing.tally])
 
 
 class Simulator:
@@ -91,8 +95,7 @@ class Simulator:
     def close(self) -> SimulatedClose:
         period = self.part.lifecycle.period
         (closing,) = self.shard.take_command(Record(0, period, period * PERIOD_S * 1000, _BOUNDARY)).closings
-        decisions, tally = closing.decide([closing.ballot])
-        return SimulatedClose(decisions, closing, tally)
+        return SimulatedClose(list(closing.decide([closing.ballot])), closing)
 
 
 @dataclass(frozen=True)

@@ -225,13 +225,13 @@ class Runner:
                 self._commit()
         self._replica.close_in_progress = None
         self._gauges.close_duration_s = seconds = self._clock() - started_s
-        for closed, tally in zip(close.closings, close.tallies, strict=True):
+        for closed in close.closings:
             experiment, period, *_ = closed.close
             self._logger.info(
                 "Closed a period.",
                 experiment=experiment,
                 period=period,
-                responded=tally.responded,
+                responded=closed.tally.responded,
                 seconds=round(seconds, 3),
             )
 

@@ -126,7 +126,7 @@ def test_totals_and_looks_stop_at_the_end(tmp_path):
     part_of(shard).enter(shard.add([f"late{number}" for number in range(100)]), lambda _: [])
     for _ in range(3):
         (closing,) = shard.take_command(Record(0, 0, 10**9, Boundary().encode())).closings
-        closing.decide([closing.ballot])
+        list(closing.decide([closing.ballot]))
     assert findings_of(tmp_path, shard, batches).holdout == at_end.holdout
     assert at_end.holdout.groups[0].retention == 1
 

@@ -1,5 +1,9 @@
 """Checkpoints and journal entries."""
 
+import json
+import random
+import tracemalloc
+
 import pytest
 
 from stream_rita.core.closing.ranking import Ballot
@@ -9,6 +13,7 @@ from stream_rita.core.formats.packing import pack, unpack
 from stream_rita.core.records import Record, Records
 from stream_rita.core.shard import Shard
 from tests.support.driver import Driver
+from tests.support.projects import random_project, tables_of
 
 
 def changed_keys(driver):
@@ -25,14 +30,45 @@ def test_a_checkpoint_holds_only_what_changed():
     assert changed_keys(driver) == [b"v"]
 
 
-def test_changes_are_a_copy():
-    driver = Driver()
-    driver.outcome("u", 1)
-    changes = checkpoint.take_changes(driver.shards[0], everything=False)
-    before = list(changes.chunks())
-    driver.close({"u": 5})
-    driver.command("forget", individual="u")
-    assert list(changes.chunks()) == before
+def meddle(driver, rng):
+    """Changes a member in one of the ways that a random project's log seldom does."""
+    who, kind = f"u{rng.randrange(25)}", rng.random()
+    if kind < 0.5:
+        driver.command(
+            "override", experiment=rng.choice(["e0", "e1"]), individual=who, arm=rng.choice(["A", None])
+        )
+    elif kind < 0.98:
+        driver.send({"type": "forget", "individual": who}, {"type": "enroll", "individual": who})
+    else:
+        driver.command("end", experiment="e1", arm=rng.choice(["best", "A"]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_changes_stay_as_they_were_taken_whatever_follows(seed):
+    rng, (tables, log) = random.Random(seed), random_project(seed, records=600)
+    tables["experiments"]["e3"] |= {"policy": "pooled", "context": ["course"]}
+    driver = Driver(tables)
+    for start in range(0, len(log), 15):
+        changes = checkpoint.take_changes(driver.shards[0], everything=rng.random() < 0.5)
+        before = list(changes.chunks())
+        for _ in range(3):
+            meddle(driver, rng)
+        driver.play(log[start : start + 15])
+        assert list(changes.chunks()) == before
+
+
+def test_a_checkpoint_copies_little_of_the_state():
+    names = [f"u{number}" for number in range(4000)]
+    driver = Driver(tables_of(**{f"e{number}": {"enroll": "outcome"} for number in range(5)}))
+    batch = {"type": "batch", "individual": names, "values": {"correct": [1] * 4000}}
+    (shard,) = driver.shards
+    shard.take_outcomes(Records.of([Record(0, 0, 0, json.dumps(batch).encode())]))
+    state_bytes = 4000 * sum(part.members.layout.itemsize for part in shard.experiments.values())
+    tracemalloc.start()
+    changes = checkpoint.take_changes(shard, everything=True)
+    copied_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(changes.individuals) == 4000 and copied_bytes < state_bytes / 2
 
 
 def test_a_key_that_a_scan_repeats_is_restored_once():

@@ -55,9 +55,9 @@ class Model:
         runs = list(map(self._run, shards, plans, offsets_wanted))
         while any(closings := [next(run, None) for run in runs]):
             assert all(closings), "The shards closed different periods."
-            results = [closing.decide([each.ballot for each in closings]) for closing in closings]
-            self._publish(output for decisions, _ in results for output in decisions)
-            self._publish([closings[0].summarise([tally for _, tally in results])])
+            ballots = [closing.ballot for closing in closings]
+            self._publish(output for closing in closings for output in closing.decide(ballots))
+            self._publish([closings[0].summarise([closing.tally for closing in closings])])
 
     def _run(self, shard, plan, offsets_wanted):
         for offset, outcomes, commands, latest_ms in plan:

@@ -53,11 +53,11 @@ def test_a_shard_sent_the_same_outcomes_as_records_decides_the_same(settings):
             Records.of([Record(0, 0, stamp_ms, json.dumps(e).encode()) for e in events])
         )
         (closing,) = shard.take_command(Record(0, 0, stamp_ms + 500, Boundary().encode())).closings
-        decisions, tally = closing.decide([closing.ballot])
+        _, *decisions = closing.decide([closing.ballot])
 
         assert published(outputs[:1]) == published([step.enrolled])
         assert published(decisions) == published(step.closed.decisions) != []
-        assert closing.summarise([tally]).arms == step.closed.summary.arms
+        assert closing.summarise([closing.tally]).arms == step.closed.summary.arms
     assert np.array_equal(
         step.members["lifetime_total"][:60], shard.experiments[experiment.name].members["lifetime_total"][:60]
     )

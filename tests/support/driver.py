@@ -173,10 +173,8 @@ class Driver:
         self._publish(output for result in results for output in result.outputs)
         for closings in zip(*(result.closings for result in results), strict=True):
             ballots = [_stored(closing.ballot, Ballot) for closing in closings]
-            decided, tallies = zip(*(closing.decide(ballots) for closing in closings), strict=True)
-            self._publish(history for closing in closings for history in closing.history)
-            self._publish(decisions for outputs in decided for decisions in outputs)
-            self._publish([closings[0].summarise(list(tallies))])
+            self._publish(output for closing in closings for output in closing.decide(ballots))
+            self._publish([closings[0].summarise([closing.tally for closing in closings])])
 
     def _publish(self, outputs):
         topics = {"decisions": self.decisions, "periods": self.summaries, "rejected": self.rejected}

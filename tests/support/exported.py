@@ -14,9 +14,7 @@ def history_of(*outputs):
     """The blocks that a worker adds to `.history` for these decisions and closes."""
     blocks = []
     for output in outputs:
-        for part in (
-            [*output._closing.history, *output.decisions] if isinstance(output, SimulatedClose) else [output]
-        ):
+        for part in output.outputs if isinstance(output, SimulatedClose) else [output]:
             blocks += map(unpack_block, getattr(part, "history", part).encode())
     return blocks
 

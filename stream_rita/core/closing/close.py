@@ -1,11 +1,14 @@
 """Closes one period of one experiment on one shard: ballot, decisions, summary."""
 
 from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.arrays import Floats, Ints, Mask, slices
 from stream_rita.core.closing.ranking import Ballot, Pool, cast_ballot, responses_of
 from stream_rita.core.closing.summary import PROBABILITY_BINS, Summary, Tally, summarise
 from stream_rita.core.draws import CERTAIN
@@ -28,63 +31,95 @@ _REASON_FOR = {
 }
 
 
+class _Responders(NamedTuple):
+    """The members who have a response in the period, with an entry for each in each column."""
+
+    slots: Ints
+    counts: Ints
+    responses: Floats
+    overridden: Mask
+    held_out: Mask
+    pooled: Mask  # Whether they are ranked, if enough are.
+
+
 class Closing:
     """The arithmetic of one close.
 
     Share `ballot` with every shard, `decide` on all their ballots, and `summarise` all their tallies. Members
     store an arm as its id, while ballots, tallies and policies use its position among the arms on offer.
+    Columns are read late and in chunks, so that closing many experiments at once takes little memory.
     """
 
+    tally: Tally  # Once it is decided.
+
     def __init__(self, part: ExperimentPart, close: Close) -> None:
-        self.close, self._part, members = close, part, part.members
-        self._experiment = experiment = part.lifecycle.experiment
+        self.close, self._part, self._experiment = close, part, part.lifecycle.experiment
         self._ids = np.array(part.lifecycle.offered, np.uint8)
         self._positions = np.zeros(len(part.lifecycle.offers), np.uint8)  # By id.
         self._positions[self._ids] = np.arange(len(self._ids))
-        took_part = members.where("last_period", close.period)
-        self._slots = slots = took_part[members["count"][took_part] > 0]
-        self._responses = responses_of(members["total"][slots], members["count"][slots], experiment.measure)
-        self._overridden = members["reason"][slots] == Reason.override
-        self._held_out = members["group"][slots] == Group.holdout
-        self._pooled = ~(self._overridden | self._held_out | close.discard)
-        self._scores = self._responses[self._pooled] * experiment.sign
-        pooled = slots[self._pooled]
-        arms = self._positions[members["arm"][pooled]]
-        self.ballot = cast_ballot(members, part.policy, close.period, pooled, arms, self._scores)
-        self.history: list[History] = []  # The period's totals, once it is decided.
 
-    def decide(self, ballots: list[Ballot]) -> tuple[list[Decisions], Tally]:
+    @cached_property
+    def ballot(self) -> Ballot:
+        members, responders = self._part.members, self._responders()
+        slots = responders.slots[responders.pooled]
+        arms, scores = self._positions[members["arm"][slots]], self._scores(responders)
+        return cast_ballot(members, self._part.policy, self.close.period, slots, arms, scores)
+
+    def decide(self, ballots: list[Ballot]) -> Iterator[History | Decisions]:
+        """Yields the period's totals and then the decisions. The close is whole only once all are taken."""
         part, state, arm_count = self._part, self._part.state, len(self._ids)
-        self._pool = pool = Pool(ballots)
-        self._status = self._status_of(pool)
-        ranks = np.full(len(self._slots), np.nan)
-        if self._status == "ranked":
-            ranks[self._pooled] = pool.ranks(self._scores)
-            state.common = part.policy.survey(state.common, pool.sample(part.policy, self.close.period))
-            state.favourite = int(self._ids[np.argmax([len(scores) for scores in pool.by_arm])])
-
-        fates = part.fates
-        tally = Tally(
-            events=dict(Counter(fates) - Counter(state.events_before)),
+        self._ballots, responders = ballots, self._responders()
+        ranks = self._rank(responders)
+        self.tally = Tally(
+            events=dict(Counter(part.fates) - Counter(state.events_before)),
             enrolled=[],
             expected=[0] * arm_count,
             variance=[0] * arm_count,
             spread=[[0] * PROBABILITY_BINS for _ in range(arm_count)],
-            responded=len(self._slots),
+            responded=len(responders.slots),
         )
-        chunks = (slice(start, start + _CHUNK) for start in range(0, len(self._slots), _CHUNK))
-        decisions = [self._decide(chunk, ranks[chunk], tally) for chunk in chunks]
-        tally.enrolled, state.events_before = [state.on_arm[arm] for arm in self._ids], fates
         # After the end everyone is on a chosen arm, and their outcomes would only blur the comparison.
         kept = not self.close.discard and part.lifecycle.ended is None
-        self.history = part.settle(
+        yield from part.settle(
             self.close.period, "discarded" if self.close.discard else self._status, kept, ranks
         )
-        return decisions, tally
+        for chunk in slices(len(ranks), _CHUNK):
+            yield self._decide(_Responders._make(column[chunk] for column in responders), ranks[chunk])
+        self.tally.enrolled, state.events_before = [state.on_arm[arm] for arm in self._ids], part.fates
 
     def summarise(self, tallies: list[Tally]) -> Summary:
-        self._part.state.summary = summarise(self._experiment, self.close, self._status, self._pool, tallies)
+        pool = Pool(self._ballots)
+        self._part.state.summary = summarise(self._experiment, self.close, self._status, pool, tallies)
         return self._part.state.summary
+
+    def _responders(self) -> _Responders:
+        members = self._part.members
+        slots = members.where("last_period", self.close.period)
+        slots = slots[members["count"][slots] > 0]
+        counts = members["count"][slots]
+        responses = responses_of(members["total"][slots], counts, self._experiment.measure)
+        overridden, held_out = (
+            members["reason"][slots] == Reason.override,
+            members["group"][slots] == Group.holdout,
+        )
+        return _Responders(
+            slots, counts, responses, overridden, held_out, ~(overridden | held_out | self.close.discard)
+        )
+
+    def _scores(self, responders: _Responders) -> Floats:
+        return responders.responses[responders.pooled] * self._experiment.sign
+
+    def _rank(self, responders: _Responders) -> Floats:
+        """Settles the period's status. If it is ranked, the policy also learns about the population."""
+        part, pool, ranks = self._part, Pool(self._ballots), np.full(len(responders.slots), np.nan)
+        self._status = self._status_of(pool)
+        if self._status == "ranked":
+            ranks[responders.pooled] = pool.ranks(self._scores(responders))
+            part.state.common = part.policy.survey(
+                part.state.common, pool.sample(part.policy, self.close.period)
+            )
+            part.state.favourite = int(self._ids[np.argmax([len(scores) for scores in pool.by_arm])])
+        return ranks
 
     def _status_of(self, pool: Pool) -> str:
         lifecycle = self._part.lifecycle
@@ -99,22 +134,22 @@ class Closing:
                 return status
         return "ranked"
 
-    def _decide(self, chunk: slice, ranks: Floats, tally: Tally) -> Decisions:
-        members, slots = self._part.members, self._slots[chunk]
-        was = members.gather(("arm", "previous_arm", "ppm", "count"), slots)
-        responses = np.full(len(slots), np.nan) if self.close.discard else self._responses[chunk]
-        previous = Responses(was["arm"], ppm_of(was["ppm"], was["arm"]), responses, ranks, was["count"])
+    def _decide(self, responders: _Responders, ranks: Floats) -> Decisions:
+        members, slots, tally = self._part.members, responders.slots, self.tally
+        was = members.gather(("arm", "previous_arm", "ppm"), slots)
+        responses = np.full(len(slots), np.nan) if self.close.discard else responders.responses
+        previous = Responses(was["arm"], ppm_of(was["ppm"], was["arm"]), responses, ranks, responders.counts)
 
         # Unless they are ranked, everyone keeps their arm.
         arms, ppm = was["arm"].copy(), draws.certain_ppm(was["arm"], len(self._positions))
         reasons = np.full(len(slots), _REASON_FOR[self._status], np.uint8)
         if self._status != "ended":
-            held_out = np.flatnonzero(self._held_out[chunk] & ~self._overridden[chunk])
+            held_out = np.flatnonzero(responders.held_out & ~responders.overridden)
             reasons[held_out], ppm[held_out] = Reason.holdout, was["ppm"][held_out]
-        reasons[self._overridden[chunk]] = Reason.override
+        reasons[responders.overridden] = Reason.override
 
         if self._status == "ranked":
-            pooled = self._pooled[chunk]
+            pooled = responders.pooled
             ranked: slice | Ints = slice(None) if pooled.all() else np.flatnonzero(pooled)
             scores = responses[ranked] * self._experiment.sign
             offered, held = self._learn(
@@ -134,16 +169,11 @@ class Closing:
         """The policy's probabilities after the caliper, and where the caliper changed them."""
         members, policy, common = self._part.members, self._part.policy, self._part.state.common
         memory = members.gather(policy.memory_fields, slots)
-        ppm = draws.to_ppm(policy.learn(common, Cohort(self.close.period, arms, scores, ranks, memory)))
+        decided = policy.decide(
+            common, Cohort(self.close.period, arms, scores, ranks, memory), self._experiment.caliper
+        )
         members.scatter({name: column for name, column in memory.items() if name != CODES}, slots)
-        if self._experiment.caliper is None:
-            return ppm, np.zeros(len(slots), bool)
-        merits = policy.merits(common, memory)
-        # The current arm's own lead is 0, which never beats a caliper.
-        lead = np.maximum.reduce(list(merits.T)) - merits[np.arange(len(slots)), arms]
-        staying = draws.to_ppm(policy.staying()).take(arms, axis=0)
-        held = (np.round(lead, 9) <= self._experiment.caliper) & (staying != ppm).any(axis=1)
-        return np.where(held[:, None], staying, ppm), held
+        return decided
 
 
 def _tally_probabilities(tally: Tally, drawn_with: Ints, ids: Ints, new: Ints) -> None:

@@ -6,11 +6,12 @@ import msgspec
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.arrays import Array, Floats, Ints
+from stream_rita.core.arrays import Array, Floats, Ints, slices
 from stream_rita.core.policies.base import Cohort, Policy
 from stream_rita.core.state.members import Members
 
 RESPONSE_DECIMALS = 9  # Enough for any score, and few enough that floating-point error breaks no tie.
+_CHUNK = 65_536
 
 
 class Ballot(msgspec.Struct, array_like=True):
@@ -58,11 +59,11 @@ class Pool:
     def ranks(self, scores: Floats) -> Floats:
         """Average ranks as shares of the pool, for scores that are in it."""
         # Searching in sorted order walks the pool once, where random order would miss the cache each time.
-        order = np.argsort(scores)
-        ordered = scores[order]
-        below, through = (np.searchsorted(self.scores, ordered, side) for side in ("left", "right"))
-        ranks = np.empty(len(scores))
-        ranks[order] = (below + 1 + through) / (2 * len(self.scores))
+        order, ranks = np.argsort(scores), np.empty(len(scores))
+        for part in slices(len(order), _CHUNK):
+            ordered = scores[order[part]]
+            below, through = (np.searchsorted(self.scores, ordered, side) for side in ("left", "right"))
+            ranks[order[part]] = (below + 1 + through) / (2 * len(self.scores))
         return ranks
 
     def tied(self) -> int:

@@ -7,10 +7,10 @@ from itertools import groupby, pairwise
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Ints, starts_of
+from stream_rita.core.arrays import Ints, sizes_of, starts_of
 from stream_rita.core.events.batches import Batch
 from stream_rita.core.events.decoding import Events, Vocabulary, check_events
-from stream_rita.core.events.parsing import parse, sizes_of
+from stream_rita.core.events.parsing import parse
 from stream_rita.core.records import Records
 
 # A chunk is small enough that its objects stay in cache, and large enough to spread numpy's overhead.

@@ -10,11 +10,11 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Array, Floats, Ints, Mask
+from stream_rita.core.arrays import Array, Floats, Ints, Mask, sizes_of
 from stream_rita.core.events import fields
 from stream_rita.core.events.fields import Problem, bad_field
 from stream_rita.core.events.lifecycle import Lifecycle
-from stream_rita.core.events.parsing import Entries, Names, RawEvents, parse, sizes_of
+from stream_rita.core.events.parsing import Entries, Names, RawEvents, parse
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.events.times import seconds_in
 from stream_rita.core.settings import VALUE, VALUE_LIMIT, Metric

@@ -75,10 +75,6 @@ class Names(NamedTuple):
     experiments: Collection[str]
 
 
-def sizes_of(payloads: list[bytes]) -> Ints:
-    return np.fromiter(map(len, payloads), np.int64, len(payloads))
-
-
 def parse(
     payloads: list[bytes], sizes: Ints, names: Names, batches: dict[int, Batch] | None = None
 ) -> RawEvents:

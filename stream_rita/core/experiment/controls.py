@@ -150,7 +150,7 @@ def end(part: ExperimentPart, time_s: float) -> list[Decisions | History]:
     if part.state.ended_in is None:
         # Lifetime totals stop here, for the overridden too. Their open response is still published later.
         part.state.ended_in = part.lifecycle.period
-        history = part.settle(part.lifecycle.period, "ending", kept=True)
+        history = list(part.settle(part.lifecycle.period, "ending", kept=True))
     slots = np.flatnonzero(members["reason"][: members.size] != Reason.override)
     drop_responses(members, slots)
     return [*history, part.put(slots, _final_arms(part, slots), Reason.ended, time_s)]

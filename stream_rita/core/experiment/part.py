@@ -1,11 +1,11 @@
 """One experiment's part of a shard, and the one place where a member's current decision is set."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from stream_rita.core import draws
-from stream_rita.core.arrays import Floats, Ints, Mask
+from stream_rita.core.arrays import Floats, Ints, Mask, slices
 from stream_rita.core.events.crediting import add_to_lifetime, empty_open_period, open_totals
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import History
@@ -18,6 +18,8 @@ from stream_rita.core.state.counts import ShardState
 from stream_rita.core.state.gate import AttributesOf, Gate, Learned, decoded_attributes
 from stream_rita.core.state.members import NO_SLOT, Group, Members, Reason, guardrail_prefixes, member_layout
 from stream_rita.core.state.population import Population
+
+_CHUNK = 65_536
 
 
 class ExperimentPart:
@@ -170,26 +172,27 @@ class ExperimentPart:
         ppm[:, ids] = offered
         return ppm
 
-    def settle(self, period: int, status: str, kept: bool, ranks: Floats | None = None) -> list[History]:
+    def settle(self, period: int, status: str, kept: bool, ranks: Floats | None = None) -> Iterator[History]:
         """Empties a period into the history, and into the lifetime totals if it is kept.
 
         `ranks` follow the slots that have a response. Without them, the period stays open for the overridden.
         """
-        members, history = self.members, []
+        members = self.members
         for metric, prefix in {self.experiment.metric: "", **guardrail_prefixes(self.lifecycle)}.items():
-            slots = members.where(prefix + "last_period", period)
-            totals = open_totals(members, slots, prefix)
-            if kept:
-                add_to_lifetime(members, slots, totals, prefix)
-            if not prefix:
-                totals["rank"] = np.full(len(slots), np.nan)
-                if ranks is None:
-                    slots = slots[members["reason"][slots] != Reason.override]
-                else:
-                    totals["rank"][totals["count"] > 0] = ranks
-            empty_open_period(members, slots, prefix)
-            history.append(History.of_totals(self.lifecycle.name, period, metric, status, totals))
-        return history
+            took_part, ranked = members.where(prefix + "last_period", period), 0
+            for slots in (took_part[chunk] for chunk in slices(len(took_part), _CHUNK)):
+                totals = open_totals(members, slots, prefix)
+                if kept:
+                    add_to_lifetime(members, slots, totals, prefix)
+                if not prefix:
+                    totals["rank"] = np.full(len(slots), np.nan)
+                    if ranks is None:
+                        slots = slots[members["reason"][slots] != Reason.override]
+                    else:
+                        responded = np.flatnonzero(totals["count"])
+                        totals["rank"][responded] = ranks[ranked : (ranked := ranked + len(responded))]
+                empty_open_period(members, slots, prefix)
+                yield History.of_totals(self.lifecycle.name, period, metric, status, totals)
 
     def _codes(self, rows: Ints) -> Floats:
         """Decodes each different set of attributes once."""

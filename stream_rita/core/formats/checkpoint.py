@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_rita.core.arrays import Array, Ints
+from stream_rita.core.arrays import Array, Ints, sizes_of, slices
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.outputs import ppm_of
 from stream_rita.core.formats.packing import FORMAT_VERSION, check_version
 from stream_rita.core.shard import Shard
+from stream_rita.core.state.frozen import FrozenRows
 from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.members import NO_SLOT, Layout, Members
 from stream_rita.core.state.population import Population
@@ -32,6 +33,7 @@ _IN_CURRENT = ("arm", "reason", "period")
 _TOMBSTONE = struct.Struct("<Bq")
 # Redis serves nobody else while it takes in a chunk, so both its records and its bytes are limited.
 _CHUNK, _CHUNK_BYTES = 2_000, 1024 * 1024
+_BLOCK_BYTES = 8 * 1024 * 1024  # About how much is packed at a time.
 
 Fields = tuple[list[bytes], list[bytes]]  # Keys and values. An empty value removes its key.
 
@@ -45,14 +47,27 @@ def section_layout(members: Members) -> Layout:
 class _Memberships(NamedTuple):
     """One experiment's part of some records."""
 
+    number: int
+    layout: Layout  # Of a section.
     positions: Ints  # Among the records, in order.
-    currents: Array
-    sections: Array
+    members: FrozenRows
+
+    def within(self, part: slice) -> tuple[Ints, Array, Array]:
+        """Which of these records have a part, and its `CURRENT` and section for each."""
+        some = slice(*self.positions.searchsorted(np.array((part.start, part.stop), self.positions.dtype)))
+        count = some.stop - some.start
+        currents, sections = np.empty(count, CURRENT), np.empty(count, self.layout)
+        if count:
+            columns = self.members.read(some)
+            currents["number"], currents["own_ppm"] = self.number, ppm_of(columns["ppm"], columns["arm"])
+            for name, column in columns.items():
+                (currents if name in _IN_CURRENT else sections)[name] = column
+        return self.positions[some] - part.start, currents, sections
 
 
 @dataclass(frozen=True)
 class Changes:
-    """A copy of what changed, which another thread can pack and write."""
+    """What changed, as it was at one moment. Another thread can pack it while the shard goes on."""
 
     individuals: Array
     serials: Array
@@ -66,35 +81,26 @@ class Changes:
         for start in range(0, len(others), _CHUNK):
             some = dict(others[start : start + _CHUNK])
             yield list(some), list(some.values())
-        for start in range(0, len(self.individuals), _CHUNK):
-            part = slice(start, min(start + _CHUNK, len(self.individuals)))
+        size_bytes = sum(len(each.positions) * each.layout.itemsize for each in self.memberships)
+        step = min(max(_BLOCK_BYTES * len(self.individuals) // (size_bytes + 1), _CHUNK), 4 * _CHUNK)
+        for part in slices(len(self.individuals), step):
             names, values = list(map(str.encode, self.individuals[part].tolist())), self._records(part)
-            filled = np.cumsum(np.fromiter(map(len, values), np.int64, len(values))) // _CHUNK_BYTES
+            filled = np.cumsum(sizes_of(values).clip(_CHUNK_BYTES // _CHUNK)) // _CHUNK_BYTES
             edges = [0, *(np.flatnonzero(np.diff(filled)) + 1).tolist(), len(values)]
             yield from ((names[first:end], values[first:end]) for first, end in pairwise(edges))
 
     def _records(self, part: slice) -> list[bytes]:
         """Lays all but the attributes and ids out in one buffer, and cuts the records from that."""
-        heads, section_bytes = (
-            np.zeros(part.stop - part.start, HEAD),
-            np.zeros(part.stop - part.start, np.int64),
-        )
-        here = []
-        for positions, currents, sections in self.memberships:
-            if len(
-                at := positions[(some := slice(*np.searchsorted(positions, (part.start, part.stop))))]
-                - part.start
-            ):
-                here.append((at, currents[some], sections[some]))
-                heads["count"][at] += 1
-                section_bytes[at] += sections.itemsize
+        heads = np.zeros(part.stop - part.start, HEAD)
+        section_bytes = np.zeros(len(heads), np.int64)
+        here = [found for each in self.memberships if len((found := each.within(part))[0])]
+        for at, _, sections in here:
+            heads["count"][at] += 1
+            section_bytes[at] += sections.itemsize
         fronts = HEAD.itemsize + CURRENT.itemsize * heads["count"].astype(np.int64)
         ends = np.cumsum(fronts + section_bytes)
-        starts, middles, buffer = (
-            ends - fronts - section_bytes,
-            ends - section_bytes,
-            np.empty(ends[-1], np.uint8),
-        )
+        starts, middles = ends - fronts - section_bytes, ends - section_bytes
+        buffer = np.empty(ends[-1], np.uint8)
         attributes = self.attributes[part] if self.attributes else None
         heads["version"], heads["serial"] = FORMAT_VERSION, self.serials[part]
         heads["front"] = fronts + (list(map(len, attributes)) if attributes else 0)
@@ -156,16 +162,7 @@ def take_changes(shard: Shard, everything: bool) -> Changes:
 def _memberships(number: int, members: Members, rows: Ints) -> _Memberships:
     slots = members.slots_of(rows)
     positions = np.flatnonzero(slots != NO_SLOT).astype(np.int32)
-    slots = slots[positions]
-    currents, sections = np.empty(len(slots), CURRENT), np.empty(len(slots), section_layout(members))
-    currents["number"] = number
-    for start in range(0, len(slots), _CHUNK):  # A chunk of records stays in cache from field to field.
-        part = slice(start, start + _CHUNK)
-        columns = members.gather(members.layout.names or (), slots[part])
-        currents["own_ppm"][part] = ppm_of(columns["ppm"], columns["arm"])
-        for name, column in columns.items():
-            (currents if name in _IN_CURRENT else sections)[name][part] = column
-    return _Memberships(positions, currents, sections)
+    return _Memberships(number, section_layout(members), positions, members.frozen(slots[positions]))
 
 
 def restore_tombstones(population: Population, stored: dict[bytes, bytes]) -> tuple[list[str], list[bytes]]:
@@ -188,7 +185,7 @@ def restore(shard: Shard, stored: dict[bytes, bytes]) -> None:
         check_version(version, "A record in Redis")
         if version < FORMAT_VERSION:
             raise RitaError("Redis holds an earlier release's records. Start a worker, which upgrades them.")
-    lengths, packed = np.fromiter(map(len, values), np.int64, len(values)), b"".join(values)
+    lengths, packed = sizes_of(values), b"".join(values)
     starts = np.cumsum(lengths) - lengths
     _refuse_short(lengths, HEAD.itemsize)
     heads = _get(packed, starts, HEAD)

@@ -10,6 +10,7 @@ from itertools import compress, islice
 import msgspec
 import numpy as np
 
+from stream_rita.core.arrays import slices
 from stream_rita.core.formats.header import Header
 from stream_rita.core.formats.packing import Table, from_table, pack, pieces, to_table, unpack
 from stream_rita.core.shard import Shard
@@ -72,7 +73,7 @@ def join_trailer(parts: list[TrailerPiece]) -> Trailer:
 def chunks_of(shard: Shard) -> Iterator[Chunk]:
     """The shard must not change until the last chunk has been packed."""
     population = shard.population
-    for part in _slices(population.size):
+    for part in slices(population.size, _CHUNK):
         ids, rows = population["ids"][part].tolist(), range(part.start, part.stop)
         attributes = [population.attributes.get(row, b"") for row in rows] if population.attributes else []
         yield Chunk(
@@ -83,7 +84,7 @@ def chunks_of(shard: Shard) -> Iterator[Chunk]:
         )
     for name, experiment in shard.experiments.items():
         members = experiment.members
-        for part in _slices(members.size):
+        for part in slices(members.size, _CHUNK):
             columns = {
                 column: members[column][part] for column in ("row", "seed", *(members.layout.names or ()))
             }
@@ -91,10 +92,6 @@ def chunks_of(shard: Shard) -> Iterator[Chunk]:
     tombstones = iter(population.tombstones.items())
     while some := dict(islice(tombstones, _CHUNK)):
         yield Chunk(tombstones=some)
-
-
-def _slices(size: int) -> Iterator[slice]:
-    return (slice(start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
 
 
 def packed_pieces(chunk: Chunk) -> list[bytes]:

@@ -6,12 +6,13 @@ With numpy, the misses of a whole batch overlap.
 
 import numpy as np
 
-from stream_rita.core.arrays import Array, Ints
+from stream_rita.core.arrays import Array, Ints, slices
 
 NO_ROW = -1
 _ROW_BITS = 0xFFFFFFFF
 # Every entry is negative, so neither of these matches a tag. A search goes on past a removed entry.
 _EMPTY, _REMOVED = 0, 1
+_CHUNK = 65_536
 
 
 def _tags(individuals: list[str]) -> Ints:
@@ -25,11 +26,18 @@ class RowIndex:
     def __init__(self) -> None:
         self._slots, self._used = np.zeros(8, np.int64), 0
 
+    def reserve(self, more: int) -> None:
+        if 2 * (self._used + more) > len(self._slots):
+            entries, self._used = self._slots[self._slots < 0], 0
+            self._slots = np.zeros(1 << ((len(entries) + more) * 5 // 2).bit_length(), np.int64)
+            for part in slices(len(entries), _CHUNK):
+                self._insert(entries[part])
+
     def add(self, individuals: list[str], rows: Ints) -> None:
-        entries = _tags(individuals) | rows
-        if 2 * (self._used + len(entries)) > len(self._slots):
-            entries = np.concatenate((self._slots[self._slots < 0], entries))
-            self._slots, self._used = np.zeros(1 << (len(entries) * 5 // 2).bit_length(), np.int64), 0
+        self.reserve(len(rows))
+        self._insert(_tags(individuals) | rows)
+
+    def _insert(self, entries: Ints) -> None:
         self._used += len(entries)
         probe = 0
         while len(entries):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,12 +11,18 @@ from stream_rita.core import draws
 from stream_rita.core.arrays import Array, Ints, grown
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.policies import load_policy
+from stream_rita.core.policies.context import CODES
 from stream_rita.core.settings import Metric
+from stream_rita.core.state.frozen import FrozenRows
 from stream_rita.core.state.population import Population
 from stream_rita.core.state.rows import Rows
 
 NO_SLOT = -1
 Layout = np.dtype[np.void]
+# The columns in which an event can change someone who is already a member, after any guardrail's prefix.
+_CHANGED_BY_EVENTS = {
+    *("total", "count", "uncredited_total", "uncredited_count", "last_period", "level", "level_at_s", CODES)
+}
 
 
 class Reason(IntEnum):
@@ -101,6 +108,7 @@ class Members(Rows):
         # Each row's slot plus one. So zero means no slot, and untouched zeros take no memory.
         self._slots = np.zeros(0, np.int32)
         self.layout: Layout = np.dtype([])
+        self._frozen = WeakSet[FrozenRows]()
         self.lay_out(layout, {})
 
     def lay_out(self, layout: Layout, replaced: Mapping[str, Array]) -> None:
@@ -138,9 +146,10 @@ class Members(Rows):
 
     def remove(self, slots: Ints) -> None:
         """Frees these slots by moving the last ones into their places."""
+        holes, movers = self._moves(slots)
+        self.before_change(np.concatenate((slots, movers)))
         self.touch(slots)
         self._slots[self["row"][slots]] = 0
-        holes, movers = self._moves(slots)
         self._move(holes, movers, self.size - len(slots))
         self._slots[self["row"][holes]] = holes + 1
 
@@ -150,6 +159,18 @@ class Members(Rows):
             self._slots[holes], self._slots[movers] = self._slots[movers], 0
             slots = self._slots[holes] - 1
             self["row"][slots[slots != NO_SLOT]] = holes[slots != NO_SLOT]
+
+    def frozen(self, slots: Ints) -> FrozenRows:
+        """The stored columns of these members, which stay as they are now."""
+        columns = {name: self[name] for name in self.layout.names or ()}
+        changing = [name for name in columns if name.rpartition(":")[2] in _CHANGED_BY_EVENTS]
+        self._frozen.add(frozen := FrozenRows(columns, changing, slots))
+        return frozen
+
+    def before_change(self, slots: Ints | None = None) -> None:
+        """Call it before a command changes these members, or any of them."""
+        for frozen in self._frozen:
+            frozen.save(slots)
 
     def touch(self, slots: Ints) -> None:
         """Marks these members for the next checkpoint."""

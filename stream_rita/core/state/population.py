@@ -7,6 +7,8 @@ from stream_rita.core.arrays import Ints
 from stream_rita.core.state.index import RowIndex
 from stream_rita.core.state.rows import Rows
 
+_CHUNK = 65_536
+
 
 class Population(Rows):
     """Holds each individual's id, serial number, recent event ids and attributes, and the tombstones."""
@@ -25,8 +27,11 @@ class Population(Rows):
     def find(self, individuals: list[str]) -> Ints:
         """Their rows, with NO_ROW for those who have none."""
         if self._indexed < self.size:
-            rows, self._indexed = np.arange(self._indexed, self.size), self.size
-            self._index.add(self["individual"][rows].tolist(), rows)
+            self._index.reserve(self.size - self._indexed)
+            for start in range(self._indexed, self.size, _CHUNK):
+                rows = np.arange(start, min(start + _CHUNK, self.size))
+                self._index.add(self["individual"][rows].tolist(), rows)
+            self._indexed = self.size
         return self._index.find(individuals, self["individual"])
 
     def extend(self, individuals: list[str]) -> Ints:
