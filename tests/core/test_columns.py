@@ -28,6 +28,7 @@ def test_a_column_of_times_reads_as_each_does_alone():
         layout, reach = rng.choice(LAYOUTS), rng.choice([3, 3, 4, 7])
         times = [layout.format(rng.choice(DAYS[:reach]), rng.choice(CLOCKS[:reach])) for _ in range(3)]
         times += rng.sample(OTHERS, rng.choice([0, 0, 1, 2]))
+        times *= rng.choice([1, 6, 6])  # Only a longer column is read by numpy.
         seconds = seconds_in(times, problems := {}).tolist()
         found = [problems.get(at) if np.isnan(each) else each for at, each in enumerate(seconds)]
         assert found == list(map(plainly, times)), times

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Annotated, Any, NamedTuple
@@ -22,6 +21,8 @@ from stream_rita.core.settings import VALUE, VALUE_LIMIT, Metric
 NO_ARM, UNKNOWN_ARM = -1, -2
 ABSENT, VALID, INVALID, REPEAT = range(4)  # What an event holds of one metric.
 
+_NONE_IS_NO_ARM: dict[Any, int] = {None: NO_ARM}
+_NUMERIC, _TEXTUAL = {float, int, bool, type(None)}, {str, type(None)}
 _Attributes = Annotated[
     dict[str, str | int | float | bool | None], msgspec.Meta(max_length=fields.MOST_ATTRIBUTES)
 ]
@@ -96,7 +97,8 @@ def check_events(raw: RawEvents, timestamps_ms: Ints, vocabulary: Vocabulary) ->
         events.values[name] = _values(name, raw.values[name], vocabulary.metrics[name], events)
     for name in sorted(raw.arms, key=lambda name: (name == vocabulary.project_name, name)):
         events.arms[name] = _arms(name, raw.arms[name], vocabulary, events)
-    _read_attributes(events, raw.attributes)
+    if raw.attributes:
+        _read_attributes(events, raw.attributes)
     reject_useless(events, vocabulary)
     return events
 
@@ -111,26 +113,30 @@ def _spread(column: Array, positions: Ints, count: int, blank: int) -> Array:
 
 
 def _values(name: str, entries: Entries, metric: Metric, events: Events) -> Values:
-    (positions, given), numbers = entries, None
-    with suppress(OverflowError):
-        if set(map(type, given)) <= {float, int, bool, type(None)}:
-            numbers = np.fromiter(given, np.float64, len(given))
-    if numbers is None:
-        numbers = np.fromiter(map(_number, given), np.float64, len(given))
+    positions, given = entries
+    numbers = _numbers(given)
     low, high = metric.range or (-VALUE_LIMIT, VALUE_LIMIT)
     statuses = ((numbers >= low) & (numbers <= high)).view(np.uint8)  # VALID or ABSENT.
-    doubtful = np.flatnonzero(statuses == ABSENT)
-    if len(doubtful) and len(doubtful) > given.count(None):
+    if (not_valid := len(given) - np.count_nonzero(statuses)) and not_valid > given.count(None):
         label = VALUE if name == VALUE else f"values.{name}"
         outside = Problem(
             "out_of_range", f"`{label}` is outside the range; send a number from {low:g} to {high:g}"
         )
         no_number = Problem("invalid_field", f"`{label}` is not a number; send {fields.WANTED['value']}")
-        for at in (at for at in doubtful.tolist() if given[at] is not None):
+        for at in (at for at in np.flatnonzero(statuses == ABSENT).tolist() if given[at] is not None):
             statuses[at] = INVALID
             events.bad_entries.append((int(positions[at]), no_number if np.isnan(numbers[at]) else outside))
     count = len(events.individuals)
     return Values(_spread(statuses, positions, count, ABSENT), _spread(numbers, positions, count, 0))
+
+
+def _numbers(given: list[Any]) -> Floats:
+    if _NUMERIC.issuperset(map(type, given)):
+        try:
+            return np.fromiter(given, np.float64, len(given))
+        except OverflowError:
+            pass
+    return np.fromiter(map(_number, given), np.float64, len(given))
 
 
 def _number(given: Any) -> float:
@@ -144,13 +150,13 @@ def _number(given: Any) -> float:
 
 
 def _arms(name: str, entries: Entries, vocabulary: Vocabulary, events: Events) -> Ints:
-    (positions, given), known = entries, dict[Any, int]({None: NO_ARM})
-    if not set(map(type, given)) <= {str, type(None)}:  # An integer stands for its digits.
+    positions, given = entries
+    if not _TEXTUAL.issuperset(map(type, given)):  # An integer stands for its digits.
         given = [
             arm if arm is None or isinstance(arm, str) else str(arm) if type(arm) is int else ""
             for arm in given
         ]
-    find = (known | vocabulary.arm_ids[name]).get
+    find = (_NONE_IS_NO_ARM | vocabulary.arm_ids[name]).get
     arms = np.fromiter(map(find, given, repeat(UNKNOWN_ARM)), np.int8, len(given))
     if len(unknown := positions[arms == UNKNOWN_ARM]):
         label = "arm" if name == vocabulary.project_name else f"arms.{name}"
@@ -185,7 +191,11 @@ def packed_attributes(raw: bytes) -> bytes | Problem:
 
 def reject_useless(events: Events, vocabulary: Vocabulary) -> None:
     """An outcome without a declared metric is rejected whole. So is one whose every entry is bad."""
-    valued, useful = np.zeros((2, len(events.individuals)), bool)
+    count = len(events.individuals)
+    given = (int(np.count_nonzero(values.statuses)) for values in events.values.values())
+    if not events.bad_entries and (len(events.enrolls) == count or count in given):
+        return  # The usual cases: all are enrolments, or all have the same metric.
+    valued, useful = np.zeros((2, count), bool)
     for values in events.values.values():
         valued |= values.statuses != ABSENT
         useful |= values.statuses == VALID

@@ -117,10 +117,15 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
     positions = _objects_in(objects)
     objects = objects if len(positions) == len(objects) else [objects[position] for position in positions]
     keys = list(chain.from_iterable(objects))
+    given = list(chain.from_iterable(map(dict.values, objects)))
+    first = list(objects[0]) if objects else []
+    if keys == first * len(objects):  # Usually they all have the same names, in the same order.
+        owners, names = np.array(positions, np.int64), sorted(name for name in first if name in declared)
+        return {name: Entries(owners, given[first.index(name) :: len(first)]) for name in names}
     names = sorted(set(keys).intersection(declared))
     numbers = {name: number for number, name in enumerate(names)}
     which = np.fromiter(map(numbers.get, keys, repeat(len(names))), np.int64, len(keys))
-    entries = np.fromiter(chain.from_iterable(map(dict.values, objects)), object, len(keys))
+    entries = np.fromiter(given, object, len(keys))
     owners, order = np.repeat(np.array(positions, np.int64), list(map(len, objects))), grouped(which)
     edges = [*np.flatnonzero(starts_of(which[order])).tolist(), len(order)]
     return {

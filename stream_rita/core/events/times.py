@@ -15,6 +15,7 @@ from stream_rita.core.events import fields
 from stream_rita.core.events.fields import Problem, Refused
 
 _IN_UTC = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?)(Z|\+00:00)", re.ASCII)
+_WORTH_NUMPY = 16  # Python reads fewer texts than this sooner.
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
@@ -30,7 +31,7 @@ def seconds_in(times: list[Any], problems: dict[int, Problem]) -> Floats:
         seconds = np.empty(len(times))
         seconds[is_text] = _from_texts(column[is_text].tolist())
         seconds[~is_text] = _from_numbers(column[~is_text].tolist())
-    for position in np.flatnonzero(seconds < 0).tolist():
+    for position in (seconds < 0).nonzero()[0].tolist():
         try:
             seconds[position] = fields.seconds_of(times[position])
         except Refused as refused:
@@ -48,9 +49,10 @@ def _from_numbers(times: list[float | None]) -> Floats:
 
 def _from_texts(times: list[str]) -> Floats:
     """Negative for any that needs a closer look."""
-    with suppress(ValueError):
-        if (seconds := _from_one_layout(times)) is not None:
-            return seconds
+    if len(times) >= _WORTH_NUMPY:
+        with suppress(ValueError):
+            if (seconds := _from_one_layout(times)) is not None:
+                return seconds
     found, parse, epoch = list[float](), datetime.fromisoformat, fields.EPOCH
     for time in times:
         try:
