@@ -1,4 +1,4 @@
-"""The operator's commands and the holdout, through real servers and a rebuild of Redis."""
+"""The operator's commands and the holdout, through real servers and the loss of Redis."""
 
 from collections import Counter
 from unittest.mock import Mock
@@ -43,7 +43,7 @@ def stored_keys(experiment):
         return {key for shard in range(2) for key in redis.hkeys(keys_of(experiment.name, shard)[1])}
 
 
-def test_every_control_is_published_and_survives_a_rebuild(live):
+def test_every_control_is_published_and_survives_a_recovery(live):
     experiment = live(shards=2, holdout=0.25)
     worker = experiment.worker().ready()
 
