@@ -23,7 +23,7 @@ from stream_rita.core.state.members import Reason
 # Why someone is outside an experiment. The gate gives the second and third, and a shard the others.
 INSIDE, INELIGIBLE, TRAFFIC, UNEXPOSED, OVERRIDDEN = range(5)
 CAUSES = ("inside", "ineligible", "traffic", "unexposed", "overridden")
-_MOST_REMEMBERED = 20_000
+_REMEMBERED_EACH = 256  # Sets of attribute values for each experiment, on average.
 
 Attributes = Mapping[str, Any]
 AttributesOf = Callable[[Ints], Sequence[Attributes]]  # Asked only for the pairs that need them, by position.
@@ -167,8 +167,6 @@ class Gate:
         Many individuals have the same attributes, and one lookup may ask a hundred policies, so results are
         remembered.
         """
-        if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered = {}  # It is not cleared, because another thread may be reading it.
         known, keys, missing = self._remembered, [], defaultdict[int, dict[int, Attributes]](dict)
         for row, attributes in zip(rows, people, strict=True):
             values = list(map(attributes.get, self._experiments[row].context or ()))
@@ -185,4 +183,6 @@ class Gate:
             )
             tables[:, 0, : len(ids)] = tables[:, 1, ids] = ppm
             known.update(zip(zip(repeat(row), new), tables, strict=True))
+        if len(known) > _REMEMBERED_EACH * len(self._personal):
+            self._remembered = {}  # It is not cleared, because another thread may be reading it.
         return np.array([known[key] for key in keys]).swapaxes(0, 1)

@@ -154,6 +154,8 @@ def test_remembered_first_probabilities_are_those_of_the_same_attributes():
 
     shared = reader()
     assert answers(lambda: shared) == answers(reader) and len(set(answers(reader))) > 2
+    shared.arms(["new"] * 1000, [None] * 1000, [0], list(map(attributes_of, range(1000))))
+    assert len(shared._gate._remembered) <= 256
 
 
 def test_the_end_outranks_it():
