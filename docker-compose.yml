@@ -35,6 +35,7 @@ x-rita: &rita
 x-worker: &worker
   <<: *rita
   command: [worker, --host, 0.0.0.0, --port, "9464"]
+  volumes: [*config, /tmp]
   networks: &scraped
     default: {aliases: [workers]} # Prometheus scrapes every address of this name.
   healthcheck: &ready

@@ -1,17 +1,31 @@
 """How long the console's pages take, with many experiments and with a long history.
 
 python -m benchmarks.console [many] [large]
+
+The periods are played in the worker's core, and restored into Kafka from a backup, which saves most of the
+time.
+A real worker then closes one more.
 """
 
 import argparse
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks import stage
+from stream_rita.admin.backup_file import writing
+from stream_rita.admin.restore import restore
+from stream_rita.core.events.commands import Boundary
+from stream_rita.core.events.crediting import credit
+from stream_rita.core.formats.backup import Contents, Individuals, Past
+from stream_rita.core.formats.packing import RULES_VERSION
+from stream_rita.core.formats.snapshot import chunks_of
+from stream_rita.core.records import Record
+from stream_rita.core.shard import Shard
 from stream_rita.local import local_servers
 from tests.support.commands import LiveProject
 from tests.support.console import chromium, get
@@ -19,9 +33,27 @@ from tests.support.console import chromium, get
 _PATIENCE_S = 3600
 
 
+def _play(shard, settings, names, periods):
+    """Yields what goes to the history. Everyone is in every experiment, and responds in every period."""
+    random, everyone, began_s = np.random.default_rng(0), np.arange(len(names)), time.time() - periods
+    shard.take_command(Record(0, 0, int(1000 * began_s), settings.encode()))
+    shard.add(names)
+    for part in shard.experiments.values():
+        yield part.enter(everyone, lambda _: []).history
+    for period in range(1, periods + 1):
+        stage.note(f"period {period} of {periods}")
+        times_s = np.full(len(names), began_s + period - 0.5)
+        for part in shard.experiments.values():
+            credit(part.members, part.lifecycle, everyone, random.random(len(names)), times_s, None)
+        boundary = Record(0, period, int(1000 * (began_s + period)), Boundary(experiment="*").encode())
+        for close in shard.take_command(boundary).closings:
+            decisions, tally = close.decide([close.ballot])
+            close.summarise([tally])
+            yield from (*close.history, *(each.history for each in decisions))
+
+
 @contextmanager
 def played(servers, experiments, individuals, periods):
-    """Everyone is in every experiment, and responds in every period."""
     design = {"arms": ["A", "B"], "metric": "value", "holdout": 0.1, "enroll": "outcome"}
     designs, metrics = {f"e{number}": design for number in range(experiments)}, {"value": {"measure": "mean"}}
     tables = {"kafka": stage.SHIPPED_SESSIONS, "topics": {"partitions": 12}}
@@ -29,20 +61,48 @@ def played(servers, experiments, individuals, periods):
         tempfile.TemporaryDirectory() as folder,
         closing(LiveProject(servers, Path(folder), designs, metrics, tables=tables)) as project,
     ):
-        worker = project.worker().ready()
-        names = stage.names_of(individuals)
-        for period in range(1, periods + 1):
-            stage.note(f"period {period} of {periods}")
-            stage.send(project, names, np.arange(individuals))
-            project.boundary(experiment="*")
-            stage.wait_for(lambda due=period * experiments: len(project.read("periods")) >= due, every_s=0.5)
-        stage.wait_for_redis(worker)
+        settings, names = project.connection.config.settings, stage.names_of(individuals)
+        shard, backup = Shard.at_start(settings), Path(folder, "played.backup")
+        with writing(backup) as file:
+            for history in _play(shard, settings, names, periods):
+                for block in history.encode():
+                    file.add(Past(block))
+            for chunk in chunks_of(shard):
+                file.add(Individuals(0, chunk))
+            file.finish(Contents(time.time(), RULES_VERSION, [shard.state], individuals, b"{}"))
+        del shard
+        stage.note("restoring")
+        restore(project.connection, backup, lambda *_: None)
+        backup.unlink()
         yield project, names
+
+
+def _children_cpu_s(service):
+    """Of the child processes that have ended, which do all the reading of the history."""
+    process = stage.process_of(service)
+    stage.wait_for(lambda: not any("spawn_main" in each for each in _commands(process.children())), 0.2)
+    return process.cpu_times().children_user + process.cpu_times().children_system
+
+
+def _commands(processes):
+    for process in processes:
+        with suppress(psutil.Error):
+            yield " ".join(process.cmdline())
+
+
+def _wait_for_guardrails(worker, experiments, period):
+    stage.wait_for(lambda: worker.metric("rita_verdict_period") == [period] * experiments, 1, _PATIENCE_S)
 
 
 def measure(servers, repeats, experiments, individuals, periods):
     print(f"{experiments} experiments, {individuals:,} individuals, {periods} periods", flush=True)
     with played(servers, experiments, individuals, periods) as (project, names):
+        worker = project.worker()
+        stage.seconds_to_ready(worker)
+        stage.wait_for_redis(worker)
+        _wait_for_guardrails(worker, experiments, periods)
+        stage.report("The worker's first check", checking_s := _children_cpu_s(worker), "s of CPU", 1)
+
         console, began = project.start("console"), time.perf_counter()
         address, busy = f"http://127.0.0.1:{console.port}", []
         stage.wait_for(lambda: console.get("/")[0] == 200)
@@ -56,6 +116,7 @@ def measure(servers, repeats, experiments, individuals, periods):
         stage.note("working out the findings")
         stage.wait_for(is_done, every_s=1, timeout_s=_PATIENCE_S)
         stage.report("From the start to every verdict", time.perf_counter() - began, "s", 1)
+        stage.report("  the analysis", studying_s := _children_cpu_s(console), "s of CPU", 1)
         stage.report("  the front page meanwhile", [1000 * each for each in busy], "ms")
 
         chosen = np.random.default_rng(0).choice(len(names), repeats + 1)
@@ -75,7 +136,17 @@ def measure(servers, repeats, experiments, individuals, periods):
                 if label != "Front page":
                     stage.report("  with every chart, on a first visit", charts[0], "ms")
                     stage.report("  with every chart, on later visits", charts[1:], "ms")
+
+        stage.note("closing one more period")
+        stage.send(project, names, np.arange(individuals))
+        project.boundary(experiment="*")
+        _wait_for_guardrails(worker, experiments, periods + 1)
+        last = f"{address}/experiments/e{experiments - 1}"
+        stage.wait_for(lambda: f"reach period {periods + 1}." in _answered(last)[1], 1, _PATIENCE_S)
+        stage.report("After a close, the worker's check", _children_cpu_s(worker) - checking_s, "s of CPU", 1)
+        stage.report("  the console's analysis", _children_cpu_s(console) - studying_s, "s of CPU", 1)
         console.stop()
+        worker.stop()
 
 
 def _answered(url):

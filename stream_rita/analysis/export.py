@@ -4,17 +4,20 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import astuple
 
 from stream_rita.analysis import export_files
 from stream_rita.analysis.export_files import ROW_COLUMNS, SUFFIXES, Files, Manifest
-from stream_rita.analysis.individuals import Roster, individual_rows, remove_forgotten, roster_of
-from stream_rita.analysis.rows import RowBuilder
+from stream_rita.analysis.individuals import Roster, individual_table, recover_shards, roster_of
+from stream_rita.analysis.rows import RowBuilder, spelled
 from stream_rita.backends.connection import Connection
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.history import Block
 from stream_rita.core.words import counted_noun
-from stream_rita.replica.together import OnProgress, history_with_progress, recover_together
+from stream_rita.replica.together import OnProgress, history_with_progress
+
+_CHUNK = 50_000
 
 
 def export(
@@ -24,47 +27,63 @@ def export(
     if out.suffix.lower() not in SUFFIXES:
         raise RitaError(f"Cannot tell the format of {out}. End its name in {' or '.join(SUFFIXES)}.")
     with export_files.staging(*Files.of(out)) as directory:
-        latest = connection.timeline().of(experiment, removed_too=True)
-        recovered = recover_together(connection, on_progress, skip_lost=True)
-        remove_forgotten(connection.log, recovered, on_progress)
-        shards, history = (
-            [shard for shard, _ in recovered],
-            partial(history_with_progress, connection.log, on_progress),
-        )
-        if latest.name not in shards[0].timeline.lifecycles:
-            raise RitaError(
-                f"No worker has read the settings of {latest.name} yet. Start `stream-rita worker`."
-            )
-        roster, notes = roster_of(shards, latest.name, history), []
-        del recovered, shards  # The other experiments' state is no longer needed.
-        if (behind := latest.period - roster.lifecycle.period) > 0:
-            notes.append(f"Periods left out because no worker has closed them yet: {behind:,}.")
-        return write_export(Files.of(directory / out.name), roster, history(), notes)
+        roster, notes = read_roster(connection, on_progress, experiment)
+        history = history_with_progress(connection.log, on_progress)
+        return write_export(Files.of(directory / out.name), roster, history, notes)
+
+
+def read_roster(
+    connection: Connection, on_progress: OnProgress, experiment: str | None
+) -> tuple[Roster, list[str]]:
+    """The experiment's individuals, and a note if the workers are behind."""
+    latest = connection.timeline().of(experiment, removed_too=True)
+    shards = recover_shards(connection, on_progress)
+    if latest.name not in shards[0].timeline.lifecycles:
+        raise RitaError(f"No worker has read the settings of {latest.name} yet. Start `stream-rita worker`.")
+    roster = roster_of(shards, latest.name, partial(history_with_progress, connection.log, on_progress))
+    behind = latest.period - roster.lifecycle.period
+    return roster, [f"Periods left out because no worker has closed them yet: {behind:,}."] * (behind > 0)
 
 
 def write_export(files: Files, roster: Roster, history: Iterable[Block], notes: list[str]) -> Manifest:
     """The history must reach at least as far as the roster does."""
+    lifecycle, ids = roster.lifecycle, roster.columns["individual"]
+    builder, arms = RowBuilder(lifecycle, roster.columns), np.array(lifecycle.arm_names, object)
+    rows = (spelled(each, arms) | {"individual": ids[each["who"]]} for each in builder.rows(history))
+    row_count = export_files.write_table(files.rows, ROW_COLUMNS, rows)
+
+    table = individual_table(roster, builder.earlier)
+    for name in ("last_period", *(name for name in builder.earlier if name.startswith("last_period"))):
+        table[name] = np.where(table[name] > 0, table[name], np.nan)
+    parts = (
+        {name: column[start : start + _CHUNK] for name, column in table.items()}
+        for start in range(0, len(ids), _CHUNK)
+    )
+    columns = export_files.individual_columns(lifecycle.experiment, lifecycle.offers)
+    export_files.write_table(files.individuals, columns, parts)
+    manifest = manifest_of(roster, builder, notes, row_count)
+    export_files.write_manifest(files, manifest)
+    return manifest
+
+
+def manifest_of(roster: Roster, builder: RowBuilder, notes: list[str], row_count: int = 0) -> Manifest:
+    """Call it when the builder has made all its rows. Only an export counts them."""
     lifecycle = roster.lifecycle
-    builder = RowBuilder(lifecycle, roster.columns)
-    row_count = export_files.write_table(files.rows, ROW_COLUMNS, builder.rows(history))
     if builder.incomplete:
         notes = [
             *notes,
             f"The oldest decisions of {counted_noun(builder.incomplete, 'individual')} have left Kafka, so "
             "their rows are missing. Totals are whole.",
         ]
-    columns = export_files.individual_columns(lifecycle.experiment)
-    manifest = Manifest(
+    return Manifest(
         experiment=lifecycle.experiment,
         periods=lifecycle.period - 1,
         ended_in=roster.ended_in,
         rows=row_count,
-        individuals=export_files.write_table(files.individuals, columns, individual_rows(roster)),
+        individuals=len(roster.columns["serial"]),
         notes=notes,
         offers=[export_files.ExportedOffer(*astuple(offer)) for offer in lifecycle.offers],
         log=[export_files.ExportedEntry(*astuple(entry)) for entry in lifecycle.log],
         guardrails=roster.guardrails,
         misexposed=roster.misexposed,
     )
-    export_files.write_manifest(files, manifest)
-    return manifest

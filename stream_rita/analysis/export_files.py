@@ -84,9 +84,19 @@ def guardrail_columns(metric: str) -> dict[str, str]:
     return {f"{metric}_total": "DOUBLE", f"{metric}_outcomes": "BIGINT"}
 
 
-def individual_columns(experiment: Experiment) -> dict[str, str]:
-    added = (guardrail_columns(metric).items() for metric in experiment.guardrails)
-    return INDIVIDUAL_COLUMNS | dict(chain.from_iterable(added))
+def removed_after(offers: Iterable[Offer]) -> list[int]:
+    """The last whole period of each arm that was removed."""
+    return sorted({offer.removed_in - 1 for offer in offers if offer.removed_in})
+
+
+def earlier_columns(period: int) -> dict[str, str]:
+    """Three of an individual's columns as they stood after this period."""
+    return {f"{name}_at_{period}": INDIVIDUAL_COLUMNS[name] for name in ("total", "outcomes", "last_period")}
+
+
+def individual_columns(experiment: Experiment, offers: Iterable[Offer]) -> dict[str, str]:
+    added = (*map(guardrail_columns, experiment.guardrails), *map(earlier_columns, removed_after(offers)))
+    return INDIVIDUAL_COLUMNS | dict(chain.from_iterable(each.items() for each in added))
 
 
 class Files(NamedTuple):
@@ -127,7 +137,7 @@ def write_table(path: Path, columns: dict[str, str], batches: Iterable[Columns])
     count = 0
     with database(frugal=True) as db, tempfile.TemporaryDirectory(dir=path.parent.absolute()) as parts:
         db.execute("SET pandas_analyze_sample = 0")  # Every column of objects is text.
-        for number, part in enumerate(_regrouped(batches, columns)):
+        for number, part in enumerate(regrouped(batches, list(columns))):
             db.register("part", {str(at): part[name] for at, name in enumerate(columns)})
             ((written,),) = db.execute(
                 f"COPY (SELECT {typed} FROM part) TO $path (FORMAT parquet, DICTIONARY_SIZE_LIMIT 1000)",
@@ -148,8 +158,8 @@ def write_table(path: Path, columns: dict[str, str], batches: Iterable[Columns])
     return count
 
 
-def _regrouped(batches: Iterable[Columns], names: Iterable[str]) -> Iterator[Columns]:
-    """At least one part, so that an empty table still has its columns."""
+def regrouped(batches: Iterable[Columns], names: list[str]) -> Iterator[Columns]:
+    """Joins small batches into large parts. There is at least one, so that an empty table has its columns."""
 
     def joined(held: list[Columns]) -> Columns:
         return {name: np.concatenate([batch[name] for batch in held] or [np.zeros(0)]) for name in names}
@@ -157,7 +167,7 @@ def _regrouped(batches: Iterable[Columns], names: Iterable[str]) -> Iterator[Col
     held, size = list[Columns](), 0
     for batch in batches:
         held.append(batch)
-        size += len(batch["individual"])
+        size += len(batch[names[0]])
         if size >= _PART_ROWS:
             yield joined(held)
             held, size = [], 0
@@ -191,7 +201,7 @@ def open_export(db: duckdb.DuckDBPyConnection, files: Files) -> Manifest:
         raise RitaError(f"Cannot read {files.manifest}: {error}. {remedy}") from None
     for table, path, columns in (
         ("exported_rows", files.rows, ROW_COLUMNS),
-        ("individuals", files.individuals, individual_columns(manifest.experiment)),
+        ("individuals", files.individuals, individual_columns(manifest.experiment, manifest.offers)),
     ):
         given: dict[str, object] = {"path": glob.escape(str(path.absolute()))}
         query = "FROM read_parquet($path, hive_partitioning = false)"

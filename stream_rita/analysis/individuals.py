@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stream_rita.analysis.export_files import guardrail_columns
+from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.core.arrays import Columns
@@ -21,9 +22,7 @@ from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.members import Group, guardrail_prefixes
 from stream_rita.core.state.population import Population
 from stream_rita.core.state.serials import SerialIndex
-from stream_rita.replica.together import OnProgress, Recovered
-
-_CHUNK = 50_000
+from stream_rita.replica.together import OnProgress, Recovered, recover_together
 
 
 @dataclass(frozen=True)
@@ -93,27 +92,32 @@ def _joined(parts: list[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def individual_rows(roster: Roster) -> Iterator[Columns]:
-    """The table of individuals."""
-    arms, groups = (
-        np.array(roster.lifecycle.arm_names, object),
-        np.array([each.name for each in Group], object),
-    )
-    for start in range(0, len(roster.columns["serial"]), _CHUNK):
-        part = {name: column[start : start + _CHUNK] for name, column in roster.columns.items()}
-        rows = part | {
-            "group": groups[part["group"]],
-            "first_arm": arms[part["first_arm"]],
-            "arm": arms[part["arm"]],
-            "last_period": np.where(part["last_period"] > 0, part["last_period"], np.nan),
-            "total": part["lifetime_total"],
-            "outcomes": part["lifetime_count"],
-            "uncredited": part["lifetime_uncredited"],
+def individual_table(roster: Roster, earlier: Columns) -> Columns:
+    """The export's table of individuals. `earlier` comes from the `RowBuilder`."""
+    arms, stored = np.array(roster.lifecycle.arm_names, object), roster.columns
+    table = (
+        stored
+        | earlier
+        | {
+            "group": np.array([each.name for each in Group], object)[stored["group"]],
+            "first_arm": arms[stored["first_arm"]],
+            "arm": arms[stored["arm"]],
+            "total": stored["lifetime_total"],
+            "outcomes": stored["lifetime_count"],
+            "uncredited": stored["lifetime_uncredited"],
         }
-        for metric, prefix in guardrail_prefixes(roster.lifecycle).items():
-            total, outcomes = guardrail_columns(metric)
-            rows[total], rows[outcomes] = part[prefix + "lifetime_total"], part[prefix + "lifetime_count"]
-        yield rows
+    )
+    for metric, prefix in guardrail_prefixes(roster.lifecycle).items():
+        total, outcomes = guardrail_columns(metric)
+        table[total], table[outcomes] = stored[prefix + "lifetime_total"], stored[prefix + "lifetime_count"]
+    return table
+
+
+def recover_shards(connection: Connection, on_progress: OnProgress) -> list[Shard]:
+    """Every shard as Kafka has it, without those whom it has been asked to forget."""
+    recovered = recover_together(connection, on_progress, skip_lost=True)
+    remove_forgotten(connection.log, recovered, on_progress)
+    return [shard for shard, _ in recovered]
 
 
 def remove_forgotten(log: Log, recovered: list[Recovered], on_progress: OnProgress) -> None:

@@ -1,6 +1,5 @@
 """The `report` command."""
 
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -86,19 +85,20 @@ def make_report(
     names: dict[str, str] | None = None,
     where: dict[str, list[str]] | None = None,
 ) -> "Findings":
-    """A live experiment goes by way of an export, so that a report on either says the same."""
     with study_extra("A report"):
-        from stream_rita.analysis.export import export
-        from stream_rita.analysis.report.evidence import open_evidence
         from stream_rita.analysis.report.findings import find
         from stream_rita.analysis.report.page import write_page
+        from stream_rita.analysis.report.sources import open_evidence, open_live_evidence
 
-    with stages() as on_progress, tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
-        path = source if isinstance(source, Path) else Path(scratch, "live.parquet")
-        if not isinstance(source, Path):
-            export(source, path, on_progress, chosen(source.timeline(), experiment, removed_too=True).name)
-        on_progress("Estimating", 0, 0)
-        with open_evidence(path, names, where) as evidence:
+    with stages() as on_progress:
+        if isinstance(source, Path):
+            on_progress("Reading the file", 0, 0)
+            opening = open_evidence(source, names, where)
+        else:
+            name = chosen(source.timeline(), experiment, removed_too=True).name
+            opening = open_live_evidence(source, name, on_progress)
+        with opening as evidence:
+            on_progress("Estimating", 0, 0)
             findings = find(evidence, reference)
         if out is not None:
             write_page(findings, out)

@@ -5,27 +5,22 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TypeVar
 
 from stream_rita.core.errors import RitaError
+from stream_rita.runtime.scratch import scratch_folder
 from stream_rita.runtime.together import stop_with_parent
 
 T = TypeVar("T")
 
 
-def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event, writes: bool = True) -> Iterator[T]:
-    """Yields what the picklable `work` yields, and raises its RitaError.
-
-    It also raises once `stopping` is set. Work that `writes` no files needs no temporary folder.
-    """
+def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event) -> Iterator[T]:
+    """Yields what the picklable `work` yields. Raises its RitaError, or one as soon as `stopping` is set."""
     spawning = multiprocessing.get_context("spawn")
     receiving, sending = spawning.Pipe(duplex=False)
-    with (
-        receiving,
-        tempfile.TemporaryDirectory(prefix="stream-rita-") if writes else nullcontext() as scratch,
-    ):
+    with receiving, scratch_folder() as scratch:
         child = spawning.Process(target=_run, args=(work, sending, scratch), name="analysis", daemon=True)
         with sending:  # Once only the child holds this end, its exit ends the pipe.
             child.start()
@@ -48,10 +43,10 @@ def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event, writes:
             child.join()
 
 
-def _run(work: Callable[[], Iterable[object]], sending: Connection, scratch: str | None) -> None:
+def _run(work: Callable[[], Iterable[object]], sending: Connection, scratch: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process.
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    tempfile.tempdir = scratch  # The parent removes it, even after a kill.
+    tempfile.tempdir = str(scratch)  # The parent removes it, even after a kill.
     try:
         for result in work():
             sending.send(result)

@@ -1,7 +1,7 @@
 """The report on guardrails, on a judge, and on experiments that changed as they ran."""
 
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -10,13 +10,17 @@ from benchmarks import guardrails as benchmark
 from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
 from stream_rita.analysis.individuals import roster_of
+from stream_rita.analysis.report.findings import find
 from stream_rita.analysis.report.page import render
+from stream_rita.analysis.report.sources import live_evidence
 from stream_rita.analysis.report.wording import verdict_of
+from stream_rita.analysis.row_files import RowFiles
 from stream_rita.cli.report import make_report
-from stream_rita.core.estimates.sums import HistorySums
+from stream_rita.core.estimates.sums import HistorySums, can_extend
 from stream_rita.core.estimates.verdict import Result
 from stream_rita.study.worlds import Effect
 from tests.analysis.test_report import assert_no_nan
+from tests.support import changing
 from tests.support.driver import Driver
 
 TABLES = {
@@ -74,6 +78,70 @@ def test_the_worker_and_the_report_find_the_same_figures(tmp_path, file):
     assert figures(found.verdict.lifts, found.optimised.lifts, found.guardrails) == pytest.approx(
         figures(lifts, totals, holdout.guardrails)
     )
+
+
+def leaves(value):
+    if isinstance(value, dict):
+        return leaves(list(value.items()))
+    return [leaf for each in value for leaf in leaves(each)] if isinstance(value, list | tuple) else [value]
+
+
+def assert_alike(found, expected):
+    assert leaves(asdict(found)) == pytest.approx(leaves(asdict(expected)))
+
+
+def test_findings_from_only_the_new_periods_equal_those_from_a_whole_export(tmp_path):
+    tables = changing.first_tables(shards=2)
+    driver, earlier, resumed = Driver(tables), None, 0
+    for period in range(1, 9):
+        changing.drive(driver, tables, [period])
+        driver.send(
+            *(
+                {"individual": f"u{n}", "values": {"correct": n % 3}, "arms": {"hints": "A"}}
+                for n in range(150)
+            )
+        )
+        roster = roster_of(driver.shards, "hints", list)
+        if earlier and can_extend(earlier, roster.lifecycle):
+            resumed += 1
+        else:
+            files = RowFiles(tmp_path / "rows")
+        new = [block for block in driver.history if block.period >= files.open_period]
+        found, earlier = find(live_evidence(roster, files, new, [])), roster.lifecycle
+        assert_alike(found, report_on(tmp_path, driver.shards, driver.history, "hints"))
+    assert resumed >= 4 and found.holdout.removed and found.holdout.overridden and found.arms.responses
+
+
+def test_a_removed_arms_comparison_counts_uncredited_outcomes(tmp_path):
+    driver, random = Driver(tables_with(arms=["A", "B", "C"], policy="pooled")), np.random.default_rng(0)
+    for period in range(1, 5):
+        if period == 4:
+            then = report_on(tmp_path, driver.shards, driver.history).holdout
+            driver.apply(tables_with(policy="pooled"))
+        for arm in "AB":  # An outcome that names another arm than their own goes uncredited.
+            values = enumerate(random.exponential(size=400))
+            driver.send(
+                *({"individual": f"u{n}", "values": {"xp": xp}, "arms": {"app": arm}} for n, xp in values)
+            )
+        driver.close()
+    (look,) = report_on(tmp_path, driver.shards, driver.history, file="out.csv").holdout.removed
+    assert then.groups[0].uncredited_share > 0.3 and then.versus[2].lift
+    assert_alike(look.versus[0], then.versus[2])
+
+
+def test_a_removed_experiment_is_still_judged_on_a_metric_that_is_no_longer_declared(tmp_path):
+    driver, random = Driver(tables_with(judge="test")), np.random.default_rng(0)
+    driver.send(*({"type": "enroll", "individual": f"u{n}", "arms": {"app": "A"}} for n in range(300)))
+    driver.send(*({"individual": f"u{n}", "values": {"xp": 1, "test": random.normal()}} for n in range(300)))
+    driver.close()
+    driver.command("end", arm="A")
+    before = report_on(tmp_path, driver.shards, driver.history)
+    driver.apply(TABLES | {"metrics": {"xp": {"measure": "sum"}}, "experiments": {}})
+    roster = roster_of(driver.shards, "app", lambda: driver.history)
+    assert roster.lifecycle.removed and "test" not in driver.shards[0].timeline.metrics
+    after = find(live_evidence(roster, RowFiles(tmp_path / "rows"), driver.history, []))
+    assert after.holdout.judged_on == "mean score in test" and after.holdout.versus[0].lift
+    assert_alike(after, before)
 
 
 def test_a_judge_shows_the_harm_that_right_answers_hide(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
 from stream_rita.analysis.individuals import roster_of
-from stream_rita.analysis.report import evidence
+from stream_rita.analysis.report import sources
 from stream_rita.analysis.report.spelling import likely_typos
 from stream_rita.analysis.report.wording import verdict_of
 from stream_rita.cli.report import make_report
@@ -90,7 +90,7 @@ def test_the_immediate_effect_agrees_with_the_holdout_and_needs_none(tmp_path, m
     for immediate, versus in zip(findings.immediate, findings.holdout.versus, strict=True):
         assert versus.score.low < immediate.effect.estimate < versus.score.high
         assert immediate.effect.low > 0 and not immediate.contradicted
-    monkeypatch.setattr(evidence, "_BATCH_ROWS", 2500)
+    monkeypatch.setattr(sources, "_BATCH_ROWS", 2500)
     in_batches = findings_of(tmp_path, *made)
     assert (in_batches.holdout, in_batches.immediate) == (findings.holdout, findings.immediate)
     assert "higher than on" in verdict_of(findings_of(tmp_path, *simulate(world))).immediate

@@ -1,13 +1,20 @@
 """A worker publishes each experiment's verdict and guardrails, and switches off one that does harm."""
 
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from stream_rita.core import draws
 from stream_rita.core.errors import RitaError
 from stream_rita.core.estimates.sums import HistorySums
-from stream_rita.worker.checking import off_for
+from stream_rita.core.formats.history import unpack_block
+from stream_rita.core.formats.packing import pack
+from stream_rita.worker.checking import check, off_for
 from stream_rita.worker.guard import closed_in
+from tests.simulated.log import Broker, MemoryLog
 from tests.support.driver import Driver, settings_of
 from tests.support.live import changed_program
 
@@ -20,9 +27,9 @@ def tables_with(**design):
     return {"project": {"name": "app"}, "metrics": METRICS, "experiments": {"app": DESIGN | design}}
 
 
-def events(cohort, experiments=("app",)):
+def events(cohort, experiments=("app",), seed=0):
     """400 people enter, and the app crashes for those outside the holdout."""
-    names, random = [f"{cohort}{n}" for n in range(400)], np.random.default_rng(0)
+    names, random = [f"{cohort}{n}" for n in range(400)], np.random.default_rng(seed)
     holdout = draws.held_out(draws.seeds_of(DESIGN["salt"], names), DESIGN["holdout"])
     for name, held_out in zip(names, holdout, strict=True):
         yield {"type": "enroll", "individual": name, "arms": dict.fromkeys(experiments, "A")}
@@ -111,9 +118,43 @@ def test_a_lone_worker_publishes_the_figures_and_switches_off_once(live, tmp_pat
     assert worker.metric("rita_guardrail_state", guardrail="crashes") == [-1, -1]
     assert worker.metric("rita_guardrail_state", guardrail="participation") == [1, 1]
     assert (worker.metric("rita_verdict"), worker.metric("rita_verdict_wait_seconds")) == ([0, 0], [])
+
+    project.command("on", experiment="guarded")
+    project.send(events("u", ["watched"], seed=1))
+    assert not close(2)["guarded"].is_off
     lift = project.json("report", "--experiment", "watched")["holdout"]["versus"][1]["lift"]
     for name, key in (("lift", "estimate"), ("lift_low", "low"), ("lift_high", "high")):
         assert worker.metric(f"rita_{name}", experiment="watched", arm="B") == [pytest.approx(lift[key])]
 
-    project.command("on", experiment="guarded")
-    assert not close(2)["guarded"].is_off
+
+def test_a_check_reads_only_the_new_periods_and_finds_what_a_first_check_would(tmp_path, monkeypatch):
+    monkeypatch.setattr("stream_rita.worker.checking._MOST_HELD_BYTES", 5000)
+    tables = tables_with() | {"project": {"name": "app", "shards": 2}}
+    tables["experiments"]["slow"] = DESIGN
+    driver, earlier, reads = Driver(tables), {}, []
+    log = MemoryLog(broker := Broker(Random(0), partitions=1, shards=1))
+    monkeypatch.setattr("stream_rita.backends.history.unpack_block", unpacking := Mock(wraps=unpack_block))
+
+    def checked(earlier, folder):
+        state, folder = driver.shards[0].state, tmp_path / folder
+        due = {each.lifecycle.name: each for each in closed_in(state)}
+        folder.mkdir(exist_ok=True)
+        unpacking.reset_mock()
+        found = check(SimpleNamespace(log=log), due, earlier, state.timeline.metrics, folder)
+        return {each.due.lifecycle.name: each for each in found}
+
+    for period in range(1, 9):
+        if period == 6:
+            tables["experiments"]["app"] = DESIGN | {"guardrails": []}
+            driver.apply(tables)
+        driver.send(*events("u", ("app", "slow"), seed=period))
+        driver.command("forget", individual=f"u{period}")
+        driver.command("boundary", experiment="*" if period % 2 else "app")
+        for block in driver.history[broker.appended :]:
+            broker.append("history", 0, pack(block))
+        earlier = checked(earlier, "kept")
+        reads.append(unpacking.call_count / len(driver.history))
+        afresh = checked({}, "afresh")
+        assert [each.samples for each in earlier.values()] == [each.samples for each in afresh.values()]
+        assert any(name == "lift" for name, _, _ in earlier["slow"].samples)
+    assert reads[0] == reads[5] == 1 and reads[7] < 0.4

@@ -96,7 +96,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/stream-rita, readOnly: true}
-            {{- if eq .component "console" }}
+            {{- if has .component (list "console" "worker") }}
             - {name: scratch, mountPath: /tmp}
             {{- end }}
             {{- if $values.secrets.files }}
@@ -105,7 +105,7 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ .root.Release.Name }}-config}
-        {{- if eq .component "console" }}
+        {{- if has .component (list "console" "worker") }}
         - {name: scratch, emptyDir: {}}
         {{- end }}
         {{- with $values.secrets.files }}

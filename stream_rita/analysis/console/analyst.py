@@ -1,5 +1,6 @@
 """Keeps each experiment's findings current, in the background."""
 
+import shutil
 import threading
 import time
 from functools import partial
@@ -30,7 +31,7 @@ class Analyst:
     """Holds each experiment's latest study. It studies one again only after a close or a change."""
 
     def __init__(self, config: Config, watcher: Watcher, folder: Path) -> None:
-        self._config, self._watcher, self._folder = config, watcher, folder
+        self._config, self._watcher, self._folder = config, watcher, folder / "rows"
         self._origin = ""  # That of the view which the studies belong to.
         self._studies: dict[str, Study] = {}
         self._failures: dict[str, _Failure] = {}
@@ -63,18 +64,20 @@ class Analyst:
         if view.origin != self._origin:
             self._studies, self._failures = {}, {}
             self._origin = view.origin
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir()
         # The checkpoint decides, because a close that only `.control` has is not in the history yet.
-        due = [
-            each.name
+        due = {
+            each.name: self._studies.get(each.name)
             for each in view.checkpointed
             if self.is_behind(each)
             and time.monotonic() >= self._failures.get(each.name, _NO_FAILURE).retry_at_s
-        ]
+        }
         if not due:
             return
         try:
-            for name, result in in_child(partial(study, self._config, list(due), self._folder), stopping):
-                due.remove(name)
+            for name, result in in_child(partial(study, self._config, dict(due), self._folder), stopping):
+                del due[name]
                 self._keep(name, result)
         except RitaError as error:
             for name in due:

@@ -1,12 +1,10 @@
 """The console's pages and downloads."""
 
 import asyncio
-import tempfile
 import threading
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -27,6 +25,7 @@ from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.state import explaining
 from stream_rita.core.state.profile import profiles_of
 from stream_rita.runtime.children import in_child
+from stream_rita.runtime.scratch import scratch_folder
 
 _CHUNK_BYTES = 1024 * 1024
 
@@ -94,7 +93,7 @@ class Pages:
             "experiment.html",
             one=one,
             report=report.parts_of(one.study.findings, figures={}) if one.study else None,
-            charts=charts.of_experiment(one.study.findings, one.study.trend) if one.study else [],
+            charts=charts.of_experiment(one.study.findings, one.study.progress.trend) if one.study else [],
             causes=explaining.OUTSIDE_CAUSES,
         )
 
@@ -117,7 +116,11 @@ class Pages:
         profile = profiles.get(experiment or "") or next(iter(profiles.values()))
         lifecycle = header.state.timeline.of(profile.experiment)
         study = self._analyst.study_of(lifecycle)
-        rows = past.rows_of(study.rows, record) if study else []
+        rows = (
+            past.rows_of(study.progress.rows, record, study.lifecycle.arm_names, profile.period)
+            if study
+            else []
+        )
         return self._page(
             "individual.html",
             profile=profile,
@@ -127,7 +130,8 @@ class Pages:
             why=explaining.why_of(profile),
             estimates=explaining.estimates_of(profile),
             rows=rows,
-            is_cut=len(rows) == past.MOST_ROWS,
+            is_cut=profile.period - profile.first_period >= past.MOST_PERIODS,
+            default_arms={name: header.state.timeline.of(name).experiment.default_arm for name in profiles},
             is_behind=self._analyst.is_behind(lifecycle),
             charts=charts.of_individual(rows, lifecycle.arm_names),
         )
@@ -142,8 +146,8 @@ class Pages:
 
     async def _export(self, request: web.Request) -> web.StreamResponse:
         name, suffix = self._lifecycle(request).name, request.match_info["suffix"]
-        with tempfile.TemporaryDirectory(prefix="stream-rita-") as scratch:
-            work = partial(zipped_export, self._connection.config, name, suffix, Path(scratch, "export.zip"))
+        with scratch_folder() as scratch:
+            work = partial(zipped_export, self._connection.config, name, suffix, scratch / "export.zip")
             async with self._exporting:
                 if request.transport is None:  # They gave up while an earlier export ran.
                     raise web.HTTPRequestTimeout

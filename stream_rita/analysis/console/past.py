@@ -1,16 +1,15 @@
-"""An experiment's rows on disk, sorted by serial number, so that one individual's are quick to find."""
+"""One individual's closed periods, for their page."""
 
-import glob
-from pathlib import Path
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from stream_rita.analysis.export_files import staging
-from stream_rita.backends.files.database import database
+from stream_rita.analysis.row_files import RowFiles
+from stream_rita.analysis.rows import spelled
 from stream_rita.core.formats.checkpoint import HEAD
 
-MOST_ROWS = 400  # Of one individual, on their page.
+MOST_PERIODS = 400
 
 
 class Row(NamedTuple):
@@ -25,26 +24,15 @@ class Row(NamedTuple):
     reason: str | None
 
 
-_COLUMNS = ", ".join(Row._fields)
-_SOURCE = "read_parquet($source, hive_partitioning = false)"
+def rows_of(files: RowFiles, record: bytes, arms: tuple[str, ...], latest: int) -> list[Row]:
+    """The rows of whoever has this record in Redis, from the period `latest` backwards."""
+    serial, names, found = int(np.frombuffer(record, HEAD, 1)["serial"][0]), np.array(arms, object), []
+    for period, row in files.rows_of(serial, range(latest, latest - MOST_PERIODS, -1)):
+        columns = spelled({name: row[name] for name in row.dtype.names or ()}, names)
+        values = (columns[name].item() for name in Row._fields[1:])
+        found.append(Row._make([period, *(None if _is_nan(value) else value for value in values)]))
+    return found
 
 
-def index_rows(exported: Path, out: Path) -> None:
-    """Takes an export whose ids are serial numbers. Parquet keeps each row group's lowest and highest one."""
-    with staging(out) as directory, database(frugal=True) as db:
-        db.execute(
-            f"COPY (SELECT individual::BIGINT AS serial, {_COLUMNS} FROM {_SOURCE} ORDER BY serial) "
-            "TO $out (FORMAT parquet, COMPRESSION zstd)",
-            {"source": glob.escape(str(exported)), "out": str(directory / out.name)},
-        )
-
-
-def rows_of(indexed: Path, record: bytes) -> list[Row]:
-    """The latest rows of whoever has this record in Redis, with the latest first."""
-    serial = int(np.frombuffer(record, HEAD, 1)["serial"][0])
-    with database(frugal=True) as db:
-        found = db.execute(
-            f"SELECT {_COLUMNS} FROM {_SOURCE} WHERE serial = $serial ORDER BY period DESC LIMIT {MOST_ROWS}",
-            {"source": glob.escape(str(indexed)), "serial": serial},
-        )
-        return list(map(Row._make, found.fetchall()))
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)

@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import socket
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +18,7 @@ from stream_rita.backends.connection import Connection
 from stream_rita.config import Config
 from stream_rita.runtime.http import serve_http
 from stream_rita.runtime.monitoring import probe_answer
+from stream_rita.runtime.scratch import scratch_folder
 
 MOST_CONNECTIONS = 512
 
@@ -28,14 +28,12 @@ def serve_console(config: Config, listener: socket.socket, stopping: threading.E
     watcher = Watcher(config)
     # It is not waited for, because it can be seconds into a request to a server that is away.
     threading.Thread(target=watcher.run, args=(stopping,), daemon=True).start()
-    with tempfile.TemporaryDirectory(prefix="stream-rita-") as folder, ThreadPoolExecutor(1) as pool:
-        analyst = Analyst(config, watcher, Path(folder))
+    with scratch_folder() as folder, ThreadPoolExecutor(1) as pool:
+        analyst = Analyst(config, watcher, folder)
         analysing = pool.submit(analyst.run, stopping)
         analysing.add_done_callback(lambda _: stopping.set())  # A failure must not leave old findings up.
         try:
-            app = _app(
-                config, Pages(Connection(config), watcher, analyst, stopping), _static_files(Path(folder))
-            )
+            app = _app(config, Pages(Connection(config), watcher, analyst, stopping), _static_files(folder))
             asyncio.run(serve_http(app, listener, MOST_CONNECTIONS, stopping))
         finally:
             stopping.set()

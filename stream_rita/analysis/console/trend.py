@@ -1,10 +1,8 @@
-"""The lift and the guardrails as they stood after earlier periods."""
+"""The lift and the guardrails over time."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from stream_rita.analysis.report.holdout import Holdout
 from stream_rita.core.estimates.guardrails import Guardrail
@@ -14,7 +12,8 @@ from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import Block
 from stream_rita.core.settings import Metric
 
-MOST_EARLIER = 24  # Each costs a pass over all individuals.
+MOST_EARLIER = 24  # Points from before the console started. Each costs a pass over all individuals.
+_MOST_POINTS = 200
 
 
 class Point(NamedTuple):
@@ -25,22 +24,30 @@ class Point(NamedTuple):
     guardrails: list[Guardrail]
 
 
-def trend_of(
-    lifecycle: Lifecycle, guardrails: Mapping[str, Metric], history: Iterable[Block], latest: Holdout | None
+def earlier_points(
+    lifecycle: Lifecycle, guardrails: Mapping[str, Metric], history: Iterable[Block], before: int
 ) -> list[Point]:
-    """Takes the history in order of period. The last point is the report's own."""
-    if latest is None or not latest.versus:
-        return []
-    # A removed experiment can name a guardrail that the project no longer declares.
-    experiment = lifecycle.experiment.model_copy(update={"guardrails": tuple(guardrails)})
-    sums, points = HistorySums(replace(lifecycle, experiment=experiment), guardrails, latest.period), []
-    wanted = range(1, latest.period, latest.period // MOST_EARLIER + 1)
+    """Some periods before this one, from the history in order of period."""
+    sums, points = HistorySums(lifecycle, guardrails, before), []
+    wanted = range(1, before, before // MOST_EARLIER + 1)
     for period, blocks in groupby(history, lambda block: block.period):
-        if period >= latest.period:
+        if not wanted or period > wanted[-1]:
             break
         for block in blocks:
             sums.add(block)
         if period in wanted:
             found = sums.assess(period)
             points.append(Point(period, found.verdict.lifts, found.guardrails))
-    return [*points, Point(latest.period, [versus.lift for versus in latest.versus], latest.guardrails)]
+    return points
+
+
+def with_latest(points: list[Point], latest: Holdout) -> list[Point]:
+    """Ends the trend with the report's own figures. A long one loses the point that is least missed."""
+    lifts = [versus.lift for versus in latest.versus]
+    points = [each for each in points if each.period < latest.period]
+    points.append(Point(latest.period, lifts, latest.guardrails))
+    if len(points) > _MOST_POINTS:
+        del points[
+            min(range(1, len(points) - 1), key=lambda at: points[at + 1].period - points[at - 1].period)
+        ]
+    return points

@@ -7,10 +7,11 @@ import msgspec
 import numpy as np
 
 from stream_rita.analysis.report.evidence import Evidence
-from stream_rita.analysis.report.holdout import Holdout, Immediate, assess_policy, share
+from stream_rita.analysis.report.holdout import Holdout, Immediate, PolicySums, share
+from stream_rita.analysis.report.responses import NO_ARM, ResponseSums
 from stream_rita.core.arrays import Array
-from stream_rita.core.closing.summary import PROBABILITY_BINS
 from stream_rita.core.errors import RitaError
+from stream_rita.core.estimates.activity import POLICY
 from stream_rita.core.estimates.arms import Contrast, arm_effects, is_balanced
 from stream_rita.core.estimates.diagnosis import Association, diagnose
 from stream_rita.core.events.fields import MOST_ATTRIBUTES
@@ -60,8 +61,16 @@ def find(evidence: Evidence, reference: str | None = None) -> Findings:
     """`reference` is the arm that the others are compared with, by default the first."""
     if reference is not None and reference not in evidence.arms:
         raise RitaError(f"There is no arm {reference!r}. Choose from {', '.join(map(repr, evidence.arms))}.")
-    manifest, course, notes = evidence.manifest, _course(evidence), list(evidence.notes)
-    holdout, immediate = assess_policy(evidence, manifest) if manifest else (None, [])
+    manifest, notes, groups = evidence.manifest, list(evidence.notes), evidence.people.get("group")
+    size = evidence.individuals if groups is None else len(groups)
+    sums = ResponseSums(size, len(evidence.arms), len(evidence.all_arms))
+    policy = PolicySums(evidence, manifest) if manifest else None
+    for rows in evidence.batches():
+        if policy:
+            policy.add(rows)
+        on_policy = slice(None) if groups is None else np.flatnonzero(groups[rows["who"]] == POLICY)
+        sums.add({name: column[on_policy] for name, column in rows.items()})
+    holdout, immediate = policy.assess() if policy else (None, [])
     return Findings(
         title=evidence.title,
         individuals=evidence.individuals,
@@ -69,57 +78,51 @@ def find(evidence: Evidence, reference: str | None = None) -> Findings:
         ended_in=manifest.ended_in if manifest else None,
         holdout=holdout,
         immediate=immediate,
-        arms=_arms(evidence, reference or evidence.arms[0]),
-        course=course,
-        diagnosis=_diagnosis(evidence, notes) if manifest else [],
+        arms=_arms(evidence, sums, reference or evidence.arms[0]),
+        course=_course(evidence, sums),
+        diagnosis=_diagnosis(evidence, sums, notes) if manifest else [],
         notes=notes,
     )
 
 
-def _arms(evidence: Evidence, reference: str) -> Arms:
-    counts, weights, sums = evidence.weighted_sums()
-    drawn = int(counts.sum())
+def _arms(evidence: Evidence, sums: ResponseSums, reference: str) -> Arms:
+    counts, weights = sums.counts, sums.weights
     names = [reference, *(arm for arm in evidence.arms if arm != reference)]
     order = [evidence.arms.index(arm) for arm in names]
-    effects = arm_effects(counts, weights[:, order], sums[:, order])
+    effects = arm_effects(counts, weights[:, order], sums.totals[:, order])
     return Arms(
         reference=reference if effects else None,
         means=dict(zip(names, effects.means, strict=True)) if effects else {},
         contrasts=dict(zip(names[1:], effects.contrasts, strict=True)) if effects else {},
         individuals=dict(zip(evidence.arms, np.count_nonzero(weights, axis=0).tolist(), strict=True)),
-        responses=drawn,
-        not_drawn=evidence.not_drawn(),
+        responses=int(counts.sum()),
+        not_drawn=sums.not_drawn,
         balanced=effects is None or is_balanced(weights),
     )
 
 
-def _course(evidence: Evidence) -> Course:
-    counts = evidence.counts()
-    periods, at = np.unique(counts["period"], return_inverse=True)
+def _course(evidence: Evidence, sums: ResponseSums) -> Course:
+    responses = sums.by_period("arms").sum(axis=1)
 
-    def by_period(name: str) -> list[int]:
-        sums: list[int] = np.bincount(at, counts[name], len(periods)).astype(np.int64).tolist()
-        return sums
-
-    def shares_by(name: str, width: int) -> Array:
-        table = np.zeros((len(periods), width))
-        np.add.at(table, (at, counts[name]), counts["responses"])
-        shares: Array = table / table.sum(axis=1, keepdims=True)
+    def shares_by(name: str) -> Array:
+        shares: Array = sums.by_period(name) / responses[:, None]
         return shares
 
     return Course(
-        periods=periods.tolist(),
-        responses=by_period("responses"),
-        shares=dict(zip(evidence.all_arms, shares_by("arm", len(evidence.all_arms)).T.tolist(), strict=True)),
-        switch_rates=list(map(share, by_period("switched"), by_period("followed"))),
+        periods=sums.by_period("period").tolist(),
+        responses=responses.tolist(),
+        shares=dict(zip(evidence.all_arms, shares_by("arms").T.tolist(), strict=True)),
+        switch_rates=list(map(share, sums.by_period("switched"), sums.by_period("followed"))),
         probability_of=evidence.arms[0] if len(evidence.all_arms) == 2 else None,
-        probability_shares=shares_by("tenth", PROBABILITY_BINS).tolist(),
+        probability_shares=shares_by("tenths").tolist(),
     )
 
 
-def _diagnosis(evidence: Evidence, notes: list[str]) -> list[Association]:
-    final = evidence.final_arms()
-    people = list(map(msgspec.json.decode, final["attributes"].tolist()))
+def _diagnosis(evidence: Evidence, sums: ResponseSums, notes: list[str]) -> list[Association]:
+    ranked = sums.ranked_arms != NO_ARM
+    texts = evidence.people["attributes"][ranked].tolist()
+    decoded = {text: msgspec.json.decode(text) for text in set(texts)}  # Many people have the same ones.
+    people = list(map(decoded.__getitem__, texts))
     names = Counter(name for person in people for name in person)
     if len(names) > MOST_ATTRIBUTES:
         notes.append(
@@ -129,4 +132,4 @@ def _diagnosis(evidence: Evidence, notes: list[str]) -> list[Association]:
         name: np.array([person.get(name) for person in people], object)
         for name, _ in names.most_common(MOST_ATTRIBUTES)
     }
-    return diagnose(evidence.all_arms, final["arm"], attributes)
+    return diagnose(evidence.all_arms, sums.ranked_arms[ranked], attributes)

@@ -1,14 +1,16 @@
 """The report's figures on the policy: against each holdout arm, and within single periods."""
 
 import math
+from copy import copy
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import NormalDist
 
 import numpy as np
-from scipy import special
 
-from stream_rita.analysis.export_files import Manifest
+from stream_rita.analysis.export_files import Manifest, earlier_columns, guardrail_columns
 from stream_rita.analysis.report.evidence import Evidence
-from stream_rita.core.arrays import Ints
+from stream_rita.core.arrays import Columns, Ints, starts_of
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, groups_of, retained_from
 from stream_rita.core.estimates.guardrails import Guardrail, Watched, assess, figure_name, watched_since
@@ -94,7 +96,7 @@ class Holdout:
     between: list[Versus]  # Each pair of holdout arms, with the one that is ahead first.
     outlook: Outlook | None
     guardrails: list[Guardrail]  # Participation is first.
-    # These lack uncredited outcomes and a judge's, which an export has only as totals.
+    # These are on the policy's own metric, because an export has a judge only as today's totals.
     removed: list[Look]  # The policy against each removed arm, after its last whole period on offer.
 
 
@@ -107,66 +109,89 @@ class Immediate:
     contradicted: bool  # Whether the holdout shows a clearly different effect.
 
 
-def assess_policy(evidence: Evidence, manifest: Manifest) -> tuple[Holdout, list[Immediate]]:
-    settings, arms = manifest.experiment, manifest.experiment.arms
-    # Totals stop at the end, so a later report repeats the look after the last whole period.
-    period = manifest.ended_in - 1 if manifest.ended_in else manifest.periods
-    people = evidence.people()
-    activity = Activity(settings.measure, people["group"], people["first_period"])
-    immediate = ImmediateEffect(len(activity.groups), len(arms))
-    activity.weigh([(offer.first_period, offer.removed_in) for offer in manifest.offers] or [(1, None)])
-    first_periods = {offer.name: offer.first_period for offer in manifest.offers}
-    offered_from = [first_periods.get(arm, 1) for arm in arms]
-    held_out, halfway = arms if settings.holdout else (), None
-    gone = [(offer, offer.removed_in - 1) for offer in manifest.offers if held_out and offer.removed_in]
-    removed: dict[str, Look] = {}
+class PolicySums:
+    """Holds what each individual has done so far. Give it an experiment's batches in order, and `assess`."""
 
-    def look_at_removed(before: float) -> None:
-        for offer, last in gone:
-            if last < before and offer.name not in removed:
-                removed[offer.name] = _removed(activity, settings, evidence.all_arms, offer, last)
+    def __init__(self, evidence: Evidence, manifest: Manifest) -> None:
+        self._people, self._all_arms, self._manifest = evidence.people, evidence.all_arms, manifest
+        settings, offers = manifest.experiment, manifest.offers
+        # Totals stop at the end, so a later report repeats the look after the last whole period.
+        self._period = manifest.ended_in - 1 if manifest.ended_in else manifest.periods
+        self._activity = Activity(settings.measure, self._people["group"], self._people["first_period"])
+        self._activity.weigh([(offer.first_period, offer.removed_in) for offer in offers] or [(1, None)])
+        self._immediate = ImmediateEffect(len(self._activity.groups), len(settings.arms))
+        first_periods = {offer.name: offer.first_period for offer in offers}
+        self._offered_from = [first_periods.get(arm, 1) for arm in settings.arms]
+        self._removed: dict[str, Look] = {}
+        self._halfway: list[float | None] = []  # The standard error at half the periods, once it is reached.
 
-    for number, rows in evidence.periods(until=period):
-        look_at_removed(before=number)
-        if halfway is None and number > period // 2:
-            halfway = _score_error(judge(activity, len(arms), settings.sign, period // 2, offered_from))
-        activity.add(number, rows["who"], rows["response"], rows["outcomes"])
-        on_policy = (activity.groups[rows["who"]] == POLICY) & rows["comparable"]
-        immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
-    look_at_removed(before=math.inf)
-    # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
-    activity.complete(people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in))
+    def add(self, rows: Columns) -> None:
+        for start, stop in pairwise([*np.flatnonzero(starts_of(rows["period"])), len(rows["period"])]):
+            if (period := int(rows["period"][start])) <= self._period:
+                self._add_period(period, {name: column[start:stop] for name, column in rows.items()})
 
-    watched = {
-        name: Watched(metric, *evidence.guardrail(name), watched_since(manifest.log, name))
-        for name, metric in manifest.guardrails.items()
-    }
-    assessment = assess(settings, activity, watched, period, offered_from)
-    optimised, judgement = assessment.optimised, assessment.verdict
-    judged = watched[settings.judge].metric if settings.judge else settings
-    holdout = Holdout(
-        period=manifest.ended_in or period,
-        z=judgement.z,
-        alpha=float(2 * special.ndtr(-judgement.z)),
-        retained_from=retained_from(period),
-        overridden=manifest.individuals - len(activity.groups),
-        groups=[
-            _group(number, arm, activity, people["uncredited"], period)
-            for number, arm in enumerate((None, *held_out), POLICY)
-        ],
-        judged_on=figure_name(judged.measure, settings.judge),
-        sign=judged.sign,
-        helped=judgement.helped,
-        versus=_against(held_out, optimised, judgement),
-        between=_between(arms, optimised, judgement) if held_out else [],
-        outlook=_outlook(judgement, settings, activity.joined, period, None if settings.judge else halfway)
-        if held_out
-        else None,
-        guardrails=assessment.guardrails if held_out else [],
-        removed=list(removed.values()),
-    )
-    effects = zip(arms, immediate.estimates(), optimised.comparisons, strict=True)
-    return holdout, [_immediate(*effect, optimised.z) for effect in effects]
+    def _add_period(self, period: int, rows: Columns) -> None:
+        settings, activity, half = self._manifest.experiment, self._activity, self._period // 2
+        self._look_at_removed(before=period)
+        if period > half and not self._halfway:
+            judgement = judge(activity, len(settings.arms), settings.sign, half, self._offered_from)
+            self._halfway.append(_score_error(judgement))
+        activity.add(period, rows["who"], rows["response"], rows["outcomes"])
+        on_policy = np.flatnonzero((activity.groups[rows["who"]] == POLICY) & rows["comparable"])
+        self._immediate.add(*(rows[name][on_policy] for name in ("who", "arm", "probability", "response")))
+
+    def _look_at_removed(self, before: float) -> None:
+        """Compares each removed arm once its last whole period has been added, and no later one."""
+        settings = self._manifest.experiment
+        for offer in self._manifest.offers if settings.holdout else ():
+            if offer.removed_in and offer.removed_in <= before and offer.name not in self._removed:
+                then, last = copy(self._activity), offer.removed_in - 1
+                then.complete(*(self._people[name] for name in earlier_columns(last)))
+                self._removed[offer.name] = _removed(then, settings, self._all_arms, offer, last)
+
+    def assess(self) -> tuple[Holdout, list[Immediate]]:
+        manifest, people, activity, period = self._manifest, self._people, self._activity, self._period
+        settings, arms = manifest.experiment, manifest.experiment.arms
+        held_out = arms if settings.holdout else ()
+        self._look_at_removed(before=math.inf)
+        # After the end `last_period` goes on moving, so only the responses tell who had stayed until then.
+        activity.complete(
+            people["total"], people["outcomes"], people["last_period"] * (not manifest.ended_in)
+        )
+
+        watched = {}
+        for name, metric in manifest.guardrails.items():
+            total, outcomes = guardrail_columns(name)
+            watched[name] = Watched(
+                metric, people[total], people[outcomes], watched_since(manifest.log, name)
+            )
+        assessment = assess(settings, activity, watched, period, self._offered_from)
+        optimised, judgement = assessment.optimised, assessment.verdict
+        judged = watched[settings.judge].metric if settings.judge else settings
+        halfway_error = None if settings.judge else next(iter(self._halfway), None)
+        holdout = Holdout(
+            period=manifest.ended_in or period,
+            z=judgement.z,
+            alpha=2 * NormalDist().cdf(-judgement.z),
+            retained_from=retained_from(period),
+            overridden=manifest.individuals - len(activity.groups),
+            groups=[
+                _group(number, arm, activity, people["uncredited"], period)
+                for number, arm in enumerate((None, *held_out), POLICY)
+            ],
+            judged_on=figure_name(judged.measure, settings.judge),
+            sign=judged.sign,
+            helped=judgement.helped,
+            versus=_against(held_out, optimised, judgement),
+            between=_between(arms, optimised, judgement) if held_out else [],
+            outlook=_outlook(judgement, settings, activity.joined, period, halfway_error)
+            if held_out
+            else None,
+            guardrails=assessment.guardrails if held_out else [],
+            removed=list(self._removed.values()),
+        )
+        effects = zip(arms, self._immediate.estimates(), optimised.comparisons, strict=True)
+        return holdout, [_immediate(*effect, optimised.z) for effect in effects]
 
 
 def share(part: float, whole: float) -> float | None:

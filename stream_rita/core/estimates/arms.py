@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
-from statsmodels.regression.linear_model import WLS
 
 from stream_rita.core.arrays import Array, Floats
 from stream_rita.core.estimates.intervals import ALPHA, FEWEST, ROUNDING, Interval
@@ -39,11 +38,12 @@ def arm_effects(counts: Array, weights: Floats, sums: Floats) -> ArmEffects | No
         return None
     counts, weights, sums = (column[counts > 0] for column in (counts, weights, sums))
     unit = float(np.abs(sums).max()) or 1.0
-    sums, (who, arms) = sums / unit, np.nonzero(weights)
-    model = WLS(sums[who, arms] / weights[who, arms], np.eye(arm_count)[arms], weights[who, arms])
-    fit = model.fit(cov_type="cluster", cov_kwds={"groups": who})
-    means, covariance = fit.params, fit.cov_params()
-    quantile = stats.t.isf(ALPHA / 2 / (arm_count - 1), len(counts) - 1)
+    sums, size, cells = sums / unit, len(counts), np.count_nonzero(weights)
+    # With one indicator for each arm, the fit is each arm's weighted mean.
+    means = sums.sum(axis=0) / weights.sum(axis=0)
+    influences = (sums - weights * means) / weights.sum(axis=0)
+    covariance = influences.T @ influences * size / (size - 1) * (cells - 1) / (cells - arm_count)
+    quantile = stats.t.isf(ALPHA / 2 / (arm_count - 1), size - 1)
     reach = np.array([0, -quantile, quantile])
     positive = means > quantile * np.sqrt(covariance.diagonal().clip(0))
 
@@ -59,11 +59,13 @@ def arm_effects(counts: Array, weights: Floats, sums: Floats) -> ArmEffects | No
         if positive[0] and positive[arm]:  # The delta method, on the log of the ratio.
             log_error = error_of(arm, 1 / np.where(positive, means, 1))
             ratio = Interval(*(means[arm] / means[0] * np.exp(reach * log_error)).tolist())
-        plain = WLS((sums[:, arm] - sums[:, 0]) / counts, np.ones(len(counts)), counts).fit(cov_type="HC1")
+        gaps = (sums[:, arm] - sums[:, 0]) / counts.sum()
+        gap = gaps.sum()
+        error = np.linalg.norm(gaps - gap * counts / counts.sum()) * np.sqrt(size / (size - 1))
         contrasts.append(
             Contrast(
-                difference=Interval(*((plain.params[0] + reach * plain.bse[0]) * unit).tolist()),
-                standard_error=float(plain.bse[0] * unit),
+                difference=Interval(*((gap + reach * error) * unit).tolist()),
+                standard_error=float(error * unit),
                 normalised_difference=Interval(
                     *((means[arm] - means[0] + reach * normalised_error) * unit).tolist()
                 ),

@@ -41,15 +41,15 @@ class ImmediateEffect:
             return
         residuals = responses - others / count
 
-        counts, sums = self._counts[:, who], self._residuals[:, who]
+        counts, sums = self._counts.take(who, axis=1), self._residuals.take(who, axis=1)
         ability = sums.sum(axis=0) / (counts.sum(axis=0) + _ABILITY_PRIOR)
-        predicted = (sums + _ARM_PRIOR * ability) / (counts + _ARM_PRIOR)
-        received = arms == np.arange(len(counts))[:, None]
         drawn = probabilities < 1  # Otherwise no other arm could have been received.
-        self._gains[:, who] += drawn * (1 - received / probabilities) * (residuals - predicted)
         self._drawn[who] += drawn
-        self._counts[arms, who] += 1
-        self._residuals[arms, who] += residuals
+        for arm, (own_counts, own_sums) in enumerate(zip(counts, sums, strict=True)):
+            predicted, received = (own_sums + _ARM_PRIOR * ability) / (own_counts + _ARM_PRIOR), arms == arm
+            self._gains[arm][who] += drawn * (1 - received / probabilities) * (residuals - predicted)
+            self._counts[arm][who] = own_counts + received
+            self._residuals[arm][who] = own_sums + received * residuals
 
     def estimates(self) -> list[Estimate | None]:
         """Per response, the policy less everyone on each arm. None where there is too little to go on."""

@@ -17,13 +17,22 @@ from stream_rita.core.state.members import Reason
 _NEVER = 2**32  # As the period in which someone joined, it leaves them out of every group.
 
 
+def can_extend(earlier: Lifecycle, later: Lifecycle) -> bool:
+    """Whether sums made under the earlier settings still hold. A change of arms or guardrails voids them."""
+    return earlier.offers == later.offers and _watched_since(earlier) == _watched_since(later)
+
+
+def _watched_since(lifecycle: Lifecycle) -> list[tuple[str, int]]:
+    return [(name, watched_since(lifecycle.log, name)) for name in lifecycle.experiment.guardrails]
+
+
 class HistorySums:
     """Holds the sums up to the end of one period. Give it each individual's blocks in order."""
 
     def __init__(self, lifecycle: Lifecycle, metrics: Mapping[str, Metric], until: int) -> None:
         self._lifecycle, self._experiment, self._until = lifecycle, lifecycle.experiment, until
         self._metrics = {name: metrics[name] for name in self._experiment.guardrails}
-        self._since = {name: watched_since(lifecycle.log, name) for name in self._metrics}
+        self._since = dict(_watched_since(lifecycle))
         self._groups = np.full(len(lifecycle.offers), NO_GROUP)  # Of each arm's holdout, by its id.
         self._groups[lifecycle.offered] = np.arange(len(lifecycle.offered))
         self._activity = Activity(self._experiment.measure, np.zeros(0, np.int64), np.zeros(0, np.int64))
@@ -33,6 +42,10 @@ class HistorySums:
         # For each shard, one more than the row of each serial number that it gave out.
         self._rows = [np.zeros(0, np.int32)] * MOST_SHARDS
         self._size = 0
+
+    def extend(self, lifecycle: Lifecycle, until: int) -> None:
+        """Lets it take the blocks of later periods. Ask `can_extend` first."""
+        self._lifecycle, self._experiment, self._until = lifecycle, lifecycle.experiment, until
 
     def add(self, block: Block) -> None:
         if isinstance(block, DecisionBlock) and block.period <= self._until:

@@ -5,12 +5,12 @@ import pytest
 
 from stream_rita.analysis.console import charts
 from stream_rita.analysis.console.past import Row
-from stream_rita.analysis.console.trend import trend_of
+from stream_rita.analysis.console.trend import earlier_points, with_latest
 from stream_rita.analysis.export import write_export
 from stream_rita.analysis.export_files import Files
 from stream_rita.analysis.individuals import roster_of
-from stream_rita.analysis.report.evidence import open_evidence
 from stream_rita.analysis.report.findings import find
+from stream_rita.analysis.report.sources import open_evidence
 from stream_rita.study.worlds import PAPER_WORLDS
 from tests.support.driver import Driver
 from tests.support.exported import export_shard, simulate
@@ -57,7 +57,7 @@ def test_the_lift_and_guardrails_at_an_earlier_period_are_what_a_report_said_the
             reports.append(find(evidence))
 
     history = sorted(driver.history, key=lambda block: block.period)
-    trend = trend_of(roster.lifecycle, roster.guardrails, history, reports[-1].holdout)
+    trend = with_latest(earlier_points(roster.lifecycle, roster.guardrails, history, 4), reports[-1].holdout)
     lift, _, _, crashes, *_ = charts.of_experiment(reports[-1], trend)
     assert (lift.periods, crashes.title) == ([1, 2, 3, 4], "Guardrail: crashes")
     assert "in test" in lift.caption and "Below zero" in crashes.caption

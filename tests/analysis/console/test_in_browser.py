@@ -173,8 +173,8 @@ def test_an_individuals_page_shows_what_they_were_given_and_sent(page, project):
     for period, (cells, (sent, *_)) in enumerate(zip(reversed(shown), project.sent, strict=True), 1):
         arm = sent["arms"]["harms"]
         assert cells[:2] == [str(period), arm]
-        assert float(cells[2].rstrip("%")) / 100 == pytest.approx(arm.probability, abs=1e-4)
-        assert float(cells[5]) == pytest.approx(sent["values"]["harms"], rel=0.01)
+        assert float(cells[5].rstrip("%")) / 100 == pytest.approx(arm.probability, abs=1e-4)
+        assert float(cells[2]) == pytest.approx(sent["values"]["harms"], rel=0.01)
 
 
 def test_pages_fit_a_phone_and_follow_dark_mode(page, project):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stream_rita.analysis.console.access import listen_safely
 from stream_rita.analysis.console.analyst import Analyst
 from stream_rita.analysis.console.rejections import REMEDIES
-from stream_rita.analysis.console.studies import Study, Version
+from stream_rita.analysis.console.studies import Study
 from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.core.errors import RitaError
 from stream_rita.local import Servers, free_port
@@ -68,7 +68,7 @@ def test_a_project_that_is_made_again_shows_nothing_of_the_old_one(empty, monkey
     analyst = Analyst(empty.connection.config, watcher, empty.directory)
     watcher.look()
     watcher.view.checkpointed.append(old := replace(watcher.view.timeline.of("first"), period=2))
-    held = Study(Version.of(old), None, None, [], None)
+    held = Study(old, None, None, None)
     monkeypatch.setattr("stream_rita.analysis.console.analyst.in_child", lambda *_: [("first", held)])
     analyst.catch_up(threading.Event())
     assert analyst.study_of(old) is held and not analyst.is_behind(old)
