@@ -27,8 +27,9 @@ from stream_rita.core.formats.snapshot import chunks_of
 from stream_rita.core.records import Record
 from stream_rita.core.shard import Shard
 from stream_rita.local import local_servers
+from tests.support.browser import chromium
 from tests.support.commands import LiveProject
-from tests.support.console import chromium, get
+from tests.support.console import get
 
 _PATIENCE_S = 3600
 
@@ -47,9 +48,8 @@ def _play(shard, settings, names, periods):
             credit(part.members, part.lifecycle, everyone, random.random(len(names)), times_s, None)
         boundary = Record(0, period, int(1000 * (began_s + period)), Boundary(experiment="*").encode())
         for close in shard.take_command(boundary).closings:
-            decisions, tally = close.decide([close.ballot])
-            close.summarise([tally])
-            yield from (*close.history, *(each.history for each in decisions))
+            yield from (getattr(each, "history", each) for each in close.decide([close.ballot]))
+            close.summarise([close.tally])
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
 from stream_rita.core.shard import Shard
 from stream_rita.study.worlds import PAPER_WORLDS, Effect, World
-from tests.support.browser import ask_browser
+from tests.support.browser import chromium
 from tests.support.driver import first_settings
 from tests.support.exported import export_shard, part_of, simulate
 
@@ -254,10 +254,14 @@ def test_a_real_browser_shows_every_figure_and_users_text_as_text(tmp_path):
         ("odd", False),
     ]
 
-    seen, requested = ask_browser(tmp_path / "page.html", INSPECT)
+    with chromium() as browser:
+        page, requested = browser.new_page(viewport={"width": 900, "height": 900}), []
+        page.on("request", lambda asked: requested.append(asked.url))
+        page.goto(address := (tmp_path / "page.html").as_uri())
+        seen = page.evaluate(f"({INSPECT})(document)")
     assert seen["opening"].startswith("The policy helped")
     assert seen["drawn"] == [
         f"figure-{figure}" for figure in ("holdout", "shares", "switches", "probabilities")
     ]
     assert all(text in seen["text"] for text in (arms[0], arms[1][:-1], name, value))
-    assert (seen["injected"], seen["overflows"], requested) == (0, False, [])
+    assert (seen["injected"], seen["overflows"], requested) == (0, False, [address])

@@ -90,7 +90,9 @@ def test_each_selector_picks_its_own_pods_and_secrets_are_references():
         assert picked(resources["Service", f"hints-{name}"]["spec"]["selector"]) == [name]
     [console] = pods["console"]["spec"]["containers"]
     assert console["image"] == "stream-rita:1-console"
-    assert {"name": "scratch", "mountPath": "/tmp"} in console["volumeMounts"]
+    for each in (pods["console"]["spec"], pods["worker"]["spec"]):
+        assert {"name": "scratch", "mountPath": "/tmp"} in each["containers"][0]["volumeMounts"]
+        assert {"name": "scratch", "emptyDir": {}} in each["volumes"]
     assert picked(resources["PodMonitor", "hints"]["spec"]["selector"]["matchLabels"]) == list(pods)
     assert "Secret" not in {kind for kind, _ in resources}
 

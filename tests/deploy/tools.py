@@ -15,6 +15,7 @@ import yaml
 from stream_rita.local import program
 from stream_rita.local.install import install_once
 from stream_rita.local.server import HOST, Server
+from tests.support import apt
 from tests.support.live import changed_program
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,18 +40,11 @@ def promtool(*arguments, **options):
 
 
 def _unpack_promtool(target):
-    """conda-forge's Prometheus leaves it out. With package lists of its own, apt needs no root."""
+    """conda-forge's Prometheus leaves it out."""
     if not shutil.which("apt-get"):
         pytest.fail("Put promtool on PATH. It comes with Prometheus.", pytrace=False)
-    lists = target / "lists"
-    (lists / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}"]
-    run(*apt, "update")
     # Newer releases give it a package of its own.
-    run(*apt, "download", "?or(?exact-name(prometheus),?exact-name(promtool))", cwd=lists)
-    for package in lists.glob("*.deb"):
-        run("dpkg-deb", "--extract", package, target)
-    shutil.rmtree(lists)
+    apt.unpack(target, "download", "?or(?exact-name(prometheus),?exact-name(promtool))")
 
 
 def helm(*arguments, **options):

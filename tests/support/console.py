@@ -1,20 +1,15 @@
-"""A console to test: served from this process, and opened in Chromium."""
+"""A console to test: served from this process."""
 
-import os
-import shutil
 import threading
 import urllib.error
 import urllib.request
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-
-from playwright.sync_api import sync_playwright
+from contextlib import contextmanager
 
 from stream_rita.analysis.console.access import address_of, listen_safely
 from stream_rita.analysis.console.service import serve_console
 from stream_rita.config import load_config
-from tests.support.browser import CHROMIUMS, QUIET
 
 
 @contextmanager
@@ -43,15 +38,3 @@ def get(url, **headers):
         return error.code, error.read().decode()
     except urllib.error.URLError:
         return 0, ""
-
-
-@contextmanager
-def chromium():
-    names = [os.environ.get("RITA_TEST_BROWSER", ""), *CHROMIUMS]
-    found = next((path for path in map(shutil.which, names) if path and "firefox" not in path.lower()), None)
-    assert found, "The console is tested in Chromium. Install it, or name it in RITA_TEST_BROWSER."
-    with (
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=found, args=QUIET)) as browser,
-    ):
-        yield browser

@@ -49,7 +49,9 @@ def test_removed_ended_and_changed_experiments_and_forgotten_people_have_true_pa
         assert "Ended on short" in text("/experiments/length")
         assert "They have not entered the experiment" in text("/individual?id=outsider6")
         stays = text("/individual?id=stays&experiment=colour")
-        assert "They are not in colour" in stays and re.search(r"Reason 7 [ABD] \S+ \S+ [01] 33.33% \w+", stays)
+        assert "They are not in colour" in stays and re.search(
+            r"Reason 7 [ABD] \S+ \S+ [01] 33.33% \w+", stays
+        )
 
         project.command("forget", individual="stays")
         project.wait_until(lambda: "they were forgotten" in text("/individual?id=stays"))

@@ -17,8 +17,9 @@ from stream_rita.backends.watching import wait_for_checkpoints
 from stream_rita.cli.report import make_report
 from stream_rita.local import Servers
 from stream_rita.local.redis import RedisServer
+from tests.support.browser import chromium
 from tests.support.commands import LiveProject
-from tests.support.console import chromium, console_of
+from tests.support.console import console_of, get
 from tests.support.live import PATIENCE_S
 
 expect.set_options(timeout=PATIENCE_S * 1000)
@@ -214,9 +215,12 @@ def test_an_open_page_follows_the_project_and_keeps_the_readers_place(page, proj
     project.command("off", experiment="same", why="<i>Too</i> slow")
     expect(page.locator("#as-of")).to_contain_text(f"reach period {len(project.sent)}.")
     expect(page.locator("#history")).to_contain_text("Switched off: <i>Too</i> slow")
-    expect(page.locator("#chart-shares .trace").first.locator(".point")).to_have_count(len(project.sent))
+    for chart in ("#chart-shares", "#chart-lift"):  # A point a period, for each of the two arms.
+        expect(page.locator(f"{chart} .scatterlayer .point")).to_have_count(2 * len(project.sent))
     expect(page.locator("#chart-shares table")).to_be_visible()
     expect(opener).to_be_focused()
+    individual = f"{project.address}/individual?id=u1&experiment=same"
+    project.wait_until(lambda: "while the experiment is off" in get(individual)[1])
     project.command("on", experiment="same")
 
     redis.kill()
