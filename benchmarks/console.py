@@ -10,11 +10,10 @@ A real worker then closes one more.
 import argparse
 import tempfile
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from benchmarks import stage
 from stream_rita.admin.backup_file import writing
@@ -80,14 +79,8 @@ def played(servers, experiments, individuals, periods):
 def _children_cpu_s(service):
     """Of the child processes that have ended, which do all the reading of the history."""
     process = stage.process_of(service)
-    stage.wait_for(lambda: not any("spawn_main" in each for each in _commands(process.children())), 0.2)
+    stage.wait_for(lambda: len(process.children()) <= 1, 0.2)  # Python's resource tracker stays.
     return process.cpu_times().children_user + process.cpu_times().children_system
-
-
-def _commands(processes):
-    for process in processes:
-        with suppress(psutil.Error):
-            yield " ".join(process.cmdline())
 
 
 def _wait_for_guardrails(worker, experiments, period):
