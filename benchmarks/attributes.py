@@ -96,12 +96,13 @@ def gains(world: World, seed: int) -> dict[str, float]:
         "`context = []`": core("pooled", []),
         "With the attributes": core("pooled", useful),
         "And ten useless ones": core("pooled", [*useful, *USELESS]),
+        "With them, unbounded": core("pooled", useful, bounds=(0, 1)),
     }
     tracks = {name: [track] for name, track in run(realisation, experiment, ours).items()}
     realisation = Realisation(world, seed)  # The same individuals, without the useless attributes.
     for name, makers in {
         "Attribute bandit": [BanditWithinBounds],
-        "The same, unbounded": [AttributeBandit],
+        "The bandit, unbounded": [AttributeBandit],
         "MABWiser": [partial(MabwiserWithAttributes, with_ids) for with_ids in (False, True)],
         "Vowpal Wabbit": [partial(VowpalWabbitWithAttributes, with_ids) for with_ids in (False, True)],
         "single": [partial(SingleArm, arm) for arm in range(len(world.arms))],

@@ -1,6 +1,6 @@
 """Checks that an experiment of the size that the forecast asks for has the power that it promises.
 
-    python benchmarks/forecast.py kddcup_algebra05.csv [--runs 500] [--policy rita]
+    python benchmarks/forecast.py kddcup_algebra05.csv [--runs 200] [--policy rita]
 
 Each run plants new effects in copies of the log's individuals, and plays them through the worker's core with
 a real holdout. Runs are seeded, so the figures do not depend on the machine.
@@ -60,7 +60,7 @@ def shown(recording: Recording, advantage: float, spread: float, size: int, seed
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kdd", type=Path, help="kddcup_algebra05.csv")
-    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--policy", default="rita")
     parser.add_argument("--spread", type=float, default=0.8)
     arguments = parser.parse_args()

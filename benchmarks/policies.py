@@ -43,6 +43,9 @@ UNTUNED = {
     "2% wild outliers": NOISY.but(outliers=0.02),
     "Shared trend and shocks": NOISY.but(trend=0.1, shock_sd=1),
     "80% join late": NOISY.but(late_joiners=0.8),
+    "30% present, entering at the first visit": NOISY.attending(
+        Attendance.from_matrix(np.random.default_rng(0).random((NOISY.periods, NOISY.individuals)) < 0.3)
+    ),
     "200 individuals": NOISY.but(individuals=200),
     "Effects drift 5% a period": NOISY.but(drift=0.05),
     "B overtakes A": NOISY.but(arms={"A": TWO.arms["A"], "B": Effect(mean=0.4, sd=0.3, slope=0.015)}),
@@ -164,8 +167,8 @@ class VowpalWabbit(Peer):
             self.model.learn(lines)
 
 
-def core(policy: str, context: list[str] | None = None) -> MakeSystem:
-    settings = {"policy": policy, "context": context}
+def core(policy: str, context: list[str] | None = None, **others: object) -> MakeSystem:
+    settings = {"policy": policy, "context": context, **others}
     return lambda realisation, _: CorePolicy(realisation, experiment_for(realisation.world, **settings))
 
 
@@ -223,7 +226,10 @@ def compare(worlds: dict[str, World], seeds: int) -> None:
         row(name, *cells)
     print()
     for what, shares in (("avoidable regret", regret_shares), ("excess switching", switch_shares)):
-        print(f"Pooled's share of RITA's {what}: median {np.median(shares):.2f}, worst {max(shares):.2f}.")
+        if shares:
+            print(
+                f"Pooled's share of RITA's {what}: median {np.median(shares):.2f}, worst {max(shares):.2f}."
+            )
 
 
 def close_times(world: World, experiment: Experiment) -> tuple[float, float]:
@@ -268,10 +274,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", choices=("regret", "close"))
     parser.add_argument("--kdd", type=Path, help="kddcup_algebra05.csv, for its attendance")
+    parser.add_argument("--world", choices=[*TUNED, *UNTUNED], metavar="NAME", help="only this row")
     arguments = parser.parse_args()
     if arguments.only != "close":
         worlds = TUNED | UNTUNED
-        if arguments.kdd:
+        if arguments.world:
+            worlds = {arguments.world: worlds[arguments.world]}
+        elif arguments.kdd:
             log = read_log(arguments.kdd, individual="user_id", time="timestamp", value="correct")
             worlds["Attendance of KDD Cup 2010"] = NOISY.attending(Attendance.of(log.who, log.periods))
         else:

@@ -27,10 +27,7 @@ _NOT_A_LINE = "it is not JSON in UTF-8. Save the dump with one whole record on e
 def read_dump(
     path: str | Path, settings: Settings, metric: str, *, period: str = "1d", skip_missing: bool = False
 ) -> OutcomeLog:
-    """One metric's outcomes.
-
-    An event that the relay would reject raises, or with `skip_missing` is counted.
-    """
+    """Reads one metric's outcomes. An event that the relay would reject raises, unless `skip_missing`."""
     period_ms, mapper, skipped = parse_duration(period), _mapper(settings, metric), Counter[str]()
     rows: list[tuple[str, float, float, int]] = []
     seen: set[tuple[str, str]] = set()
@@ -67,7 +64,7 @@ def read_dump(
 
 
 def _mapper(settings: Settings, metric: str) -> Mapper:
-    """Arms are left out, because the dump's were not drawn here, and most dumps are from before any was."""
+    """Maps only this metric. Arms are left out, because this project did not draw those in the dump."""
     source, project = settings.source, settings.project
     if source is None or metric not in source.metrics or source.fields.time is None:
         raise RitaError(f"A dump needs a [source] with `fields.time`, and a `value` for the metric {metric}.")

@@ -50,7 +50,7 @@ class Feed:
         append: bool,
         experiments: Sequence[str | None] = (None,),
     ) -> None:
-        """None stands for the experiment with the project's name."""
+        """In `experiments`, None means the one with the project's name."""
         self.connection, self._rate = connection, rate
         self.timeline: Timeline = connection.prepare()
         self.lifecycles = list(map(self.timeline.of, experiments))  # As they were at the start.
@@ -78,10 +78,7 @@ class Feed:
         arms: Mapping[str, list[str | None]],
         times_s: list[float] | None = None,
     ) -> Iterator[Event]:
-        """Events from columns by metric and by experiment.
-
-        They take the short form wherever it says as much.
-        """
+        """Makes events from a column for each metric and each experiment, in the short form if possible."""
         nothing = repeat(None)
         times = times_s or nothing
         if list(values) == [VALUE] and arms.keys() <= {name := self.timeline.project.name}:
@@ -113,7 +110,7 @@ class Feed:
         self.connection.command(Boundary(time=time_given, periods=self.last_closed))
 
     def wait_for_summaries(self, on_summary: Callable[[Summary], object] = lambda _: None) -> list[Summary]:
-        """Of the last period that it closed."""
+        """Returns each experiment's summary of the last period that this feed closed."""
         return [self.summaries.wait_for(*closed, on_summary) for closed in self.last_closed.items()]
 
     def progress(self, gains: dict[str, float] | None = None) -> Progress:

@@ -24,8 +24,8 @@ def replay_log(feed: Feed, log: OutcomeLog, on_summary: Callable[[Summary], obje
     for lifecycle in feed.lifecycles:
         _check_rows(log, feed.timeline, lifecycle.experiment)
         _check_times(log, lifecycle.boundary_s, now_ms)
-    # Without arms, the log has no exposures. Any arm enters someone, and the default is true of outsiders
-    # too.
+    # A log without arms has no exposures, so each individual is sent one. It names the default arm, because
+    # that is also what those outside the experiment get.
     exposure = {each.name: each.default_arm for each in experiments if each.enroll == "exposure"}
     unexposed = np.full(len(log.individuals), bool(exposure) and log.arms is None)
     ends = np.searchsorted(log.times_ms, log.boundary_times_ms).tolist()

@@ -94,9 +94,8 @@ class _App:
         self._levels = {
             name: realisation.start.copy() for name, each in self._measures.items() if each == "level"
         }
-        self._selecting: dict[
-            str, list[str]
-        ] = {}  # The values of each attribute that any experiment asks for.
+        # For each attribute in an experiment's `eligible`, the values that any of them accepts.
+        self._selecting: dict[str, list[str]] = {}
         for system in systems:
             for key, values in system.experiment.eligible.items():
                 self._selecting[key] = sorted({*self._selecting.get(key, ()), *values})
@@ -120,9 +119,8 @@ class _App:
         who, responses = turns[0].period.present, dict[str, Floats]()
         for system, turn in zip(self._systems.values(), turns, strict=True):
             if (metric := system.experiment.metric) in responses:
-                responses[metric] = responses[metric] + turn.period.expected.take(
-                    turn.period.cells(turn.arms)
-                )
+                effects = turn.period.expected.take(turn.period.cells(turn.arms))
+                responses[metric] = responses[metric] + effects
             else:
                 responses[metric] = turn.responses
         for done in range(1, outcomes_each + 1):
@@ -151,7 +149,7 @@ class _App:
                         self._decided[decision.experiment, decision.previous.period] += 1
 
     def _attributes_of(self, number: int) -> dict[str, str | float]:
-        """The world's own attributes, and each value in turn of those that experiments select by."""
+        """The world's own attributes, and for each attribute in an `eligible`, one of its values."""
         selecting = {key: values[number % len(values)] for key, values in self._selecting.items()}
         return {**selecting, **self._realisation.attributes_of(range(number, number + 1))[0]}
 

@@ -11,7 +11,8 @@ from stream_rita.study.worlds import PAPER_WORLDS, Realisation
 from stream_rita.study.worlds.world import Effect, World
 
 PERIODS = 500
-_SLOWING_S = 0.25  # Each pause is this much longer, so verdicts come soon and a demo left running is light.
+# Each pause is this much longer than the last, so verdicts come soon and a demo left running uses little CPU.
+_SLOWING_S = 0.25
 
 WORLDS = {
     "hints": PAPER_WORLDS[4],  # Each arm suits some people, so the policy beats both.

@@ -1,4 +1,7 @@
-"""Policies, one a module. The module's name is the `policy` setting, and its `POLICY` is the class."""
+"""Finds the policies.
+
+Each is a module, whose name is the `policy` setting and whose `POLICY` is the class.
+"""
 
 import importlib
 import pkgutil

@@ -34,7 +34,7 @@ class PolicySettings(Protocol):
 
 @dataclass(frozen=True)
 class Cohort:
-    """Individuals ranked in one period, a row each."""
+    """Holds individuals who were ranked in one period, with a row for each."""
 
     period: int
     arms: Ints  # The arm they were on.
@@ -44,9 +44,9 @@ class Cohort:
 
 
 class Sources(NamedTuple):
-    """Where estimates come from. Each table has a row for each individual and a column for each arm."""
+    """Holds where estimates come from, with a row for each individual and a column for each arm."""
 
-    attributes: Floats  # What these add to the arm's mean score.
+    attributes: Floats  # What their attributes add to the arm's mean score.
     responses: Floats  # What their own responses add to that.
     own_weight: Floats  # How far their responses have taken over, from 0 to 1.
 
@@ -57,8 +57,8 @@ class Policy(ABC):
     Only `survey` may combine rows. The other methods see one shard's rows, in any order and grouping.
     """
 
-    sample_size = 0
-    takes_context: ClassVar[bool] = False
+    sample_size = 0  # The most individuals that `survey` is given.
+    takes_context: ClassVar[bool] = False  # Whether it accepts the setting `context`.
 
     def __init__(self, experiment: PolicySettings) -> None:
         """Raises ValueError for settings that the policy cannot serve."""
@@ -66,7 +66,7 @@ class Policy(ABC):
 
     @abstractmethod
     def columns(self) -> list[tuple[Any, ...]]:
-        """Its memory of one individual, as little-endian numpy fields. All zeros knows nothing.
+        """Its memory of one individual, as little-endian numpy fields. A newcomer's are all zeros.
 
         If it has the column `context.CODES`, the worker keeps their attributes' codes there.
         """
@@ -88,7 +88,7 @@ class Policy(ABC):
     ) -> tuple[Common, Columns]:
         """Carries what was learned over to this policy's arms. `sources` gives each one's earlier position.
 
-        A new arm has None. By default, a column with an entry for each arm is rearranged, and `common` goes.
+        A new arm has None. The default rearranges each column that is by arm, and empties `common`.
         """
         arranged = {}
         for name, column in memory.items():
@@ -100,15 +100,18 @@ class Policy(ABC):
         return [], arranged
 
     def first_probabilities(self, common: Common, arms: tuple[str, ...]) -> FirstProbabilities | None:
-        """For newcomers' first arms. None means equal ones. `common` was learned on `arms`."""
+        """Gives the probabilities of newcomers' first arms, or None if they are equal.
+
+        `common` was learned on `arms`, which differ from the experiment's just after a change.
+        """
         return None
 
     def for_lookups(self, common: Common) -> Common:
-        """As much as `first_probabilities` needs."""
+        """The part of `common` that `first_probabilities` needs, which is published for lookups."""
         return []
 
     def sources(self, common: Common, memory: Columns) -> Sources | None:
-        """None unless it uses attributes and has learned something."""
+        """Splits each estimate for `show`. It is None unless the policy has learned from attributes."""
         return None
 
     def survey(self, common: Common, sample: Cohort) -> Common:

@@ -1,6 +1,7 @@
-"""Turns the attributes that `context` names into codes, which is how policies see them. Stored format.
+"""Turns the attributes that `context` names into codes, which is how policies see them.
 
-A number is its own code. Any other value has a hash for a code, which lies beyond every number.
+A code is a float. A number is its own code, and any other value's is a hash that is larger than every number.
+Codes are stored, so these rules cannot change without a new format.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from stream_rita.core.arrays import Floats, Mask
 
-CODES = "codes"  # The members' column that holds them.
+CODES = "codes"  # The name of the members' column that holds the codes.
 MISSING = 2.0**53  # The code of an attribute that someone does not have.
 
 

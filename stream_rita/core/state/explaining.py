@@ -42,7 +42,7 @@ def why_of(profile: Profile) -> str:
 
 
 def estimates_of(profile: Profile) -> dict[str, str]:
-    """By arm, where their estimate comes from."""
+    """For each arm, says how much of their estimate comes from attributes, and how much from responses."""
     return {
         arm: f"{each.from_attributes:+.2g} from their attributes and {each.from_responses:+.2g} from their "
         f"own responses, which have {each.own_weight:.0%} of the weight"

@@ -94,7 +94,7 @@ def periods_of(logs: Sequence[PlantedLog]) -> Iterator[PlantedPeriod]:
 
 
 def _odds_of(recording: Recording, recorded: Ints, randoms: list[np.random.Generator]) -> Floats:
-    """For each value of these responses, its place among all the log's values, as below over above.
+    """For each value of these responses, the log's values below it over those above it.
 
     Tied values are spread at random over the places that they share, in a row for each generator.
     """
@@ -112,7 +112,7 @@ def _odds_of(recording: Recording, recorded: Ints, randoms: list[np.random.Gener
 def _means_at(recording: Recording, odds: Floats, odds_ratios: Floats, sizes: Ints) -> Floats:
     """Each response's mean under each arm, once that arm has moved the places of its values."""
     count, moved = len(recording.ordered), odds_ratios.repeat(sizes, axis=2)
-    # In place, because these are the forecast's largest arrays. It is `count * odds / (1 + odds)`.
+    # The new place is `count - count / (1 + odds)`. These are the largest arrays, so it is found in place.
     moved *= odds
     moved += 1
     np.subtract(count, np.divide(count, moved, out=moved), out=moved)

@@ -1,7 +1,7 @@
 """Plays one policy on many planted logs at once.
 
-A close of a small log costs the same as one of a few thousand individuals, because nearly all of its time
-goes to calling numpy. So a forecast's runs share each call. They decide exactly as the worker's core would,
+Closing a period of a few dozen individuals spends nearly all its time on the overhead of calling numpy, so a
+forecast's runs share each call. They decide exactly as the worker's core would,
 without the bookkeeping that a forecast does not need: no holdout, controls, history or summaries.
 """
 

@@ -152,12 +152,12 @@ def test_awkward_responses_give_probabilities_and_no_warning(settings, kind):
 
 @pytest.mark.parametrize("extreme", [30, 1e100, -1e100])
 def test_one_extreme_individual_hardly_moves_the_odds_of_199_others(settings, extreme):
-    def odds_of_others(*first_values):
+    def probabilities_of_others(*first_values):
         simulator, random = Simulator(Experiment(**BASIC_SETTINGS | settings)), np.random.default_rng(3)
         population, rows = simulator.part.members, simulator.enroll(list(map(str, range(200)))).slots
         effects = random.normal(0, 1, (200, len(settings["arms"])))
         for _ in range(8):
-            # The arms are imposed, so that the others' odds can differ only through the population.
+            # The arms are imposed, so that the others' probabilities can differ only through the population.
             population["arm"][rows] = arms = random.integers(effects.shape[1], size=200)
             values = effects[rows, arms] + random.normal(0, 1, 200)
             simulator.send(rows[1:], values[1:])
@@ -165,7 +165,7 @@ def test_one_extreme_individual_hardly_moves_the_odds_of_199_others(settings, ex
             simulator.close()
             yield population["ppm"][1:200] / 1e6
 
-    moves = np.subtract(list(odds_of_others(extreme)), list(odds_of_others()))
+    moves = np.subtract(list(probabilities_of_others(extreme)), list(probabilities_of_others()))
     assert np.abs(moves).mean() < 0.01
     assert np.abs(moves.mean(axis=1)).max() < 0.02
 

@@ -51,9 +51,9 @@ class Pooled(Policy):
                 f"keep the lower bound at or below 1/{arms}, and the upper at or above it"
             )
         super().__init__(experiment)
-        self._temper = PLAIN if experiment.context is None else WITH_CONTEXT
+        self._exploration = PLAIN if experiment.context is None else WITH_CONTEXT
         self._context = experiment.context or ()
-        if self._context:  # Each of an attribute's values needs its share of the sample.
+        if self._context:  # The sample is divided among each attribute's values, so it must be larger.
             self.sample_size *= 4
 
     def columns(self) -> list[tuple[Any, ...]]:
@@ -88,7 +88,7 @@ class Pooled(Policy):
         for name, table in scored.memory._asdict().items():
             cohort.memory[name][:] = _by_individual(table)
         posterior = Posterior(model, scored.memory, cohort.period + 1, scored.offsets)
-        return self._probabilities(*self._hopes(model, posterior))
+        return self._probabilities(*self._optimistic(model, posterior))
 
     def first_probabilities(self, common: Common, arms: tuple[str, ...]) -> FirstProbabilities | None:
         if self.experiment.context is None or not common:
@@ -98,8 +98,8 @@ class Pooled(Policy):
             common = _rearranged(common, len(arms), sources)
         model, terms = self._model(common), self._terms(common)
         blank = Memory(*np.zeros((3, self._arms, self._runs, 1)))
-        hopes, sds = self._hopes(model, Posterior(model, blank, 0, None))
-        return lambda codes: self._probabilities(hopes + self._added_by(terms, codes), sds)
+        estimates, sds = self._optimistic(model, Posterior(model, blank, 0, None))
+        return lambda codes: self._probabilities(estimates + self._added_by(terms, codes), sds)
 
     def for_lookups(self, common: Common) -> Common:
         if self.experiment.context is None or not common:
@@ -123,8 +123,10 @@ class Pooled(Policy):
     def staying(self) -> Floats:
         return self._probabilities(np.eye(self._arms), np.array(1e-9))
 
-    def _probabilities(self, hopes: Floats, sds: Floats) -> Floats:
-        return _by_individual(probabilities_for(hopes, sds, self._temper.sharpness, self.experiment.bounds))
+    def _probabilities(self, estimates: Floats, sds: Floats) -> Floats:
+        return _by_individual(
+            probabilities_for(estimates, sds, self._exploration.sharpness, self.experiment.bounds)
+        )
 
     def _model(self, common: Common) -> Model:
         return Model.of(common, self._arms, self._runs)
@@ -144,13 +146,14 @@ class Pooled(Policy):
         return Scored(cohort.period, arms, model.in_units(scores - model.origin), memory, offsets)
 
     def _as_last_seen(self, common: Common, memory: Columns) -> tuple[Model, Posterior]:
+        """The model, and each individual's estimates as of their last response."""
         model, tables = self._model(common), Memory.of(memory, self._runs)
         return model, Posterior(model, tables, tables.tried_in.max(axis=0), self._offsets(common, memory))
 
-    def _hopes(self, model: Model, posterior: Posterior) -> tuple[Floats, Floats]:
+    def _optimistic(self, model: Model, posterior: Posterior) -> tuple[Floats, Floats]:
         """Each arm's estimate, raised by its uncertainty, and its SD."""
         sds = np.sqrt(posterior.variances + np.abs(model.uncertainty_of_means))
-        return posterior.expected + self._temper.optimism * sds, sds
+        return posterior.expected + self._exploration.optimism * sds, sds
 
 
 def _by_individual(table: Floats) -> Floats:

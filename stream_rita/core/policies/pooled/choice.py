@@ -8,15 +8,15 @@ from stream_rita.core.arrays import Floats
 from stream_rita.core.policies.pooled.algebra import total
 
 
-class Temper(NamedTuple):
-    """How boldly arms are chosen. Both are measured in SDs of an arm's estimate."""
+class Exploration(NamedTuple):
+    """Holds the two constants that set how much is explored. Both are relative to an estimate's SD."""
 
     optimism: float  # Added to the estimate, so that an uncertain arm gets tried.
     sharpness: float  # How fast an arm's probability falls as its estimate trails the best.
 
 
-PLAIN = Temper(0.5, 12.0)  # Running experiments depend on it.
-WITH_CONTEXT = Temper(0.7, 60.0)
+PLAIN = Exploration(0.5, 12.0)  # Without `context`. Running experiments must keep deciding by these.
+WITH_CONTEXT = Exploration(0.7, 60.0)
 
 
 def probabilities_for(

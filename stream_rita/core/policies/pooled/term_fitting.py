@@ -11,8 +11,8 @@ from stream_rita.core.policies.context import are_numbers, hashed
 from stream_rita.core.policies.pooled.algebra import cells_of, total
 from stream_rita.core.policies.pooled.terms import Term
 
-MOST_VALUES = 64  # Of one attribute, that have a level.
-LEAST_SHARING = 3  # How many of one sample must share a value for it to get a level. So an id gets none.
+MOST_VALUES = 64  # How many of one attribute's values can have a level.
+LEAST_SHARING = 3  # A value gets a level once this many in one sample share it, so an id gets none.
 RANGES, LEAST_NUMBERS = 8, 24  # Numbers are cut into ranges once a sample has enough of them.
 WANDER = 1e-4  # The variance that a level's effect gains each period, in units.
 JUMP_SDS = 3.5  # An effect that seems to have moved further than this is learned afresh.
@@ -31,6 +31,7 @@ class TermFit:
         self._weights = self._own_slopes / variances
 
     def update(self, context: Sequence[str], known: list[tuple[int, Term]], codes: Floats) -> list[Term]:
+        """The new terms. `known` has the stored ones, each with its attribute's position in `context`."""
         by_place, fits = {(at, term.ranged): term for at, term in known}, []
         for at, name in enumerate(context):
             for ranged, with_levels in ((True, _with_ranges), (False, _with_values)):
@@ -38,6 +39,7 @@ class TermFit:
                 old, column = by_place.get((at, ranged), blank), codes[:, at].copy()
                 if len((past := with_levels(old, column)).keys):
                     levels = past.levels(column)
+                    # The errors were made with the old levels' effects, and some levels may have gone.
                     self._shift(past.effects.take(levels, 1) - old.effects.take(old.levels(column), 1))
                     fits.append((past, levels))
         terms = [past for past, _ in fits]
@@ -46,18 +48,20 @@ class TermFit:
         return terms
 
     def _shift(self, offsets: Floats) -> None:
+        """Makes the errors what they would have been with this much more in each individual's offsets."""
         self._errors = self._errors - total(self._slopes * offsets)
 
     def _refit(self, term: Term, past: Term, levels: Ints) -> Term:
         """Adds this sample's evidence to the past's. The errors so far allow for the effects of `term`."""
         effects = term.effects
         cells = self._arms * effects.shape[1] + levels
-        counted, pull = (
+        information, pull = (
             np.bincount(cells, self._weights * each, effects.size).reshape(effects.shape)[:, :-1]
             for each in (self._own_slopes, self._errors)
         )
-        fresh = counted + 1e-12
+        fresh = information + 1e-12  # The precision of this sample's evidence.
         observed = effects[:, :-1] + pull / fresh
+        # Past evidence counts for less as effects wander, and for much less where this sample contradicts it.
         excess = (observed - past.means) ** 2 - JUMP_SDS**2 * (1 / fresh + 1 / (past.precisions + 1e-12))
         precisions = fresh + past.precisions / (1 + past.precisions * (WANDER + np.maximum(excess, 0)))
         means = past.means + (observed - past.means) * fresh / precisions
@@ -87,7 +91,10 @@ def _variances(precisions: Floats, means: Floats) -> tuple[float, float]:
 
 
 def _with_values(term: Term, codes: Floats) -> Term:
-    """Gives levels to values that have become common. Past the limit, the rarest in this sample go."""
+    """Gives levels to values that have become common.
+
+    Past the limit, the rarest in this sample lose theirs.
+    """
     values, counts = np.unique(codes, return_counts=True)
     keys = np.union1d(term.keys, values[counts >= LEAST_SHARING])
     if len(keys) == len(term.keys):
@@ -103,10 +110,7 @@ def _with_values(term: Term, codes: Floats) -> Term:
 
 
 def _with_ranges(term: Term, codes: Floats) -> Term:
-    """Cuts the numbers into ranges of equal size.
-
-    It starts afresh if they have moved far from the old ones.
-    """
+    """Cuts the numbers into ranges with equally many in each. Old ranges stay until they are too uneven."""
     numbers = np.sort(codes[are_numbers(codes)])
     if len(numbers) < LEAST_NUMBERS or np.count_nonzero(np.diff(numbers)) < RANGES:
         return term  # A few different numbers do better with a level each.

@@ -1,7 +1,8 @@
 """What attributes say of an individual's scores, before any response of their own.
 
-Each attribute has two terms. One has a level for each of its common values, and the other for each range of
-its numbers. A level has an effect on each arm, which is shrunk toward zero as an individual's effects are.
+Individuals are grouped by each attribute in two ways: by its common values, and by ranges of its numbers.
+Each grouping is a term of the model, and each group is a level, as in a regression on a categorical variable.
+A level has an effect on each arm, which is shrunk toward zero as an individual's effects are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,12 +25,12 @@ class Term:
     """Holds the evidence on one attribute's levels, with a row for each arm and a column for each level."""
 
     attribute: float  # The hash of its name.
-    ranged: bool
+    ranged: bool  # Whether its levels are ranges of numbers, and not single values.
     keys: Floats  # Ascending: the code of each level, or where each range starts.
-    precisions: Floats
-    means: Floats
+    precisions: Floats  # One over the variance of each of `means`.
+    means: Floats  # The effects as they were observed, before they are shrunk.
     shared_variance: float = 0.0  # Over the levels, of the part of an effect that is the same on every arm.
-    arm_variance: float = 0.0  # Of the rest.
+    arm_variance: float = 0.0  # The same for the part that differs between arms.
 
     @classmethod
     def blank(cls, attribute: float, ranged: bool, keys: Floats, arms: int) -> Self:
@@ -37,6 +38,7 @@ class Term:
 
     @property
     def matters(self) -> bool:
+        """Whether there is evidence that its levels differ. If not, all its effects are zero."""
         return bool(self.shared_variance or self.arm_variance)
 
     @cached_property
