@@ -1,7 +1,4 @@
-"""Finds the policies.
-
-Each is a module, whose name is the `policy` setting and whose `POLICY` is the class.
-"""
+"""Finds the policies. A module's name is its `policy` setting, and its `POLICY` is the class."""
 
 import importlib
 import pkgutil

@@ -11,10 +11,10 @@ from stream_rita.core.policies.context import are_numbers, hashed
 from stream_rita.core.policies.pooled.algebra import cells_of, total
 from stream_rita.core.policies.pooled.terms import Term
 
-MOST_VALUES = 64  # How many of one attribute's values can have a level.
-LEAST_SHARING = 3  # A value gets a level once this many in one sample share it, so an id gets none.
+MOST_VALUES = 64  # How many of one attribute's values can have a group.
+LEAST_SHARING = 3  # A value gets a group once this many in one sample share it, so an id gets none.
 RANGES, LEAST_NUMBERS = 8, 24  # Numbers are cut into ranges once a sample has enough of them.
-WANDER = 1e-4  # The variance that a level's effect gains each period, in units.
+WANDER = 1e-4  # The variance that a group's effect gains each period, in units.
 JUMP_SDS = 3.5  # An effect that seems to have moved further than this is learned afresh.
 VARIANCES = np.array([0] + [3.0**power for power in range(-6, 3)])  # Those that a term may have, in units.
 # How far a variance must raise the log-likelihood to be above zero. It keeps useless attributes out.
@@ -34,14 +34,14 @@ class TermFit:
         """The new terms. `known` has the stored ones, each with its attribute's position in `context`."""
         by_place, fits = {(at, term.ranged): term for at, term in known}, []
         for at, name in enumerate(context):
-            for ranged, with_levels in ((True, _with_ranges), (False, _with_values)):
+            for ranged, with_groups in ((True, _with_ranges), (False, _with_values)):
                 blank = Term.blank(hashed(name), ranged, np.zeros(0), len(self._slopes))
                 old, column = by_place.get((at, ranged), blank), codes[:, at].copy()
-                if len((past := with_levels(old, column)).keys):
-                    levels = past.levels(column)
-                    # The errors were made with the old levels' effects, and some levels may have gone.
-                    self._shift(past.effects.take(levels, 1) - old.effects.take(old.levels(column), 1))
-                    fits.append((past, levels))
+                if len((past := with_groups(old, column)).keys):
+                    groups = past.groups(column)
+                    # The errors were made with the old groups' effects, and some groups may have gone.
+                    self._shift(past.effects.take(groups, 1) - old.effects.take(old.groups(column), 1))
+                    fits.append((past, groups))
         terms = [past for past, _ in fits]
         for _ in range(2):  # The second round lets attributes that overlap settle their shares.
             terms = [self._refit(term, *fit) for term, fit in zip(terms, fits, strict=True)]
@@ -51,10 +51,10 @@ class TermFit:
         """Makes the errors what they would have been with this much more in each individual's offsets."""
         self._errors = self._errors - total(self._slopes * offsets)
 
-    def _refit(self, term: Term, past: Term, levels: Ints) -> Term:
+    def _refit(self, term: Term, past: Term, groups: Ints) -> Term:
         """Adds this sample's evidence to the past's. The errors so far allow for the effects of `term`."""
         effects = term.effects
-        cells = self._arms * effects.shape[1] + levels
+        cells = self._arms * effects.shape[1] + groups
         information, pull = (
             np.bincount(cells, self._weights * each, effects.size).reshape(effects.shape)[:, :-1]
             for each in (self._own_slopes, self._errors)
@@ -71,7 +71,7 @@ class TermFit:
             past.attribute, past.ranged, past.keys, precisions, means, *_variances(precisions, means)
         )
         if term.matters or fitted.matters:
-            self._shift((fitted.effects - effects).take(levels, axis=1))
+            self._shift((fitted.effects - effects).take(groups, axis=1))
         return fitted
 
 
@@ -91,7 +91,7 @@ def _variances(precisions: Floats, means: Floats) -> tuple[float, float]:
 
 
 def _with_values(term: Term, codes: Floats) -> Term:
-    """Gives levels to values that have become common.
+    """Gives groups to values that have become common.
 
     Past the limit, the rarest in this sample lose theirs.
     """
@@ -101,11 +101,11 @@ def _with_values(term: Term, codes: Floats) -> Term:
         return term
     at = np.searchsorted(values, keys).clip(max=len(values) - 1)
     seen = np.where(values[at] == keys, counts[at], 0)
-    # Those that have a level count for more, or values of equal size would keep replacing each other.
+    # Those that have a group count for more, or values of equal size would keep replacing each other.
     claims = np.where(np.isin(keys, term.keys), 3 * seen + LEAST_SHARING, seen)
     keys = np.sort(keys[np.argsort(-claims, kind="stable")[:MOST_VALUES]])
-    levels, blank = term.levels(keys), ((0, 0), (0, 1))
-    precisions, means = (np.pad(table, blank).take(levels, 1) for table in (term.precisions, term.means))
+    groups, blank = term.groups(keys), ((0, 0), (0, 1))
+    precisions, means = (np.pad(table, blank).take(groups, 1) for table in (term.precisions, term.means))
     return replace(term, keys=keys, precisions=precisions, means=means)
 
 
@@ -113,9 +113,9 @@ def _with_ranges(term: Term, codes: Floats) -> Term:
     """Cuts the numbers into ranges with equally many in each. Old ranges stay until they are too uneven."""
     numbers = np.sort(codes[are_numbers(codes)])
     if len(numbers) < LEAST_NUMBERS or np.count_nonzero(np.diff(numbers)) < RANGES:
-        return term  # A few different numbers do better with a level each.
+        return term  # A few different numbers do better with a group each.
     cuts = np.arange(RANGES) * len(numbers) // RANGES
     starts = np.unique((numbers[cuts] + numbers[cuts + 1]) / 2)
     fresh = Term.blank(term.attribute, True, starts, len(term.means))
-    old_share, share = (np.bincount(each.levels(numbers)).max() / len(numbers) for each in (term, fresh))
+    old_share, share = (np.bincount(each.groups(numbers)).max() / len(numbers) for each in (term, fresh))
     return fresh if not len(term.keys) or old_share > share + 0.2 + 1 / math.sqrt(len(numbers)) else term

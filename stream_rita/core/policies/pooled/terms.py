@@ -1,8 +1,8 @@
 """What attributes say of an individual's scores, before any response of their own.
 
 Individuals are grouped by each attribute in two ways: by its common values, and by ranges of its numbers.
-Each grouping is a term of the model, and each group is a level, as in a regression on a categorical variable.
-A level has an effect on each arm, which is shrunk toward zero as an individual's effects are.
+Each grouping is a term of the model, as a categorical variable is in a regression.
+A group has an effect on each arm, which is shrunk toward zero as an individual's effects are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,14 +22,14 @@ _HEAD = 5  # How many of a stored term's numbers come before its keys.
 
 @dataclass(frozen=True)
 class Term:
-    """Holds the evidence on one attribute's levels, with a row for each arm and a column for each level."""
+    """Holds the evidence on one attribute's groups, with a row for each arm and a column for each group."""
 
     attribute: float  # The hash of its name.
-    ranged: bool  # Whether its levels are ranges of numbers, and not single values.
-    keys: Floats  # Ascending: the code of each level, or where each range starts.
+    ranged: bool  # Whether its groups are ranges of numbers, and not single values.
+    keys: Floats  # Ascending: the code of each group, or where each range starts.
     precisions: Floats  # One over the variance of each of `means`.
     means: Floats  # The effects as they were observed, before they are shrunk.
-    shared_variance: float = 0.0  # Over the levels, of the part of an effect that is the same on every arm.
+    shared_variance: float = 0.0  # Over the groups, of the part of an effect that is the same on every arm.
     arm_variance: float = 0.0  # The same for the part that differs between arms.
 
     @classmethod
@@ -38,12 +38,12 @@ class Term:
 
     @property
     def matters(self) -> bool:
-        """Whether there is evidence that its levels differ. If not, all its effects are zero."""
+        """Whether there is evidence that its groups differ. If not, all its effects are zero."""
         return bool(self.shared_variance or self.arm_variance)
 
     @cached_property
     def effects(self) -> Floats:
-        """The posterior means, and a last column of zeros for whoever has no level."""
+        """The posterior means, and a last column of zeros for whoever has no group."""
         shrinkage = 1 / (1 + self.precisions * self.arm_variance)
         weights, variance = self.precisions * shrinkage, self.shared_variance
         shared = variance * total(weights * self.means) / (1 + variance * total(weights))
@@ -51,7 +51,7 @@ class Term:
         effects[:, :-1] = self.means + shrinkage * (shared - self.means)
         return effects
 
-    def levels(self, codes: Floats) -> Ints:
+    def groups(self, codes: Floats) -> Ints:
         """Each code's column in `effects`."""
         if len(self.keys) > 16:
             at = np.searchsorted(self.keys[1:], codes, "right")
@@ -99,5 +99,5 @@ def offsets_of(terms: list[tuple[int, Term]], codes: Floats, arms: int) -> Float
     offsets = np.zeros((arms, len(codes)))
     for position, term in terms:
         if term.matters:
-            offsets += term.effects.take(term.levels(codes[:, position].copy()), axis=1)
+            offsets += term.effects.take(term.groups(codes[:, position].copy()), axis=1)
     return offsets
