@@ -174,13 +174,10 @@ class Gate:
             if key not in known:
                 missing[row][key[1]] = attributes
         for row, new in missing.items():
-            ppm = draws.to_ppm(
-                self._personal[row](codes_of(self._experiments[row].context or (), new.values()))
-            )
-            tables, ids = (
-                np.zeros((len(new), 2, self._ids.shape[1]), np.uint32),
-                self._ids[row, : ppm.shape[1]],
-            )
+            codes = codes_of(self._experiments[row].context or (), new.values())
+            ppm = draws.to_ppm(self._personal[row](codes))
+            ids = self._ids[row, : ppm.shape[1]]
+            tables = np.zeros((len(new), 2, self._ids.shape[1]), np.uint32)
             tables[:, 0, : len(ids)] = tables[:, 1, ids] = ppm
             known.update(zip(zip(repeat(row), new), tables, strict=True))
         if len(known) > _REMEMBERED_EACH * len(self._personal):
