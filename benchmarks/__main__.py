@@ -5,15 +5,18 @@ import os
 import platform
 from functools import partial
 
-from benchmarks import commands, ingest, latency, lookup, population, projects, recovery, relay
+from benchmarks import app, commands, ingest, latency, lookup, memory, population, projects, recovery, relay
 from stream_rita.local import local_servers
 
 PARTS = {
-    "ingest": partial(ingest.measure, peers=False),
-    "peers": ingest.measure,
+    "app": app.measure,
+    "exposures": partial(app.measure, count=6_000_000, sizes=(20,), exposures=True),
+    "minimal": ingest.measure,
+    "rich": partial(ingest.measure, kind="rich"),
+    "shapes": ingest.measure_shapes,
+    "memory": memory.measure,
+    "many": memory.measure_many,
     "million": population.measure,
-    "ten-million": partial(population.measure, count=10_000_000),
-    "ids": population.measure_ids,
     "costs": population.measure_costs,
     "recovery": recovery.measure,
     "snapshots": recovery.measure_overhead,
@@ -28,7 +31,7 @@ PARTS = {
     "replay": commands.measure_replay,
     "simulate": commands.measure_simulate,
 }
-USUAL = ["ingest", "million", "latency"]
+USUAL = ["app", "million", "latency"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; by default {', '.join(USUAL)}")

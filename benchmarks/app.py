@@ -55,7 +55,7 @@ def write_events(log, topic, count, experiments_named):
     """Keyed by individual. Every other one is an outcome, and each names an arm of so many experiments."""
     stage.note(f"writing {count:,} events")
     random, producer = np.random.default_rng(3), log.clients.producer()
-    names = np.array(stage.uuids(random, INDIVIDUALS), object)
+    names = np.array(stage.random_uuids(random, INDIVIDUALS), object)
     arms = [b""]
     if experiments_named:
         drawn = random.choice(["A", "B"], (10_000, experiments_named)).tolist()
@@ -67,7 +67,7 @@ def write_events(log, topic, count, experiments_named):
         columns = (
             TYPES * (size // 2),
             keys,
-            stage.uuids(random, size),
+            stage.random_uuids(random, size),
             stage.iso_times(ahead_s - random.random(size)),
             np.where(random.random(size) < 0.7, b"true", b"false").tolist(),
             np.array(arms, object)[who % len(arms)].tolist(),

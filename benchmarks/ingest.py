@@ -1,52 +1,34 @@
-"""The real worker's ingest, with transactions and checkpoints, beside the floor and the peers."""
+"""Events sent straight to the worker, with transactions and checkpoints, beside the floor and the peers."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
-import uuid
-import venv
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from benchmarks import stage
+from benchmarks.peers import run_job
 from stream_rita.backends.kafka.log import TOPICS
 from stream_rita.core import draws
-from stream_rita.core.events.fields import iso_time
+from stream_rita.core.events.commands import Boundary
 from stream_rita.core.formats.journal import Step, unpack_entry
 
-EVENTS, INDIVIDUALS = 6_000_000, 200_000
-QUIX_EVENTS = 500_000  # It would take minutes over them all.
-PEERS = {"pathway": ["pathway~=0.33", "opentelemetry-sdk<1.38"], "quix": ["quixstreams~=3.28"]}
-JOBS = Path(__file__).parent / "peers"
+INDIVIDUALS, CLOSES = 200_000, 2
+EVENTS = {"minimal": 66_000_000, "rich": 36_000_000}
+QUIX_EVENTS = 500_000  # It would take an hour over them all.
 
 
-def peer_python(peer):
-    """Each peer pins libraries of its own, so each gets an environment in the user's cache."""
-    folder = user_cache_path("stream-rita") / "peers" / peer
-    if not (folder / "installed").exists():
-        stage.note(f"installing {peer}")
-        venv.create(folder, with_pip=True, clear=True)
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *PEERS[peer]], check=True)
-        (folder / "installed").touch()
-    return folder / "bin" / "python"
-
-
-def run_job(python, job, experiment, count, **env):
-    command = [python, JOBS / f"{job}_job.py", experiment.servers.bootstrap, f"{experiment.name}.outcomes"]
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([*command, str(count)], cwd=folder, env=os.environ | env, capture_output=True)
-    if done.returncode:
-        sys.exit(done.stderr.decode()[-3000:])
-    return float(done.stdout.split()[-1])
+def start_again(experiment):
+    """Only the inputs stay, so that the next run starts from nothing."""
+    log = experiment.connection.log
+    experiment.empty_redis()
+    outputs = [f"{experiment.name}.{topic}" for topic in set(TOPICS) - {"outcomes", "control"}]
+    for deleted in log.admin.delete_topics(outputs).values():
+        deleted.result()
+    stage.wait_for(lambda: len(log.describe()) == 2)
 
 
 def run_worker(experiment, **options):
-    """From taking the shard to the commit of the last record, by the journal's own timestamps."""
+    """For short runs: from taking the shard to the commit of the last record, by the journal's timestamps."""
     log = experiment.connection.log
     count = sum(log.ends("outcomes", range(log.describe()["outcomes"].partitions)).values())
     worker = experiment.worker(**options)
@@ -54,27 +36,55 @@ def run_worker(experiment, **options):
     worker.stop()
     entries = [(unpack_entry(each.value()), each.timestamp()[1]) for each in experiment.messages("journal")]
     span_ms = max(at_ms for entry, at_ms in entries if isinstance(entry, Step)) - entries[0][1]
-
-    # Only the inputs stay, so that the next run starts from nothing.
-    experiment.empty_redis()
-    outputs = [f"{experiment.name}.{topic}" for topic in set(TOPICS) - {"outcomes", "control"}]
-    for deleted in log.admin.delete_topics(outputs).values():
-        deleted.result()
-    stage.wait_for(lambda: len(log.describe()) == 2)
+    start_again(experiment)
     return count / span_ms * 1000
 
 
-def rich_shape(experiment, names):
-    """With a UUID for an id, the individual's real arm, and an ISO time."""
-    first = draws.first_arms(draws.seeds_of(experiment.name, names), 2).tolist()
-    arms, start_s = {name: b"AB"[arm] for name, arm in zip(names, first, strict=True)}, time.time() - 86_400
+def write_events(experiment, count, rich):
+    """Rich events have UUIDs for the individual and the id, the individual's first arm, and an ISO time."""
+    stage.note(f"writing {count:,} events")
+    random, connection = np.random.default_rng(0), experiment.connection
+    names = stage.names_of(INDIVIDUALS, uuids=rich)
+    arms = np.array([b"A", b"B"], object)[draws.first_arms(draws.seeds_of(experiment.name, names), 2)]
+    names = np.array(list(map(str.encode, names)), object)
+    values = np.array([b"%.3f" % (number / 1000) for number in range(1000)], object)
+    shape = b'{"individual":"%b","value":%b' + (b',"arm":"%b","time":"%b","id":"%b"}' if rich else b"}")
+    for period, size in enumerate(np.diff(np.linspace(0, count, CLOSES + 2, dtype=int))):
+        if period:
+            connection.command(Boundary())
+        for start in range(0, size, stage.CHUNK):
+            who = random.integers(0, INDIVIDUALS, some := min(stage.CHUNK, size - start))
+            columns = [names[who].tolist(), random.choice(values, some).tolist()]
+            if rich:
+                times = stage.iso_times(time.time() - random.random(some))
+                columns += [arms[who].tolist(), times, stage.random_uuids(random, some)]
+            connection.sender.send("outcomes", columns[0], map(shape.__mod__, zip(*columns, strict=True)))
+    connection.sender.flush()
 
-    def rich(name, value, number):
-        event_id, when = str(uuid.uuid4()).encode(), iso_time(start_s + number / 1000).encode()
-        fields = (name.encode(), value, arms[name], when, event_id)
-        return b'{"individual":"%b","value":%.3f,"arm":"%c","time":"%b","id":"%b"}' % fields
 
-    return rich
+def measure(servers, repeats, kind="minimal", count=None, threads=(1, 2), quix=True):
+    """The worker, the floor and the peers take turns on one topic."""
+    count, rates = count or EVENTS[kind], defaultdict(list)
+    with stage.experiment_on(servers) as experiment:
+        write_events(experiment, count, kind == "rich")
+        topic = f"{experiment.name}.outcomes"
+        for _ in range(repeats):
+            rates["Floor"].append(run_job("floor", servers, topic, count))
+            worker = experiment.worker()
+            rates["Worker"].append(stage.rate_of(worker, count, CLOSES))
+            stage.note(f"{count / rates['Worker'][-1]:.0f} s")
+            worker.stop()
+            start_again(experiment)
+            for each in threads:
+                rates[f"Pathway, threads={each}"].append(
+                    run_job("pathway", servers, topic, count, threads=each)
+                )
+            if quix:
+                rates["Quix Streams"].append(run_job("quix", servers, topic, QUIX_EVENTS))
+    peers = [figures for label, figures in rates.items() if label not in ("Floor", "Worker")]
+    beside = {"fastest peer": max(peers, key=np.median)} if peers else {}
+    for label, figures in rates.items():
+        stage.report(f"{label}, {kind} events", figures, "events/s", beside=beside)
 
 
 def bad_shape(every):
@@ -84,42 +94,29 @@ def bad_shape(every):
     return shape
 
 
-def measure(servers, repeats, peers=True):
-    random, names = np.random.default_rng(0), stage.names_of(INDIVIDUALS)
-    who = random.integers(0, INDIVIDUALS, EVENTS)
-    rates = defaultdict(list)
-    with stage.experiment_on(servers) as experiment:
-        stage.note(f"{EVENTS:,} minimal events by {INDIVIDUALS:,} individuals")
-        stage.send(experiment, names, who)
-        run_job(sys.executable, "floor", experiment, EVENTS)  # Warms the broker.
-        for _ in range(repeats):
-            rates["floor"].append(run_job(sys.executable, "floor", experiment, EVENTS))
-            rates["worker"].append(run_worker(experiment))
-            for threads in "12" if peers else "":
-                rate = run_job(peer_python("pathway"), "pathway", experiment, EVENTS, PATHWAY_THREADS=threads)
-                rates[f"Pathway, threads={threads}"].append(rate)
-            if peers:
-                rates["Quix Streams"].append(run_job(peer_python("quix"), "quix", experiment, QUIX_EVENTS))
-    ours, beside = rates.pop("worker"), {"floor": rates.pop("floor")}
-    stage.report("Floor, minimal events", beside["floor"], "events/s")
-    for peer, figures in rates.items():
-        stage.report(peer, figures, "events/s", beside=beside)
-    beside |= {"fastest peer": max(rates.values(), key=np.median)} if peers else {}
-    stage.report("Worker, minimal events", ours, "events/s", beside=beside)
+def with_id(name, value, number):
+    return b'{"individual":"%b","value":%.3f,"id":%d}' % (name.encode(), value, number)
 
-    def variant(label, who=who, names=names, shape=None, keyed=True, own_floor=False, **settings):
+
+def measure_shapes(servers, repeats, count=3_000_000):
+    """Awkward inputs, each beside minimal events."""
+    short, beside = stage.names_of(INDIVIDUALS), {}
+    even = np.random.default_rng(0).integers(0, INDIVIDUALS, count)
+
+    def variant(label, who=even, names=short, shape=stage.minimal, keyed=True, **settings):
         with stage.experiment_on(servers, **settings) as experiment:
-            stage.send(experiment, names, who, shape(experiment) if shape else stage.minimal, keyed)
-            figures, ratios = [run_worker(experiment) for _ in range(repeats)], beside | {"minimal": ours}
-            if own_floor:
-                ratios["its own floor"] = [run_job(sys.executable, "floor", experiment, len(who))]
-            stage.report(f"Worker, {label}", figures, "events/s", beside=ratios)
+            stage.send(experiment, names, who, shape, keyed)
+            figures = [run_worker(experiment) for _ in range(repeats)]
+            stage.report(f"Worker, {label}", figures, "events/s", beside=beside)
+            beside.setdefault("minimal", figures)
 
-    variant("with id, arm and ISO time", shape=lambda made: rich_shape(made, names), own_floor=True)
+    variant("minimal events")
     variant("without keys", keyed=False)
-    variant("1% bad records", shape=lambda _: bad_shape(100))
-    variant("all bad records", who[:1_000_000], shape=lambda _: bad_shape(1))
-    few, uuids = who[:2_000_000], stage.names_of(INDIVIDUALS, True)
-    variant("level, UUIDs, 48 partitions", few, uuids, measure="level", partitions=48)
-    variant("sum, half from 5 individuals", np.where(few % 2, few, few % 10), measure="sum")
-    variant("1,000,000 events by one individual", np.zeros(1_000_000, int))
+    variant("1% bad records", shape=bad_shape(100))
+    variant("all bad records", even[: count // 3], shape=bad_shape(1))
+    variant(
+        "level, UUIDs, 48 partitions", names=stage.names_of(INDIVIDUALS, True), measure="level", partitions=48
+    )
+    variant("sum, half from 5 individuals", np.where(even % 2, even, even % 10), measure="sum")
+    variant("one individual", np.zeros(count // 3, int))
+    variant("one individual, with ids", np.zeros(count // 30, int), shape=with_id)

@@ -1,19 +1,15 @@
-"""What grows with the number of individuals: closing, memory, restart and takeover."""
+"""What grows with the number of individuals: closing, restart and takeover."""
 
 import signal
 import time
 from contextlib import closing
 
 import numpy as np
-import redis
 from confluent_kafka import Producer
 
 from benchmarks import stage
 from benchmarks.ingest import run_worker
 from stream_rita.backends.watching import Tail
-from stream_rita.core.events.repeats import FEWEST_IDS
-
-MILLION = 1_000_000
 
 
 def bare_produce(experiment, names):
@@ -56,38 +52,6 @@ def takeover(experiment, owner, how):
         return time.perf_counter() - began, standby
 
 
-def memory_of(worker, store):
-    stage.wait_for(lambda: not store.info("memory")["lazyfree_pending_objects"])  # An earlier part's keys.
-    return np.array([stage.process_of(worker).memory_info().rss, store.info("memory")["used_memory"]])
-
-
-def report_memory(worker, store, empty, count):
-    time.sleep(11)  # The worker hands freed memory back every ten seconds.
-    resident, stored = (memory_of(worker, store) - empty) / count
-    peak = (stage.peak_bytes(worker) - empty[0]) / count
-    stage.report("Empty worker", empty[0] / 2**20, "MiB")
-    for label, size in {"Worker at its peak": peak, "Worker at rest": resident, "Redis": stored}.items():
-        stage.report(label, float(size), "bytes/individual")
-
-
-def measure_ids(servers, _, count=500_000):
-    """Memory once every individual has sent as many event ids as are always remembered."""
-    names, store = stage.names_of(count, uuids=True), redis.Redis.from_url(servers.redis_url)
-
-    def with_id(name, value, number):
-        return b'{"individual":"%b","value":%.3f,"id":%d}' % (name.encode(), value, number)
-
-    with stage.experiment_on(servers) as experiment:
-        stage.note(f"{count:,} UUIDs, with {FEWEST_IDS} event ids each")
-        worker = experiment.worker().ready()
-        empty = memory_of(worker, store)
-        stage.send(experiment, names, np.tile(np.arange(count), FEWEST_IDS), with_id)
-        stage.wait_for_records(worker, count * FEWEST_IDS)
-        stage.timed_close(experiment)
-        stage.wait_for_redis(worker)
-        report_memory(worker, store, empty, count)
-
-
 def measure_costs(servers, _, count=500_000, pairs=25_000):
     """What one client can cause with an event id, or by forgetting and enrolling one name again and again."""
     with stage.experiment_on(servers) as experiment:
@@ -108,14 +72,11 @@ def measure_costs(servers, _, count=500_000, pairs=25_000):
             )
 
 
-def measure(servers, repeats, count=MILLION):
-    names, store = stage.names_of(count), redis.Redis.from_url(servers.redis_url)
+def measure(servers, repeats, count=1_000_000):
+    names = stage.names_of(count)
     label = f"{count:,} individuals"
     with stage.experiment_on(servers) as experiment:
         stage.note(label)
-        worker = experiment.worker().ready()
-        empty = memory_of(worker, store)
-        worker.stop()
         stage.send(experiment, names, np.arange(count))
         worker = experiment.worker().ready()
         stage.report(
@@ -130,7 +91,7 @@ def measure(servers, repeats, count=MILLION):
             respond(experiment, worker, names, count)
             closes.append(stage.timed_close(experiment))
             stage.wait_for_redis(worker)
-            floors.append(bare_produce(experiment, names[:MILLION]) * count / MILLION)
+            floors.append(bare_produce(experiment, names))
         stage.report("Bare produce() of a decision each", floors, "s", 2)
         stage.report(f"Close {label}", closes, "s", 2, beside={"produce()": floors})
 
@@ -140,8 +101,6 @@ def measure(servers, repeats, count=MILLION):
             small.append(stage.timed_close(experiment))
         stage.report(f"Close 1,000 active among {count:,}", small, "s", 3)
 
-        report_memory(worker, store, empty, count)
-
         restarts = []
         for _ in range(repeats):
             stage.wait_for_redis(worker)
@@ -150,7 +109,7 @@ def measure(servers, repeats, count=MILLION):
             restarts.append(stage.seconds_to_ready(worker))
         stage.report(f"Restart to ready, {label}", restarts, "s", 2)
 
-        for how in (signal.SIGTERM, signal.SIGKILL) if count == MILLION else ():
+        for how in (signal.SIGTERM, signal.SIGKILL):
             seconds = []
             for _ in range(repeats):
                 took, worker = takeover(experiment, worker, how)

@@ -5,7 +5,6 @@ import statistics
 import sys
 import tempfile
 import time
-import uuid
 from collections import Counter
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -35,10 +34,12 @@ def experiment_on(servers, partitions=12, tables=None, **settings):
 def names_of(count, uuids=False):
     """Ten characters each, or UUIDs."""
     random = np.random.default_rng(1)
-    return [str(uuid.UUID(bytes=random.bytes(16))) if uuids else f"u{number:09d}" for number in range(count)]
+    return (
+        list(map(bytes.decode, random_uuids(random, count))) if uuids else [f"u{n:09d}" for n in range(count)]
+    )
 
 
-def uuids(random, count):
+def random_uuids(random, count):
     """As bytes, and many times as fast as the uuid module."""
     digits = np.frombuffer(random.bytes(16 * count).hex().encode(), np.uint8).reshape(count, 32)
     return np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1).copy().view("S36").ravel().tolist()

@@ -23,8 +23,10 @@ gc.set_threshold(200_000)  # As the worker does.
 decode = msgspec.json.Decoder(Outcome).decode
 consumer = Consumer({"bootstrap.servers": bootstrap, "group.id": "floor", "fetch.queue.backoff.ms": 5})
 partitions = consumer.list_topics(topic).topics[topic].partitions
-seen, began = 0, time.perf_counter()
+seen = first = began = 0
 consumer.assign([TopicPartition(topic, partition, 0) for partition in partitions])
 while seen < count:
     seen += len(list(map(decode, map(Message.value, consumer.consume(min(10_000, count - seen), 0.02)))))
-print(count / (time.perf_counter() - began))
+    if not first:
+        first, began = seen, time.perf_counter()
+print((count - first) / (time.perf_counter() - began))
