@@ -28,6 +28,7 @@ PARTS = {
     "http-events": lookup.measure_events,
     "relay": relay.measure,
     "commands": commands.measure,
+    "operations": commands.measure_operations,
     "replay": commands.measure_replay,
     "simulate": commands.measure_simulate,
 }

@@ -11,7 +11,7 @@ from stream_rita.backends.connection import Connection
 from stream_rita.backends.inbox import read_batches
 from stream_rita.backends.ports import Log
 from stream_rita.core.arrays import Columns
-from stream_rita.core.events.chunks import chunks_of
+from stream_rita.core.events.chunks import decode_in_chunks
 from stream_rita.core.events.commands import Forget
 from stream_rita.core.events.lifecycle import Lifecycle
 from stream_rita.core.formats.history import Block, MembersBlock, TotalsBlock
@@ -143,5 +143,5 @@ def _forgotten_since(log: Log, recovered: Recovered, on_progress: OnProgress) ->
         effects = map(ahead.accept, records.rows())
         yield from (str(effect.individual) for effect in effects if isinstance(effect, Forget))
     for records in unread("outcomes", position.outcomes):
-        for events in (chunk.events for chunk in chunks_of(records, shard.vocabulary)):
+        for events in (chunk.events for chunk in decode_in_chunks(records, shard.vocabulary)):
             yield from (events.individuals[at] for at in events.forgets - events.problems.keys())

@@ -8,7 +8,7 @@ import numpy as np
 from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.closing.close import Closing
 from stream_rita.core.events.admission import Admission, Owns, admit
-from stream_rita.core.events.chunks import Chunk, chunks_of
+from stream_rita.core.events.chunks import DecodedRecords, decode_in_chunks
 from stream_rita.core.events.commands import End, Forget, Override, Settings
 from stream_rita.core.events.decoding import ABSENT, NO_ARM, REPEAT, VALID, Events, vocabulary_of
 from stream_rita.core.events.fields import Problem
@@ -66,7 +66,9 @@ class Shard:
     def take_outcomes(self, records: Records) -> list[Output]:
         """Applies `.outcomes` records in order. How they are split into calls changes nothing."""
         return [
-            output for chunk in chunks_of(records, self.vocabulary) for output in self._take_outcomes(chunk)
+            output
+            for chunk in decode_in_chunks(records, self.vocabulary)
+            for output in self._take_outcomes(chunk)
         ]
 
     def take_command(self, record: Record, latest_ms: int | None = None) -> Commanded:
@@ -148,7 +150,7 @@ class Shard:
         self.vocabulary = vocabulary_of(timeline)
         return outputs
 
-    def _take_outcomes(self, chunk: Chunk) -> list[Output]:
+    def _take_outcomes(self, chunk: DecodedRecords) -> list[Output]:
         events, outputs = chunk.events, list[Output]()
         admission = admit(self.population, events, self._owns if self.project.shards > 1 else None)
         if admission.newcomers:

@@ -16,7 +16,7 @@ _HEADER = "rita-relay"
 logger = structlog.get_logger()
 
 
-class _Header(msgspec.Struct):
+class _OldPosition(msgspec.Struct):
     """Release 0.1 kept its position in this header, on the first outcome of each transaction."""
 
     topic: str
@@ -55,7 +55,7 @@ def _from_headers(
     return offsets
 
 
-def _headers(log: KafkaLog, keep_alive: Callable[[], None]) -> Iterator[_Header]:
+def _headers(log: KafkaLog, keep_alive: Callable[[], None]) -> Iterator[_OldPosition]:
     partitions = range(log.describe(["outcomes"])["outcomes"].partitions)
     starts, ends = log.starts("outcomes", partitions), log.ends("outcomes", partitions)
     for batch, messages in enumerate(read_range(log, log.clients.topic("outcomes"), starts, ends), 1):
@@ -64,4 +64,4 @@ def _headers(log: KafkaLog, keep_alive: Callable[[], None]) -> Iterator[_Header]
             logger.info("Searching the outcomes for a position that an earlier relay left.")
         for headers in filter(None, map(Message.headers, messages)):
             with suppress(ValueError):  # Apps write here too, with headers of their own.
-                yield msgspec.json.decode(dict(headers).get(_HEADER) or b"", type=_Header)
+                yield msgspec.json.decode(dict(headers).get(_HEADER) or b"", type=_OldPosition)

@@ -42,4 +42,10 @@ def record_settings(connection: Connection, timeline: Timeline) -> Timeline:
         raise RitaError(f"The file's settings cannot be recorded: {refused}") from None
     if (timeline := connection.timeline()).recorded is None:
         raise Unavailable("The settings just written to the control topic cannot be read yet.")
+    if changed := [change.setting for change in wanted.changes_from(timeline.recorded)]:
+        logger.warning(
+            "Other settings were recorded at the same moment, and are in force. To use this file's, run "
+            "`stream-rita apply`.",
+            differences=changed,
+        )
     return timeline

@@ -1,4 +1,4 @@
-"""Finds the row for each event of a batch, and follows enrolments, forgets and attributes in log order."""
+"""Finds the row for each event of a chunk, and follows enrolments, forgets and attributes in log order."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -25,12 +25,12 @@ _WRONG_PARTITION = Problem(
 
 @dataclass
 class Admission:
-    """What a batch of events does to the population, which all experiments share."""
+    """What a chunk of events does to the population, which all experiments share."""
 
     population: Population
-    rows: Ints  # NO_ROW for a forget, for a record that is rejected whole, and for someone forgotten.
+    rows: Ints  # NO_ROW for a forget, for an event that is rejected whole, and for someone forgotten.
     newcomers: list[str] = field(default_factory=list)  # In the order of the rows that they are to get.
-    leavers: list[int] = field(default_factory=list)  # Rows to remove once the batch is credited.
+    leavers: list[int] = field(default_factory=list)  # Rows to remove once the chunk is credited.
     dropped: int = 0  # How many events came from forgotten individuals.
     # For each row whose attributes changed: from which positions on it had which.
     described: dict[int, tuple[list[int], list[bytes]]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Admission:
 
 def admit(population: Population, events: Events, owns: Owns | None) -> Admission:
     """Adds to `events.problems` the newcomers that do not belong on this shard."""
-    names, moved = events.individuals, dict[str, int]()  # The rows that this batch has given and taken.
+    names, moved = events.individuals, dict[str, int]()  # The rows that this chunk has given and taken.
     admission = Admission(population, population.find(names))
 
     # Nearly all events come from known individuals. Only the others are settled one by one.

@@ -18,7 +18,7 @@ _CHUNK_BYTES, _LEAST_RECORD_BYTES = 2 * 1024 * 1024, 256
 
 
 @dataclass(frozen=True)
-class Chunk:
+class DecodedRecords:
     """Holds some records, those of them that are batches by their positions, and all of their events."""
 
     records: Records
@@ -48,7 +48,7 @@ class Chunk:
         return topics, found
 
 
-def chunks_of(records: Records, vocabulary: Vocabulary) -> Iterator[Chunk]:
+def decode_in_chunks(records: Records, vocabulary: Vocabulary) -> Iterator[DecodedRecords]:
     payloads = records.values.tolist()
     sizes = sizes_of(payloads)
     filled = np.cumsum(sizes.clip(_LEAST_RECORD_BYTES)) // _CHUNK_BYTES
@@ -56,7 +56,7 @@ def chunks_of(records: Records, vocabulary: Vocabulary) -> Iterator[Chunk]:
         some, batches = records[start:end], dict[int, Batch]()
         raw = parse(payloads[start:end], sizes[start:end], vocabulary.names, batches)
         timestamps_ms = some.timestamps_ms.repeat(_counts(some, batches)) if batches else some.timestamps_ms
-        yield Chunk(some, batches, check_events(raw, timestamps_ms, vocabulary))
+        yield DecodedRecords(some, batches, check_events(raw, timestamps_ms, vocabulary))
 
 
 def _counts(records: Records, batches: dict[int, Batch]) -> Ints:

@@ -48,7 +48,7 @@ def watch(
 
 
 def _add(members: Members, prefix: str, slots: Ints, values: Floats) -> None:
-    # `add.at` goes one by one in log order, so where a batch ends cannot change a sum's last bit.
+    # `add.at` goes one by one in log order, so where a chunk ends cannot change a sum's last bit.
     np.add.at(members[prefix + "total"], slots, values)
     np.add.at(members[prefix + "count"], slots, np.uint32(1))
 

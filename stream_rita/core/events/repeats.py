@@ -35,7 +35,7 @@ def find_repeats(
         table[:, number] = valid[name]
     if not all(ids):  # An empty id is no id: taken as one, it would drop every outcome but the first.
         table[[event_id is None or event_id == "" for event_id in ids]] = False
-    positions, which = np.nonzero(table)  # In log order, so where a batch ends changes nothing.
+    positions, which = np.nonzero(table)  # In log order, so where a chunk ends changes nothing.
     seeds = np.array([0 if name == VALUE else xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
     encoded = [f"{ids[position]}".encode() for position in positions.tolist()]
     entries = np.empty(len(positions), ENTRY)

@@ -1,4 +1,4 @@
-"""Applies a batch of events to one experiment: who enters it, and what each record counts as."""
+"""Applies a chunk of events to one experiment: who enters it, and what each event counts as."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +33,7 @@ def take_events(
     if own is None and arms is None and enrolls is None and not watched:
         return []
 
-    # A record's fate follows the experiment's own metric, or else the first guardrail that it has.
+    # An event's fate follows the experiment's own metric, or else the first guardrail that it has.
     statuses = own.statuses if own else np.zeros(len(admission.rows), np.uint8)
     entering = (statuses == VALID) & any_event_enters
     for values in watched.values():
@@ -75,7 +75,7 @@ def take_events(
 
 
 def _take_out(left: Mask, some: Mask | bool) -> int:
-    """Clears `some` records from the mask `left`, and returns how many were in it."""
+    """Clears `some` events from the mask `left`, and returns how many were in it."""
     if some is False or not (count := int(np.count_nonzero(left & some))):
         return 0
     left &= np.logical_not(some)
@@ -89,7 +89,7 @@ def _where(mask: Mask) -> slice | Ints:
 def _enter(part: ExperimentPart, admission: Admission, entering: Mask) -> tuple[Ints, Ints, list[Decisions]]:
     """Lets in those whom the gate allows.
 
-    Returns each record's slot, and why it has none where it does not.
+    Returns each event's slot, and why it has none where it does not.
     """
     members, rows, decisions = part.members, admission.rows, []
     slots, causes = members.slots_of(rows), np.full(len(rows), UNEXPOSED, np.uint8)

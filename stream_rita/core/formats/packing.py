@@ -19,7 +19,7 @@ PIECE_BYTES = 512 * 1024  # Under Kafka's default limit on a record.
 T = TypeVar("T")
 
 
-class Column(msgspec.Struct, array_like=True, gc=False):
+class StoredColumn(msgspec.Struct, array_like=True, gc=False):
     """A numpy column, without its rows if they are all zero."""
 
     dtype: str
@@ -27,7 +27,7 @@ class Column(msgspec.Struct, array_like=True, gc=False):
     content: memoryview
 
 
-Table = dict[str, Column]
+Table = dict[str, StoredColumn]
 
 
 def check_version(version: int, what: str) -> None:
@@ -61,11 +61,13 @@ def to_table(columns: Columns) -> Table:
     return {name: _to_column(column) for name, column in columns.items()}
 
 
-def _to_column(column: Array) -> Column:
+def _to_column(column: Array) -> StoredColumn:
     if column.dtype.kind in "iu":
         column = column.astype(np.min_scalar_type(column.max(initial=0)), copy=False)
     content = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
-    return Column(column.dtype.str, list(column.shape), content.data if content.any() else memoryview(b""))
+    return StoredColumn(
+        column.dtype.str, list(column.shape), content.data if content.any() else memoryview(b"")
+    )
 
 
 def from_table(table: Table) -> Columns:

@@ -23,7 +23,7 @@ SCALARS = {str, type(None), *_NUMBERS}
 _UNWANTED, _UNREADABLE, _FIRST_WANTED = range(3)
 
 
-class Matcher:
+class Conditions:
     """Finds which of some events meet each of several `where` tables, and reads each path only once."""
 
     def __init__(self, wheres: Collection[Where], events: AppEvents, numbers: Ints) -> None:

@@ -20,7 +20,7 @@ from stream_rita.core.mapping.paths import HEADERS, KEY, Tree, index_of, keys_of
 from stream_rita.core.mapping.source import Source, listed
 
 MOST_EVENTS = 10_000  # In one record.
-# Fields outside a list are copied for each of its items, so a small record can become a huge batch.
+# Fields outside a list are copied for each of its items, so a small record can become a huge output.
 _MOST_MAPPED_BYTES = 16 * 1024 * 1024
 _JSON_STARTS = ("{", "[")
 _NOTHING_INSIDE = Annotated[str, msgspec.Meta(pattern=r"^(?!\s*[{\[])")] | int | float | bool | None
@@ -46,10 +46,10 @@ _BAD_TEXT = Unreadable("is not UTF-8 text; map another field")
 
 @dataclass
 class AppEvents:
-    """The events of a batch of records, numbered from 0. A record that holds none still takes one number."""
+    """The events of some records, numbered from 0. A record that holds none still takes one number."""
 
     structs: list[Any] = field(default_factory=list)  # None where there is no event to read.
-    records: Sequence[int] = ()  # The record that each came from, by its place in the batch.
+    records: Sequence[int] = ()  # The record that each came from, by its place among them.
     problems: dict[int, Problem] = field(default_factory=dict)
     id_suffixes: dict[int, str] = field(default_factory=dict)  # For events that share their record's id.
     metrics: dict[int, set[str]] = field(default_factory=dict)  # For events that count for only some.

@@ -21,7 +21,7 @@ from stream_rita.core.events.fields import WANTED, Problem
 from stream_rita.core.events.parsing import Entries, as_field, by_name
 from stream_rita.core.events.times import seconds_in
 from stream_rita.core.mapping import columns
-from stream_rita.core.mapping.columns import EMPTY, SCALARS, Matcher, Problems, about
+from stream_rita.core.mapping.columns import EMPTY, SCALARS, Conditions, Problems, about
 from stream_rita.core.mapping.events import AppEvents, EventReader, checked_text, parsed
 from stream_rita.core.mapping.mapped import Mapped
 from stream_rita.core.mapping.paths import PLACEHOLDERS
@@ -33,7 +33,7 @@ _NO_DATE = ("0001-01-01", "0000-00-00")  # The zero time of Go and .NET, and MyS
 
 
 @dataclass
-class _Found:
+class _Read:
     """What has been read from some events so far. Entries are placed by the events' numbers."""
 
     events: AppEvents
@@ -63,24 +63,24 @@ class Mapper:
     def map(self, payloads: list[bytes], envelopes: list[dict[str, Any]] | None = None) -> Mapped:
         """`envelopes` has each record's key and headers. They are needed only if `tree` has a path there."""
         events, where = self._reader.read(payloads, envelopes), self.source.where
-        found = _Found(events, *np.zeros((2, len(events.structs)), bool))
+        found = _Read(events, *np.zeros((2, len(events.structs)), bool))
         numbers: Ints = np.arange(len(events.structs))
         if not events.plain:
             numbers = numbers[[struct is not None for struct in events.structs]]
-        numbers = Matcher([where], events, numbers).matching(where, events.problems)
-        matcher = Matcher([metric.where for metric in self._metrics.values()], events, numbers)
+        numbers = Conditions([where], events, numbers).matching(where, events.problems)
+        conditions = Conditions([metric.where for metric in self._metrics.values()], events, numbers)
         for name in self._metrics:
-            self._read_metric(name, found, matcher, numbers)
+            self._read_metric(name, found, conditions, numbers)
         if self.source.fields.arms:
             self._read_arms(found, numbers)
         return self._gather(found)
 
-    def _read_metric(self, name: str, found: _Found, matcher: Matcher, numbers: Ints) -> None:
+    def _read_metric(self, name: str, found: _Read, conditions: Conditions, numbers: Ints) -> None:
         events, metric, problems = found.events, self._metrics[name], Problems()
         among: Mask | bool = True
         if events.metrics:
             among = np.array([name in events.metrics.get(number, (name,)) for number in numbers.tolist()])
-        numbers, arms = matcher.matching(metric.where, problems, among), None
+        numbers, arms = conditions.matching(metric.where, problems, among), None
         if name == VALUE and self.source.fields.arm:
             blanks = self._no_arms.get(self.vocabulary.project_name, _NO_ID)
             arms = columns.field(self.source.fields.arm, blanks, events, numbers, problems)
@@ -99,7 +99,7 @@ class Mapper:
             found.short_arms = Entries(numbers, self._typed("arm", arms, numbers, events.problems))
         found.bad_parts += problems.items()
 
-    def _read_arms(self, found: _Found, numbers: Ints) -> None:
+    def _read_arms(self, found: _Read, numbers: Ints) -> None:
         paths, problems = self.source.fields.arms, Problems()
         column = columns.field(paths, _NO_ID, found.events, numbers, problems)
         if not set(map(type, column)) <= {dict, type(None)}:
@@ -116,7 +116,7 @@ class Mapper:
             found.arms[name] = _delivered(Entries(numbers[places], arms), self._no_arms[name])
         found.bad_parts += problems.items()
 
-    def _gather(self, found: _Found) -> Mapped:
+    def _gather(self, found: _Read) -> Mapped:
         """Reads what all metrics share, and gives each event one fate."""
         events, fields = found.events, self.source.fields
         useful = found.valued | found.exposed
@@ -154,7 +154,7 @@ class Mapper:
         mapped.leave_out_rejected()
         return mapped
 
-    def _attribute(self, key: str, found: _Found, numbers: Ints) -> list[Any]:
+    def _attribute(self, key: str, found: _Read, numbers: Ints) -> list[Any]:
         paths, problems = self.source.attributes[key], Problems()
         column = columns.field(paths, EMPTY, found.events, numbers, problems)
         if not set(map(type, column)) <= SCALARS:

@@ -1,5 +1,6 @@
 """The settings of a mapping, as a config gives them and as `.control` records them."""
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Self
@@ -7,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
-from stream_rita.core.events.fields import MOST_ATTRIBUTES, NAME_LIMIT
+from stream_rita.core.events.fields import MOST_ATTRIBUTES, NAME_LIMIT, NUMBER
 from stream_rita.core.mapping.paths import starts_with, tree_of
 from stream_rita.core.project import Project
 from stream_rita.core.settings import VALUE, Table
@@ -197,6 +198,12 @@ class SourceTable(_Shared):
             for name, metric in metrics.items()
             if metric.value is not None
         }
+        for name, metric in mapped.items():
+            if isinstance(metric.value, str) and re.match(NUMBER, metric.value):
+                raise ValueError(
+                    f'metrics.{name}.value is "{metric.value}", which could be a constant or a path; '
+                    f'drop the quotes for the constant, or write ["{metric.value}"] for the path'
+                )
         if self.fields.value is not None:
             if VALUE not in metrics or VALUE in mapped:
                 raise ValueError("source.fields.value is for the short form; move it to [metrics.NAME]")

@@ -21,9 +21,9 @@ class ExperimentState(msgspec.Struct):
     common: Common = []
     favourite: int = 0  # The arm that most were on in the last ranked period, on all shards.
     ended_in: int | None = None  # The period in which lifetime totals stopped.
-    events: dict[str, int] = {}  # By fate, for the records that concerned this experiment in particular.
+    events: dict[str, int] = {}  # By fate, for the events that concerned this experiment in particular.
     events_before: dict[str, int] = {}  # All of its fates when the open period began.
-    outside: dict[str, int] = {}  # Its records with the fate `outside`, by cause.
+    outside: dict[str, int] = {}  # Its events with the fate `outside`, by cause.
     misexposed: int = 0  # Those among them that named an arm other than the default.
     outsiders: int = 0  # Slots that only hold an override.
     summary: Summary | None = None  # The last one, on shard 0.
@@ -32,7 +32,7 @@ class ExperimentState(msgspec.Struct):
 class ShardState(msgspec.Struct):
     timeline: Timeline
     experiments: dict[str, ExperimentState] = {}  # Without the removed ones.
-    # How many records it has read, and the fates that are the same for every experiment.
+    # How many events it has read, and the fates that are the same for every experiment.
     shared: dict[str, int] = {}
     rejections: dict[str, int] = {}  # By reason.
     serials: int = 0  # How many serial numbers it has given out.
@@ -43,7 +43,7 @@ class ShardState(msgspec.Struct):
         return self.shared.get(RECORDS, 0)
 
     def fates(self, experiment: str) -> dict[str, int]:
-        """What became of each record since this experiment was added. They add up to those records."""
+        """What became of each event since this experiment was added. They add up to those events."""
         own = self.experiments[experiment]
         fates = Counter(self.shared) - Counter(own.shared_before) + Counter(own.events)
         fates["unrelated"] = fates.pop(RECORDS, 0) - fates.total()

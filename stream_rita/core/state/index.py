@@ -1,7 +1,7 @@
-"""Finds the rows of a whole batch of individuals at once.
+"""Finds the rows of many individuals at once.
 
 Each lookup in a dict waits for three cache misses in turn, which made it the largest cost of an outcome.
-With numpy, the misses of a whole batch overlap.
+With numpy, the misses of many lookups overlap.
 """
 
 import numpy as np

@@ -22,7 +22,7 @@ class Totals(msgspec.Struct):
     uncredited: int
 
 
-class Estimate(msgspec.Struct):
+class EstimateSources(msgspec.Struct):
     """How far someone's expected response on one arm is from everyone's, in two parts that add up."""
 
     from_attributes: float
@@ -55,7 +55,7 @@ class Profile(msgspec.Struct):
     entered: bool  # False for an outsider who only has an override.
     off: bool  # While it is, they get the default arm in place of `arm`.
     guardrails: dict[str, Totals]  # Of closed periods.
-    estimates: dict[str, Estimate]  # By arm. Empty unless the policy has learned with attributes.
+    estimates: dict[str, EstimateSources]  # By arm. Empty unless the policy has learned with attributes.
 
 
 def shard_of_one(state: ShardState, individual: str, record: bytes) -> Shard:
@@ -107,9 +107,9 @@ def _profile(part: ExperimentPart, individual: str) -> Profile:
     )
 
 
-def _estimates(part: ExperimentPart, memory: Columns) -> dict[str, Estimate]:
+def _estimates(part: ExperimentPart, memory: Columns) -> dict[str, EstimateSources]:
     if (sources := part.policy.sources(part.state.common, memory)) is None:
         return {}
     sign = part.experiment.sign
     rows = np.vstack((sign * sources.attributes, sign * sources.responses, sources.own_weight)).T + 0.0
-    return {arm: Estimate(*row) for arm, row in zip(part.experiment.arms, rows.tolist(), strict=True)}
+    return {arm: EstimateSources(*row) for arm, row in zip(part.experiment.arms, rows.tolist(), strict=True)}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from stream_rita.config import config_from
 from stream_rita.core.errors import RitaError
-from stream_rita.core.events.chunks import chunks_of
+from stream_rita.core.events.chunks import decode_in_chunks
 from stream_rita.core.events.commands import Boundary, decode_command
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.records import Record, Records
@@ -64,7 +64,7 @@ def test_an_event_that_only_names_arms_is_an_exposure(flags):
 def test_an_exposure_to_undeclared_experiments_is_copied_and_lifts_no_forget():
     ((_, copied),) = mapped([{"flags": {"dark_mode": "on"}}]).batch.records()
     assert b"dark_mode" not in copied
-    (chunk,) = chunks_of(Records.of([Record(0, 0, STAMP_MS, copied)]), config().vocabulary)
+    (chunk,) = decode_in_chunks(Records.of([Record(0, 0, STAMP_MS, copied)]), config().vocabulary)
     events = chunk.events
     assert (events.enrolls, events.arms, events.problems) == ({0: False}, {}, {})
 
@@ -109,6 +109,13 @@ def test_the_sources_own_where_holds_for_every_metric_and_exposure():
         {"env": env, "type": kind, "flags": {"hints": "plain"}} for env in "ab" for kind in ("lesson", "x")
     ]
     assert mapped(events, where={"env": "b"}).copied.tolist() == [2, 3]
+
+
+def test_a_constant_in_quotes_is_refused_since_it_would_be_a_path_that_no_event_has():
+    with pytest.raises(RitaError, match="drop the quotes"):
+        config(METRICS | {"lessons": {"measure": "sum", "value": "1"}})
+    metrics = METRICS | {"lessons": {"measure": "sum", "value": ["1"]}}
+    assert outcomes([{"1": 5}], metrics=metrics) == [{"values": {"lessons": 5}}]
 
 
 EVENTS = st.fixed_dictionaries(
