@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t stream-rita:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t stream-rita:0.2.0 .
 # With `--target tools`, it builds a larger image that can also read and write data files.
 FROM python:3.13.14-slim-trixie AS build
 ARG EXTRAS=avro,protobuf
