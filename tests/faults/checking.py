@@ -3,8 +3,13 @@
 import json
 from collections import Counter
 
+from msgspec.structs import replace
+
+from stream_rita.backends.history import read_history
+from stream_rita.core.formats.checkpoint import HEAD, TOMBSTONE_MARK
 from stream_rita.core.records import Record, Records
 from tests.support.driver import Driver, without_serials
+from tests.support.live import PATIENCE_S
 
 
 class FaultFreeRun(Driver):
@@ -47,7 +52,7 @@ def stored_records(live):
     return merged
 
 
-def assert_fault_free(live):
+def assert_fault_free(live, history_was_deleted=False):
     """Call it with no input on its way. Returns the run that it was compared with."""
     expected = FaultFreeRun(live)
     periods = sum(summary["experiment"] == live.name for summary in expected.summaries)
@@ -68,13 +73,36 @@ def assert_fault_free(live):
     places = (grouped(each, "topic", "partition", "offset") for each in (rejected, expected.rejected))
     assert_same("rejected", *places)
 
-    stores = (without_serials(each) for each in (stored_records(live), expected.stores[0]))
-    assert_same("Redis", *stores)
+    stored = stored_records(live)
+    assert_same("Redis", without_serials(stored), without_serials(expected.stores[0]))
+
+    history = rows_of(filter(None, read_history(live.connection.log)), stored)
+    whole = rows_of(expected.history, expected.stores[0])
+    assert history, "the history is empty"
+    assert_same("history", history, {row: whole[row] for row in history} if history_was_deleted else whole)
+
     for name in expected.shards[0].experiments:
         fates = sum((Counter(header.state.fates(name)) for header in headers), Counter())
         assert fates == expected.fates_of(name), name
     assert all(store.look_up([])[0] for store in live.connection.stores), "a shard serves no lookups"
     return expected
+
+
+def rows_of(blocks, records):
+    """Counts the history's rows. Serial numbers differ between runs, so ids from `records` replace them."""
+    start = HEAD.fields["serial"][1]
+    ids = {
+        int.from_bytes(value[start : start + 8], "little"): key
+        for key, value in records.items()
+        if key[:1] != TOMBSTONE_MARK
+    }
+    rows = Counter()
+    for block in blocks:
+        columns = {name: column.tolist() for name, column in sorted(block.columns.items())}
+        whose = [ids.get(serial, b"forgotten") for serial in columns.pop("serial")]
+        what = repr(replace(block, table={}))
+        rows.update((what, repr(row)) for row in zip(whose, *columns.values(), strict=True))
+    return rows
 
 
 def grouped(records, *fields):
@@ -95,3 +123,9 @@ def assert_same(what, found, expected):
             f"{what} differs at {len(differing)} of {len(expected)} keys. At {key!r} it has\n"
             f"{found.get(key)}\nand a run without faults has\n{expected.get(key)}"
         )
+
+
+def assert_stops(worker, cause, remedy):
+    assert worker.process.wait(PATIENCE_S) == 1, worker.log
+    message = worker.log.partition("Error: ")[2]
+    assert cause in message and remedy in message, worker.log

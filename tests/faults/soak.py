@@ -7,6 +7,7 @@ import argparse
 import itertools
 import math
 import multiprocessing
+import os
 import random
 import shutil
 import sys
@@ -17,14 +18,17 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from stream_rita.local import KafkaServer
 from tests.faults.table import FAULTS, suffer
 from tests.faults.trial import Setup, trial_on
+from tests.support.servers import BriefKafka
 
 ROUND_LENGTH = 10
 SETUPS = [
-    Setup(*counts, project=project)
-    for *counts, project in itertools.product((0, 1, 3), (1, 2, 3), (1, 2, 4), (1, 2, 3), (False, True))
+    Setup(
+        brokers, redis_nodes, shards, workers, relays=min(brokers, 1), project=project, proxied=brokers == 1
+    )
+    for brokers, redis_nodes in ((0, 1), (0, 2), (0, 3), (1, 1), (3, 1), (3, 3))
+    for shards, workers, project in itertools.product((1, 2, 4), (1, 2, 3), (False, True, True))
 ]
 
 
@@ -39,8 +43,8 @@ def deal(seed, count):
         fewest_brokers = min(setup.brokers for setup in setups)
         setup = rng.choice([setup for setup in setups if setup.brokers == fewest_brokers])
         fitting = [name for name in deck if FAULTS[name].fits(setup)]
-        # Brokers are slow to start.
-        fitting.sort(key=lambda name: FAULTS[name].fits(setup._replace(brokers=0)))
+        # Brokers are slow to start, so the faults that need them go first.
+        fitting.sort(key=lambda name: FAULTS[name].fits(setup._replace(brokers=0, relays=0, proxied=False)))
         names = [name for name in fitting if not FAULTS[name].final][:ROUND_LENGTH]
         rng.shuffle(names)
         names += [name for name in fitting if FAULTS[name].final][:1]
@@ -50,12 +54,19 @@ def deal(seed, count):
     return sorted(rounds, key=lambda dealt: -dealt[0].brokers)  # The slowest start first.
 
 
+def cpu_s():
+    """What this process and its ended children have used."""
+    return sum(os.times()[:4])
+
+
 def play(number, setup, names, bootstrap, seed):
     """Returns how many decisions were compared, or None after a failure, whose logs are kept."""
     directory, began_s = Path(tempfile.mkdtemp(prefix=f"soak-round-{number}-")), time.monotonic()
 
-    def tell(name):
-        print(f"  round {number}, {time.monotonic() - began_s:4.0f} s: {name}", flush=True)
+    used_s = cpu_s()
+
+    def tell(what):
+        print(f"  round {number}, {time.monotonic() - began_s:4.0f} s: {what}", flush=True)
 
     try:
         with trial_on(setup, bootstrap, directory, seed * 1000 + number) as trial:
@@ -66,13 +77,14 @@ def play(number, setup, names, bootstrap, seed):
         )
         return None
     shutil.rmtree(directory)
+    tell(f"ended, after {cpu_s() - used_s:.0f} s of CPU")
     return trial.compared
 
 
 def main():
     parser = argparse.ArgumentParser(description="Runs real faults, and checks each against a run without.")
     parser.add_argument("--seed", type=int, default=1, help="fixes the faults and the input, not the timing")
-    parser.add_argument("--faults", type=int, default=200, help="at least this many")
+    parser.add_argument("--faults", type=int, default=200, help="at least this many, and every kind")
     parser.add_argument("--jobs", type=int, default=2, help="rounds to run at once")
     parser.add_argument("--round", type=int, action="append", help="run only this round; may be repeated")
     options = parser.parse_args()
@@ -83,7 +95,7 @@ def main():
 
     passed, failed, compared = Counter(), [], 0
     with (
-        KafkaServer() as kafka,
+        BriefKafka() as kafka,
         ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool,
     ):
         playing = {pool.submit(play, n, *rounds[n], kafka.bootstrap, options.seed): n for n in rounds}

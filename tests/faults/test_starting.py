@@ -12,7 +12,7 @@ from confluent_kafka.admin import NewTopic
 from stream_rita.backends.redis.client import connect_redis
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.local import RedisServer, Servers
-from tests.faults.table import assert_stops
+from tests.faults.checking import assert_stops
 from tests.support.servers import send
 
 SOME = [{"individual": f"u{number}", "value": number} for number in range(20)]

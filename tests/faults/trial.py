@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import signal
 import threading
 import time
@@ -13,15 +14,17 @@ from typing import NamedTuple
 
 from confluent_kafka import Consumer, TopicPartition
 
+from stream_rita.backends.kafka.topic_definitions import BOOKMARKS
 from stream_rita.backends.redis.store import keys_of
 from stream_rita.core.errors import Unavailable
-from stream_rita.local import KafkaServer, RedisServer, Servers
+from stream_rita.local import RedisServer, Servers
 from tests.faults.checking import assert_fault_free
+from tests.faults.links import links_to
 from tests.faults.project import Changes, with_project_fields
 from tests.faults.relaying import RelayedApp, source_table
 from tests.support.live import Live
 from tests.support.sentinel import redis_with_sentinels
-from tests.support.servers import kafka_cluster, redis_cluster, wait_until
+from tests.support.servers import BriefKafka, kafka_cluster, redis_cluster, wait_until
 from tests.support.streams import BAD_RECORDS, random_record, random_settings
 
 PATIENCE_S = 150
@@ -39,17 +42,12 @@ class Setup(NamedTuple):
     workers: int = 2
     relays: int = 0
     project: bool = False  # Whether it grows into several experiments.
+    proxied: bool = False  # Whether each process has a `Link`. That takes one broker and one Redis.
 
 
 @contextmanager
 def trial_on(setup, shared_bootstrap, directory, seed):
     with ExitStack() as stack:
-        bootstrap, brokers = shared_bootstrap, []
-        if setup.brokers == 1:
-            brokers = [stack.enter_context(KafkaServer())]
-            bootstrap = brokers[0].bootstrap
-        elif setup.brokers:
-            bootstrap, brokers = stack.enter_context(kafka_cluster({"broker.session.timeout.ms": 4000}))
         watched = None
         if setup.redis_nodes == 1:
             nodes = [stack.enter_context(RedisServer())]
@@ -58,13 +56,20 @@ def trial_on(setup, shared_bootstrap, directory, seed):
             nodes = watched.nodes
         else:
             nodes = stack.enter_context(redis_cluster()).nodes
+        bootstrap, brokers, links = shared_bootstrap, [], []
+        if setup.brokers == 1:
+            broker = BriefKafka()
+            links = links_to(broker, nodes[0], stack) if setup.proxied else []
+            bootstrap, brokers = broker.bootstrap, [stack.enter_context(broker)]
+        elif setup.brokers:
+            bootstrap, brokers = stack.enter_context(kafka_cluster({"broker.session.timeout.ms": 4000}))
         settings = random_settings(seed, name=None, salt=f"seed {seed}", shards=setup.shards)
         settings["name"] = name = f"t{uuid.uuid4().hex[:10]}"
         tables = {"kafka": KAFKA} | ({"source": source_table(name)} if setup.relays else {})
         tables |= {"redis": watched.table} if watched else {}
         live = Live(Servers(bootstrap, nodes[0].url), directory, tables, **settings)
         stack.enter_context(closing(live))
-        trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed, watched)))
+        trial = stack.enter_context(closing(Trial(live, setup, brokers, nodes, seed, watched, links)))
         try:
             trial.begin()
             yield trial
@@ -74,7 +79,8 @@ def trial_on(setup, shared_bootstrap, directory, seed):
 
 
 class Trial:
-    def __init__(self, live, setup, brokers, redis_nodes, seed, watched=None):
+    def __init__(self, live, setup, brokers, redis_nodes, seed, watched, links):
+        self._links, self.link_of = links, {}  # By process.
         self.watched = watched  # The sentinels, if any.
         self.live, self.setup, self.brokers, self.redis_nodes = live, setup, brokers, redis_nodes
         self.rng, self._load_rng = random.Random(f"faults {seed}"), random.Random(f"load {seed}")
@@ -82,6 +88,7 @@ class Trial:
         self.app = RelayedApp(live) if setup.relays else None
         self.changes = Changes(live)
         self.sent = self.boundaries = self.compared = 0
+        self.history_was_deleted = False
         # Held while anything is sent, since a write in flight may fall on either side of a boundary.
         self.sending = threading.RLock()
         self._newcomers = (f"new{number}" for number in itertools.count())
@@ -106,7 +113,7 @@ class Trial:
         self._load_ends.set()
         self._load.result()
         self.recover()
-        expected = assert_fault_free(self.live)
+        expected = assert_fault_free(self.live, self.history_was_deleted)
         assert expected.fates.total() == self.sent
         if self.app:
             self.app.assert_relayed_once()
@@ -206,8 +213,18 @@ class Trial:
 
     # Workers
 
+    def start(self, command, **options):
+        """In a proxied trial, the process gets a link that no running process has."""
+        if not self._links:
+            return self.live.start(command, **options)
+        taken = [link for each, link in self.link_of.items() if each.process.poll() is None]
+        link = next(link for link in self._links if link not in taken)
+        process = self.live.start(command, env=link.variables, **options)
+        self.link_of[process] = link
+        return process
+
     def start_worker(self, **options):
-        self.workers.append(self.live.worker(**options))
+        self.workers.append(self.start("worker", **options))
         return self.workers[-1]
 
     def staff(self):
@@ -215,19 +232,24 @@ class Trial:
             self.start_worker()
         while len(self.workers) > self.setup.workers:
             self.stop(self.rng.choice(self.workers))
+        while len(self.relays) > self.setup.relays:
+            self.stop(self.rng.choice(self.relays))
         while len(self.relays) < self.setup.relays:
-            self.relays.append(self.live.start("relay"))
+            self.relays.append(self.start("relay"))
 
     def kill(self, process):
-        (self.relays if process in self.relays else self.workers).remove(process)
+        self._dismiss(process)
         process.kill()
 
-    def stop(self, worker):
-        self.wait_until(lambda: "Serving metrics." in worker.log, "it handles signals")
-        self.workers.remove(worker)
-        worker.process.terminate()
-        thaw(worker)
-        assert worker.process.wait(PATIENCE_S) == 0, worker.log
+    def stop(self, process):
+        self.wait_until(lambda: "Serving metrics." in process.log, "it handles signals")
+        self._dismiss(process)
+        process.process.terminate()
+        thaw(process)
+        assert process.process.wait(PATIENCE_S) == 0, process.log
+
+    def _dismiss(self, process):
+        (self.relays if process in self.relays else self.workers).remove(process)
 
     def any_shard(self):
         return self.rng.randrange(self.setup.shards)
@@ -321,6 +343,18 @@ class Trial:
 
         return self.catch(shard, provoke)
 
+    def catch_relaying(self):
+        """Returns a relay, frozen while it or another has a batch half written."""
+        log = self.live.connection.log
+        topic, deadline = log.clients.topic(BOOKMARKS), time.monotonic() + PATIENCE_S
+        while time.monotonic() < deadline:
+            freeze(relay := self.rng.choice(self.relays))
+            if log.offsets(topic, [0], "end")[0] > log.offsets(topic, [0], "stable")[0]:
+                return relay
+            thaw(relay)
+            time.sleep(self.rng.uniform(0.002, 0.01))
+        raise AssertionError("no relay was seen with an open transaction")
+
     def catch_snapshotting(self, shard):
         """A shard writes a snapshot once it has been idle for a while, so hold `sending` around this."""
 
@@ -344,13 +378,13 @@ class Trial:
 
 
 RECOVERING, LIVE, LEFT = "Taking a shard.", "Live.", "Leaving a shard."
+_STATE_LINE = re.compile(rf'^{{.*"(?:{RECOVERING}|{LIVE}|{LEFT})".*\n', re.MULTILINE)
 
 
 def state_of(worker, shard):
     """From its log, which can be read while it is frozen or dead."""
-    lines = [json.loads(line) for line in worker.log.split("\n")[:-1] if line.startswith("{")]
+    lines = map(json.loads, _STATE_LINE.findall(worker.log))
     states = [line["event"] for line in lines if line.get("shard") == shard]
-    states = [state for state in states if state in (RECOVERING, LIVE, LEFT)]
     if states[-2:] == [LEFT, LIVE]:  # Told to leave while recovering, it still finishes that and checkpoints.
         return LEFT
     return states[-1] if states else None

@@ -29,6 +29,14 @@ def wait_until(condition, what, timeout_s=60):
         time.sleep(0.05)
 
 
+class BriefKafka(KafkaServer):
+    """A broker for a short run under light load, which Java's optimising compiler would only slow down."""
+
+    def prepare(self):
+        java, *arguments = super().prepare()
+        return [java, "-XX:TieredStopAtLevel=1", *arguments]
+
+
 class KafkaCluster(NamedTuple):
     bootstrap: str
     brokers: list[KafkaServer]  # Each has node.id equal to its index.
@@ -37,7 +45,7 @@ class KafkaCluster(NamedTuple):
 @contextmanager
 def kafka_cluster(settings=None):
     """Three brokers with replication 3 and min ISR 2. Any one may be down: `kill()` it, then `start()` it."""
-    brokers = [KafkaServer() for _ in range(3)]
+    brokers = [BriefKafka() for _ in range(3)]
     voters = ",".join(f"{node}@{broker.controller}" for node, broker in enumerate(brokers))
     for node, broker in enumerate(brokers):
         broker.settings |= {
@@ -57,7 +65,7 @@ def kafka_cluster(settings=None):
         yield KafkaCluster(bootstrap, brokers)
 
 
-class SecureKafka(KafkaServer):
+class SecureKafka(BriefKafka):
     """A Kafka whose `bootstrap` takes only SASL_SSL with SCRAM, and denies whatever no ACL allows.
 
     Its log says which ACL allowed each request.
