@@ -15,8 +15,8 @@ def source_table(name):
     return {"topic": f"{name}.app", "fields": {"individual": "individual", "value": "score", "id": "n"}}
 
 
-class RelayedApp:
-    """Numbers its events, so that one that is lost or repeated shows. Some lack a value."""
+class AppTopic:
+    """Creates the topic that a project relays, and counts what is sent to it."""
 
     def __init__(self, live):
         self._live, self._log, self.topic = live, live.connection.log, live.tables["source"]["topic"]
@@ -24,21 +24,26 @@ class RelayedApp:
         self._log.offsets(self.topic, range(PARTITIONS), "end")  # Waits for the leaders.
         self.sent = 0
 
+    def publish(self, events):
+        self._live.send(events, topic="app")
+        self.sent += len(events)
+
+    def is_relayed(self):
+        position = read_group_offsets(self._log, self.topic, PARTITIONS)
+        return sum(at.offset for at in position.values()) == self.sent
+
+
+class RelayedApp(AppTopic):
+    """Numbers its events, so that one that is lost or repeated shows. Some lack a value."""
+
     def send(self, count):
         """Returns how many of them the relay must copy."""
         events = [
             {"individual": f"relayed{n % 200}", "n": n} | ({"score": n % 7} if n % BAD_EVERY else {})
             for n in range(self.sent, self.sent + count)
         ]
-        self._live.send(events, topic="app")
-        self.sent += count
+        self.publish(events)
         return sum("score" in event for event in events)
-
-    def is_relayed(self):
-        return (
-            sum(at.offset for at in read_group_offsets(self._log, self.topic, PARTITIONS).values())
-            == self.sent
-        )
 
     def assert_relayed_once(self):
         batches = (m for m in self._live.messages("outcomes") if (m.key() or b"").startswith(b"relayed"))

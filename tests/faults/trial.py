@@ -152,19 +152,22 @@ class Trial:
         with self.sending:
             self.send([{"individual": f"c{n}", "value": self._load_rng.random()} for n in crowd])
 
-    def boundary(self):
+    def boundary(self, freezing=None):
+        """`freezing` is a worker to freeze first. Its open transaction on `.rejected` can hold up a relay."""
         with self.sending:
             if self.app:
                 self.wait_until(self.app.is_relayed, "the relay has caught up")
+            if freezing:
+                freeze(freezing)
             self.live.boundary(experiment="*")
             self.boundaries += 1
 
     def _keep_sending(self):
-        while not self._load_ends.wait(0.1):
+        while not self._load_ends.wait(0.25):
             with self.sending:
-                self.send(self.events(40))
+                self.send(self.events(60))
                 if self.app:
-                    self.sent += self.app.send(40)
+                    self.sent += self.app.send(60)
 
     # Waiting
 
@@ -312,8 +315,7 @@ class Trial:
                 self.wait_for_checkpoints(self.sent)
                 self.wait_until(settled, "no transaction is open")
                 before, _ = self.open_span("decisions", shard)
-                freeze(owner)
-                self.boundary()
+                self.boundary(freezing=owner)
 
             def in_phase():
                 committed, end = self.open_span("decisions", shard)
@@ -337,8 +339,7 @@ class Trial:
             self.wait_for_checkpoints()
             with self.sending:
                 self.send_crowd()
-                freeze(owner)
-                self.boundary()
+                self.boundary(freezing=owner)
             return in_phase
 
         return self.catch(shard, provoke)

@@ -23,3 +23,7 @@ def fault(weight, fits=lambda setup: True, final=False):
         return inject
 
     return enter
+
+
+def without_relays(setup):
+    return not setup.relays

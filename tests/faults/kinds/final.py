@@ -7,14 +7,10 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewTopic
 
 from tests.faults.checking import assert_stops, stored_records
-from tests.faults.kinds import fault
+from tests.faults.kinds import fault, without_relays
 from tests.faults.kinds.snapshots import lose_workers_and_redis, wait_for_snapshots
 from tests.faults.kinds.upstream import add_to_outcomes
 from tests.faults.trial import freeze, thaw
-
-
-def without_relays(setup):
-    return not setup.relays
 
 
 def published(trial):

@@ -135,25 +135,27 @@ def stall_worker_to_redis_through_a_takeover(trial):
         trial.wait_for_checkpoints()
 
 
-def silence(process, proxy):
+def silence(trial, process, proxy):
     """Only the process's own timeouts can end this."""
     proxy.silence()
     thaw(process)
+    trial.recover()
+    wait_until_steady(trial)  # Even if another worker took over, this one must come back.
 
 
 @fault(1, is_proxied)
 def silence_worker_to_kafka(trial):
-    silence(*worker_to_kafka(trial))
+    silence(trial, *worker_to_kafka(trial))
 
 
 @fault(1, has_proxied_relay)
 def silence_relay_to_kafka(trial):
-    silence(*relay_to_kafka(trial))
+    silence(trial, *relay_to_kafka(trial))
 
 
 @fault(2, is_proxied)
 def silence_worker_to_redis(trial):
-    silence(*worker_to_redis(trial))
+    silence(trial, *worker_to_redis(trial))
 
 
 # Delay

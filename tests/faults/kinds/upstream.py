@@ -1,4 +1,7 @@
-"""What an app's transactions, and added partitions, do to `.outcomes`."""
+"""What an app's transactions, and added partitions, do to `.outcomes`.
+
+They run without a relay. A trial's boundary waits for its relay, which would wait for the app's transaction.
+"""
 
 import json
 import time
@@ -6,7 +9,7 @@ import time
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
-from tests.faults.kinds import fault
+from tests.faults.kinds import fault, without_relays
 from tests.faults.trial import LIVE, PATIENCE_S
 
 
@@ -26,14 +29,14 @@ def upstream_transaction(trial):
     return producer, len(events)
 
 
-@fault(8)
+@fault(8, without_relays)
 def upstream_aborts(trial):
     producer, _ = upstream_transaction(trial)
     trial.boundary()
     producer.abort_transaction(PATIENCE_S)
 
 
-@fault(8)
+@fault(8, without_relays)
 def upstream_stays_open_across_a_boundary(trial):
     producer, count = upstream_transaction(trial)
     trial.boundary()
@@ -56,7 +59,7 @@ def add_to_outcomes(trial, count):
     return total
 
 
-@fault(6)
+@fault(6, without_relays)
 def add_partitions(trial):
     """The boundary follows at once, before a worker would look for new partitions of its own accord."""
     log = trial.live.connection.log
