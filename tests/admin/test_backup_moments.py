@@ -16,7 +16,7 @@ from tests.support.driver import settings_of
 def test_no_moment_is_inside_a_close(monkeypatch):
     monkeypatch.setattr(runner, "LONGEST_TRANSACTION_S", 0)  # Each experiment's phase commits on its own.
     settings = settings_of(first_tables(shards=2))
-    stack = Stack({"name": "app", "arms": ["A", "B"], "measure": "mean", "shards": 2}, partitions=2)
+    stack = Stack(settings, partitions=2)
     broker, log, names = stack.broker, stack.log, [f"u{number}" for number in range(20)]
     log.workers = list
     connection = SimpleNamespace(log=log, timeline=lambda: Timeline.at_start(settings))

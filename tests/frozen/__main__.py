@@ -1,101 +1,97 @@
-"""Freezes the current format: `python -m tests.frozen`. It never overwrites an archive."""
+"""Freezes the current format: `python -m tests.frozen`. It never overwrites an archive.
 
-import json
-import random
+A real worker and relay run the story on real servers, so the archive holds just what this release stores.
+"""
+
 import sys
-from itertools import count
+import tempfile
+import uuid
+from contextlib import closing
+from pathlib import Path
 
-from stream_rita.backends.partitioning import shard_of
-from stream_rita.core.events.commands import Settings
 from stream_rita.core.formats.packing import FORMAT_VERSION
-from stream_rita.core.settings import Experiment
-from tests.frozen.archive import FOLDER, Archive, Stack
-from tests.support.streams import BAD_RECORDS, DAY_MS, START_MS, random_record
+from stream_rita.local import local_servers
+from tests.frozen.archive import FOLDER, OUTPUTS, Archive, answers_of, copy_topics
+from tests.frozen.story import NAMES, Story, first_tables
+from tests.support.live import Live, changed_program
 
-PARTITIONS, NAMES = 4, [*(f"u{number}" for number in range(22)), "42", "zoë"]
-EXPERIMENTS = {
-    "rita-level": {"arms": ["A", "B"], "measure": "level", "shards": 2, "holdout": 0.2, "caliper": 0.05},
-    "rita-sum": {
-        "arms": ["A", "B"],
-        "measure": "sum",
-        "goal": "minimize",
-        "salt": "pepper",
-        "range": [-1, 2],
-    },
-    "pooled-mean": {
-        "arms": ["A", "B", "C"],
-        "measure": "mean",
-        "policy": "pooled",
-        "shards": 2,
-        "holdout": 0.2,
-    },
-}
+SHARDS = 2
+WITHOUT_SNAPSHOTS = changed_program(
+    "from stream_rita.worker.snapshots import Snapshots", "Snapshots.is_due = lambda *_: False"
+)
 
 
-def chapters(settings):
-    """The input up to the older backup, up to the freeze, and after it. Each ends in an open period."""
-    rng, experiment, days = random.Random(settings["name"]), Experiment(**settings), count(1)
-    changed = Settings(
-        experiment=Experiment(**settings | {"bounds": [0.1, 0.8], "caliper": 0.1, "min_ranked": 3})
+def redis_when_caught_up(live):
+    log = live.connection.log
+
+    def is_caught_up():
+        positions = [header.position for header in live.connection.headers() if header]
+        read = {p: offset for position in positions for p, offset in position.outcomes.items()}
+        last = {message.partition(): message.offset() for message in live.messages("outcomes")}
+        return [position.control for position in positions] == [log.ends("control", [0])[0]] * SHARDS and all(
+            read[p] > offset for p, offset in last.items()
+        )
+
+    live.wait_until(is_caught_up)
+    return {key.decode(): fields for key, fields in live.redis_bytes().items()}
+
+
+def input_since(earlier, later):
+    rows = (
+        (topic, p, timestamp_ms, value)
+        for topic in ("outcomes", "control")
+        for p, partition in enumerate(later[topic])
+        for timestamp_ms, value, _ in partition[len(earlier[topic][p]) :]
+    )
+    return sorted(rows, key=lambda row: row[2])
+
+
+def freeze(live):
+    story, worker = Story(live), live.worker().ready()
+    live.start("relay").ready()
+    story.until_the_older_checkpoint()
+    older_redis = redis_when_caught_up(live)
+    story.until_the_snapshot()
+    redis_when_caught_up(live)
+    assert worker.stop() == 0
+
+    print("Wrote the snapshots.", flush=True)
+    worker = live.worker(config=story.config_path, program=WITHOUT_SNAPSHOTS).ready()
+    story.until_the_freeze()
+    redis = redis_when_caught_up(live)
+    worker.kill()  # So that the journal goes on past the snapshots.
+    topics, answers = copy_topics(live.connection.log), answers_of(live.connection.stores, NAMES)
+    bookmarks = {message.key(): message.value() for message in live.messages("bookmarks")}
+    live.run("backup", backup := live.directory / "backup")
+
+    print("Copied the topics, Redis and a backup.", flush=True)
+    live.worker(config=story.config_path).ready()
+    story.after_the_freeze()
+    redis_when_caught_up(live)
+    return Archive(
+        settings={"project": {"name": live.name, "shards": SHARDS}} | first_tables(live.name),
+        topics=topics,
+        redis=redis,
+        older_redis=older_redis,
+        sequel=input_since(topics, copy_topics(live.connection.log)),
+        published={topic: [message.value() for message in live.messages(topic)] for topic in OUTPUTS},
+        topic_ids={topic: info.id for topic, info in live.connection.log.describe().items()},
+        answers=answers,
+        bookmarks=list(bookmarks.values()),
+        backup=backup.read_bytes(),
     )
 
-    def period(*commands, outcomes=90, **boundary):
-        """Closes the period before, and fills one."""
-        clock = count(START_MS + next(days) * DAY_MS)
-        for command in ({"type": "boundary", **boundary}, *commands):
-            yield (
-                "control",
-                0,
-                next(clock),
-                command if type(command) is bytes else json.dumps(command).encode(),
-            )
-        for name, now_ms in zip(rng.choices(NAMES, k=outcomes), clock, strict=False):
-            value = random_record(rng, name, now_ms + DAY_MS // 2, experiment.arms, forget=True)
-            yield "outcomes", shard_of(name, PARTITIONS), now_ms + DAY_MS // 2, value
 
-    def on(individual, type, **fields):
-        return {"type": type, "individual": individual, **fields}
-
-    yield [
-        ("control", 0, START_MS, Settings(experiment=experiment).encode()),
-        *(("outcomes", 0, START_MS + 1, value or b"") for value in BAD_RECORDS),
-        *period(),
-        *period(on("u1", "override", arm="B"), on("u2", "override", arm="A"), on("u3", "forget")),
-        *period({"type": "boundary", "period": 1}, {"type": "nonsense"}),
-        *period({"type": "pause"}, period=4),
-    ]
-    yield [
-        *period({"type": "resume"}),
-        *period(on("u1", "override", arm=None), discard=True),
-        *period(),
-        *period(changed.encode()),
-    ]
-    yield [
-        *period(),
-        *period(on("u2", "override", arm=None)),
-        *period(outcomes=2),
-        *period(on("u4", "override", arm="A")),
-        *period({"type": "end", "arm": "best"}),
-        *period(),
-    ]
-
-
-def freeze(settings):
-    stack, (first, second, sequel) = Stack(settings, PARTITIONS), chapters(settings)
-    stack.send(first)
-    stack.work()
-    older_redis = stack.redis()
-    stack.send(second)
-    stack.work()
-    topics, redis = stack.topics(), stack.redis()
-    stack.send(sequel)
-    stack.work()
-    return Archive(settings, topics, redis, older_redis, sequel, stack.published())
-
-
-folder = FOLDER / f"format-{FORMAT_VERSION}"
+folder, name = FOLDER / f"format-{FORMAT_VERSION}", f"frozen-{uuid.uuid4().hex[:6]}"
 if folder.exists():
     sys.exit(f"Format {FORMAT_VERSION} is frozen already. Raise FORMAT_VERSION to change what is stored.")
+print("Starting Kafka and Redis.", flush=True)
+with (
+    local_servers() as servers,
+    tempfile.TemporaryDirectory() as directory,
+    closing(Live(servers, Path(directory), first_tables(name), name=name, shards=SHARDS)) as live,
+):
+    archive = freeze(live)
 folder.mkdir()
-for name, settings in EXPERIMENTS.items():
-    freeze({"name": name, **settings}).write(folder / f"{name}.msgpack.gz")
+archive.write(path := folder / "project.msgpack.gz")
+print(f"Wrote {path}, of {path.stat().st_size:,} bytes.")

@@ -1,4 +1,4 @@
-"""A stored experiment as a file, and the means to run workers on it."""
+"""A stored project as a file, and the means to run workers on it."""
 
 import gzip
 import random
@@ -7,12 +7,18 @@ from pathlib import Path
 
 import msgspec
 
+from stream_rita.backends.inbox import read_batches
+from stream_rita.backends.partitioning import shard_of
 from stream_rita.backends.redis.store import RedisStore
-from stream_rita.core.settings import Experiment
+from stream_rita.core.events.commands import decode_command
+from stream_rita.core.formats.directory import Directory, Notice
+from stream_rita.core.formats.packing import unpack
+from stream_rita.core.state.lookup import ArmReader
 from stream_rita.worker.runner import Runner
 from tests.simulated.log import Broker, Entry, MemoryLog, Transaction
 from tests.simulated.store import Client, Server
-from tests.support.driver import first_settings
+from tests.support.driver import settings_of
+from tests.support.projects import COURSES
 
 FOLDER = Path(__file__).parent
 OUTPUTS = ("decisions", "periods", "rejected")
@@ -23,13 +29,26 @@ Row = tuple[int, bytes | None, bool]  # Timestamp, value (None for a marker), an
 
 
 class Archive(msgspec.Struct):
-    settings: dict
+    """Holds a project at the moment of its freeze, and what its release did next."""
+
+    settings: dict  # The first config. Format 1 has only its `[experiment]`.
     topics: dict[str, list[list[Row]]]  # By partition and offset.
     redis: Keys
     older_redis: Keys
     # The input that comes next: topic, partition, timestamp, value.
-    sequel: list[tuple[str, int, int, bytes]]
+    sequel: list[tuple[str, int, int, bytes | None]]
     published: dict[str, list[bytes]]  # All the output, once the sequel is in.
+    # Format 1 has none of the rest.
+    topic_ids: dict[str, str] = {}
+    answers: dict[str, dict[str, list]] = {}  # Of lookups.
+    bookmarks: list[bytes] = []
+    backup: bytes = b""
+
+    @property
+    def first_settings(self):
+        if "project" in self.settings:
+            return decode_command(self.topics["control"][0][0][1])
+        return settings_of({"experiment": self.settings})
 
     @classmethod
     def read(cls, path):
@@ -40,18 +59,53 @@ class Archive(msgspec.Struct):
             file.write(gzip.compress(msgspec.msgpack.encode(self), mtime=0))
 
 
+def copy_topics(log):
+    """The committed records of a project on Kafka. Every other offset becomes a marker."""
+    topics = {}
+    for topic, info in log.describe().items():
+        partitions = range(info.partitions)
+        starts, ends = log.starts(topic, partitions), log.ends(topic, partitions)
+        batches = read_batches(log, topic, starts, ends)
+        found = {(each.partition, each.offset): each for batch in batches for each in batch.rows()}
+        topics[topic] = [[] for _ in partitions]
+        for p, rows in enumerate(topics[topic]):
+            timestamp_ms = 0
+            for record in (found.get((p, offset)) for offset in range(ends[p])):
+                timestamp_ms = record.timestamp_ms if record else timestamp_ms
+                rows.append((timestamp_ms, record and record.value, False))
+    return topics
+
+
+def answers_of(stores, names):
+    """What lookups answer for these individuals and some strangers, in every experiment."""
+    contexts = dict.fromkeys(names) | {f"stranger{n}": {"course": COURSES[n % 3]} for n in range(12)}
+    answers = {}
+    for name, context in contexts.items():
+        found = stores[shard_of(name, len(stores))].look_up([name])
+        reader = ArmReader(unpack(found.directory, Directory, "It"), unpack(found.notice, Notice, "It"))
+        (arms,) = reader.arms([name], found.records, [range(len(reader.experiments))], [context])
+        answers[name] = {
+            experiment: [str(arm), arm.period, arm.probability, arm.reason]
+            for experiment, arm in zip(reader.experiments, arms, strict=True)
+        }
+    return answers
+
+
 class Stack:
     """The production runner and store, on the log and Redis that the seeded simulation uses."""
 
-    def __init__(self, settings, partitions):
-        self.experiment = Experiment(**settings)
-        self.broker, self.server = Broker(random.Random(0), partitions, self.experiment.shards), Server()
-        self.log, shards = MemoryLog(self.broker), range(self.experiment.shards)
-        self.stores = [RedisStore(Client(self.server), self.experiment.name, shard) for shard in shards]
+    def __init__(self, first_settings, partitions):
+        self.first_settings = first_settings
+        name, shards = first_settings.project.name, first_settings.project.shards
+        self.broker, self.server = Broker(random.Random(0), partitions, shards), Server()
+        self.log = MemoryLog(self.broker)
+        self.stores = [RedisStore(Client(self.server), name, shard) for shard in range(shards)]
 
     @classmethod
     def of(cls, archive, redis):
-        stack = cls(archive.settings, len(archive.topics["outcomes"]))
+        stack = cls(archive.first_settings, len(archive.topics["outcomes"]))
+        if archive.topic_ids:
+            stack.broker.id_of = archive.topic_ids.get
         for topic, partitions in archive.topics.items():
             for partition, rows in zip(stack.broker.topics[topic], partitions, strict=True):
                 partition.entries = [
@@ -60,19 +114,9 @@ class Stack:
         stack.server.restore({key.encode(): fields for key, fields in redis.items()})
         return stack
 
-    def topics(self):
-        def row(entry):
-            return (
-                entry.timestamp_ms,
-                entry.value,
-                bool(entry.transaction and not entry.transaction.committed),
-            )
-
-        topics = self.broker.topics.items()
-        return {topic: [list(map(row, each.entries)) for each in partitions] for topic, partitions in topics}
-
-    def redis(self):
-        return {key.decode(): fields for key, fields in self.server.keys.items()}
+    @property
+    def experiment(self):
+        return self.first_settings.project.only_experiment()
 
     def published(self):
         topics = self.broker.topics
@@ -87,9 +131,7 @@ class Stack:
         """Takes every shard, and runs until nothing more is written."""
         broker, quiet, written = self.broker, 0, None
         runners = [
-            Runner(
-                self.log, store, first_settings(self.experiment), shard, self, lambda: broker.now_ms / 1000
-            )
+            Runner(self.log, store, self.first_settings, shard, self, lambda: broker.now_ms / 1000)
             for shard, store in enumerate(self.stores)
         ]
         runs = [runner.run() for runner in runners]

@@ -4,12 +4,13 @@ import json
 from collections import defaultdict
 
 
-def streams(topic, values):
+def streams(topic, values, by_experiment=False):
     """Splits a topic into the sequences whose order is promised."""
     found = defaultdict(list)
     for value in values:
         record = json.loads(value)
-        found[record.get("individual"), record.get("topic"), record.get("partition")].append(value)
+        experiment = record.get("experiment") if by_experiment else None
+        found[*map(record.get, ("individual", "topic", "partition")), experiment].append(value)
     if topic == "rejected":  # Every shard rejects some commands, in no order between them.
         return {key: sorted(each) if key[1].endswith("control") else each for key, each in found.items()}
     return found
@@ -17,7 +18,8 @@ def streams(topic, values):
 
 def assert_same(topic, found, frozen):
     """Everything that the release published is there, in order. Later releases may add fields."""
-    found, frozen = streams(topic, found), streams(topic, frozen)
+    by_experiment = topic != "rejected" and any("experiment" in json.loads(value) for value in frozen[:1])
+    found, frozen = streams(topic, found, by_experiment), streams(topic, frozen, by_experiment)
     assert found.keys() == frozen.keys()
     for key, values in frozen.items():
         expected = list(map(json.loads, values))
