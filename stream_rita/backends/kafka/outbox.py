@@ -42,7 +42,7 @@ class _Queue:
             self._unlogged.append(error)
 
     def log_failures(self) -> None:
-        if count := self._count_failures():
+        if self._unlogged and (count := self._count_failures()):  # The first check saves taking a lock.
             logger.error("%s", self.explain(self._last_error, count))
 
     def flush(self) -> Unavailable | None:
