@@ -12,6 +12,7 @@ from multiprocessing.util import Finalize
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from stream_rita.backends.kafka.clients import Clients, Denied, failure, kafka_errors, unwrapped
+from stream_rita.backends.kafka.producing import warm_up
 from stream_rita.core.errors import Unavailable
 
 _POLL_S = 0.002  # Short, because another thread's poll may deliver our report without waking this one.
@@ -179,7 +180,7 @@ class Outbox:
         """Without this, a missing topic would show only as a timeout."""
         queue = self._queue
         try:
-            error = queue.producer.list_topics(queue.topic, queue.timeout_s).topics[queue.topic].error
+            error = warm_up(queue.producer, queue.topic, queue.timeout_s)
         except KafkaException as unanswered:
             queue.producer.poll(0)
             error = unanswered.args[0]

@@ -14,11 +14,22 @@ from stream_rita.core.records import Topic
 from stream_rita.core.words import counted_noun
 
 PATIENCE_S = 60.0
+_WARM_UP_S = 0.5
 QUEUE = {
     "queue.buffering.max.messages": 100_000,
     "queue.buffering.max.kbytes": 65_536,
     "batch.num.messages": 50_000,
 }
+
+
+def warm_up(producer: Producer, topic: str, timeout_s: float) -> KafkaError | None:
+    """Connects a new producer, and returns the topic's error, if any.
+
+    It asks for metadata twice. After only one request, librdkafka often finds no broker up to ask for a
+    producer id, and waits half a second before it looks again.
+    """
+    producer.list_topics(topic, timeout_s)
+    return producer.list_topics(topic, timeout_s).topics[topic].error
 
 
 def produce_all(
@@ -74,6 +85,8 @@ class Sender:
         self._errors: list[KafkaError] = []
         defaults = {**QUEUE, "message.timeout.ms": int(timeout_s * 1000)}
         self._producer = clients.producer(defaults, **_failures_only(self._errors.append))
+        with suppress(KafkaException):  # If Kafka is away, the first send says so.
+            warm_up(self._producer, clients.topic("control"), _WARM_UP_S)
 
     def send(self, topic: Topic, keys: Iterable[str | bytes | None], values: Iterable[bytes]) -> None:
         """Queues these records, and raises if any earlier one failed."""
