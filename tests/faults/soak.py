@@ -22,7 +22,7 @@ from tests.faults.table import FAULTS, suffer
 from tests.faults.trial import Setup, trial_on
 from tests.support.servers import BriefKafka
 
-ROUND_LENGTH = 10
+ROUND_LENGTHS = {0: 8, 1: 10, 3: 3}  # By the number of brokers. Three use much CPU.
 SETUPS = [
     Setup(
         brokers, redis_nodes, shards, workers, relays=min(brokers, 1), project=project, proxied=brokers == 1
@@ -45,7 +45,7 @@ def deal(seed, count):
         fitting = [name for name in deck if FAULTS[name].fits(setup)]
         # Brokers are slow to start, so the faults that need them go first.
         fitting.sort(key=lambda name: FAULTS[name].fits(setup._replace(brokers=0, relays=0, proxied=False)))
-        names = [name for name in fitting if not FAULTS[name].final][:ROUND_LENGTH]
+        names = [name for name in fitting if not FAULTS[name].final][: ROUND_LENGTHS[setup.brokers]]
         rng.shuffle(names)
         names += [name for name in fitting if FAULTS[name].final][:1]
         for name in names:

@@ -33,9 +33,9 @@ QUICK = {
         "change_the_project kill_while_writing_a_snapshot change_the_project "
         "switch_off_and_on delete_snapshots_and_history old_input_ages_out_and_redis_is_lost",
     ),
-    "broker": (
+    "broker and network": (
         Setup(brokers=1, shards=2, workers=1, relays=1, proxied=True),
-        "restart_the_broker reset_worker_to_kafka kill_the_broker",
+        "restart_the_broker reset_worker_to_kafka reset_while_asking_for_offsets kill_the_broker",
     ),
     "sentinel": (Setup(redis_nodes=2, shards=1, workers=1), "sentinel_fails_over"),
 }

@@ -31,8 +31,12 @@ PATIENCE_S = 150
 REGULARS = 300
 CROWD_PER_SHARD = 2_500  # More than one chunk of a checkpoint.
 ATTEMPTS = 20
-# Small batches spread a close's decisions over many requests, so that it is easy to catch half way.
-KAFKA = {"session.timeout.ms": 2000, "reconnect.backoff.max.ms": 500, "batch.num.messages": 100}
+KAFKA = {
+    "session.timeout.ms": 2000,
+    "socket.timeout.ms": 10_000,
+    "reconnect.backoff.max.ms": 500,
+    "batch.num.messages": 100,  # Spreads a close over many requests, so that it is easy to catch half way.
+}
 
 
 class Setup(NamedTuple):
@@ -220,11 +224,14 @@ class Trial:
         """In a proxied trial, the process gets a link that no running process has."""
         if not self._links:
             return self.live.start(command, **options)
-        taken = [link for each, link in self.link_of.items() if each.process.poll() is None]
-        link = next(link for link in self._links if link not in taken)
+        link = self.free_link()
         process = self.live.start(command, env=link.variables, **options)
         self.link_of[process] = link
         return process
+
+    def free_link(self):
+        taken = [link for each, link in self.link_of.items() if each.process.poll() is None]
+        return next(link for link in self._links if link not in taken)
 
     def start_worker(self, **options):
         self.workers.append(self.start("worker", **options))

@@ -11,8 +11,7 @@ import urllib.request
 import uuid
 from contextlib import suppress
 
-from confluent_kafka import Consumer, IsolationLevel, Producer, TopicPartition
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import Consumer, Producer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_rita.backends.connection import Connection
@@ -187,12 +186,7 @@ class Live:
     def messages(self, topic, isolation="read_committed"):
         """Every committed record, each partition's in order. Waits for open transactions to end."""
         name, log = f"{self.name}.{topic}", self.connection.log
-        asked = {
-            TopicPartition(name, p): OffsetSpec.latest()
-            for p in range(log.describe([topic])[topic].partitions)
-        }
-        answers = log.admin.list_offsets(asked, isolation_level=IsolationLevel.READ_UNCOMMITTED)
-        ends = {at.partition: answer.result().offset for at, answer in answers.items()}
+        ends = log.ends(topic, range(log.describe([topic])[topic].partitions))
         starts = log.starts(topic, ends)
         unread = [TopicPartition(name, p, starts[p]) for p, end in ends.items() if end > starts[p]]
         if not unread:

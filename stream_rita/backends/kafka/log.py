@@ -1,11 +1,19 @@
-"""The `Log` of one experiment on Kafka."""
+"""Implements `Log` on Kafka: describes a project's topics, finds offsets, and opens readers and writers."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Literal, TypeVar, get_args
 
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import (
+    OFFSET_INVALID,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
 from confluent_kafka.admin import OffsetSpec
 
 from stream_rita.backends.kafka.clients import Clients, Denied, failure
@@ -18,6 +26,8 @@ from stream_rita.core.records import Topic
 
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 REQUEST_TIMEOUT_S = 5.0
+_REFRESH_TIMEOUT_S = 0.5
+_UNANSWERED = (KafkaError._TIMED_OUT, KafkaError._TRANSPORT)
 _METADATA_LAG_S = 2.0  # How far one broker's view of the topics may trail another's.
 T = TypeVar("T")
 # The log's start, its high watermark, its last stable offset, or a time in Unix milliseconds.
@@ -32,6 +42,8 @@ class _Existing(dict[Topic, TopicInfo]):
 
 
 class KafkaLog:
+    """Holds an admin client, and the names of the topics that it has seen."""
+
     def __init__(self, config: Config, patience_s: float = REQUEST_TIMEOUT_S) -> None:
         """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
         self.clients, self.patience_s = Clients(config), patience_s
@@ -108,6 +120,7 @@ class KafkaLog:
         ]
 
     def request(self, ask: Callable[[], T], doing: str) -> T:
+        """Calls `ask` until it succeeds or `patience_s` has passed."""
         deadline = time.monotonic() + self.patience_s
         while True:
             try:
@@ -116,9 +129,11 @@ class KafkaLog:
                 cause = failure(error.args[0], doing)
                 if isinstance(cause, Denied):
                     raise cause from None
+                if unanswered := error.args[0].code() in _UNANSWERED:
+                    self._refresh_brokers()
                 if time.monotonic() >= deadline:
                     self.admin.poll(0)
-                    if error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
+                    if unanswered:
                         why = "".join(self.clients.trouble) or error.args[0].str()
                         raise Unavailable(
                             f"Kafka at {self.clients.servers} does not answer ({why}). "
@@ -126,6 +141,11 @@ class KafkaLog:
                         ) from None
                     raise cause from None
                 time.sleep(0.05)
+
+    def _refresh_brokers(self) -> None:
+        """librdkafka sends most admin requests to one broker, and keeps to it for minutes after it dies."""
+        with suppress(KafkaException):
+            self.admin.list_topics(self.clients.topic("control"), _REFRESH_TIMEOUT_S)
 
     def offsets(self, name: str, partitions: Iterable[int], at: Place) -> dict[int, int]:
         """Offsets of any topic, by its full name. A time gives -1 where no record is as late."""
@@ -149,7 +169,11 @@ class KafkaLog:
             if any(answer.exception() for answer in answers.values()):
                 # librdkafka answers from its cache that a new partition does not exist, until told to look.
                 self.admin.list_topics(name, REQUEST_TIMEOUT_S)
-            return {place.partition: answer.result().offset for place, answer in answers.items()}
+            found = {place.partition: answer.result().offset for place, answer in answers.items()}
+            # If a partition's leader does not answer, librdkafka reports no error, and gives this offset.
+            if OFFSET_INVALID in found.values():
+                raise KafkaException(KafkaError(KafkaError._TRANSPORT, "a partition's leader gave no offset"))
+            return found
 
         return self.request(ask, f"asking for the offsets of {name}") if partitions else {}
 

@@ -4,11 +4,15 @@ Most begin while the process is frozen in the middle of a write, and it is thawe
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from stream_rita.backends.kafka import KafkaLog
+from stream_rita.config import load_config
+from stream_rita.local.server import HOST
 from tests.faults.kinds import fault
 from tests.faults.kinds.redis import close_without_redis, wait_until_steady
-from tests.faults.trial import LIVE, thaw
+from tests.faults.trial import LIVE, PATIENCE_S, thaw
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
 
 
@@ -70,6 +74,22 @@ def reset_relay_to_kafka(trial):
 @fault(6, is_proxied)
 def reset_worker_to_redis(trial):
     reset(trial, *worker_to_redis(trial))
+
+
+@fault(1, is_proxied)
+def reset_while_asking_for_offsets(trial):
+    """A worker's request for offsets is too brief to catch, so this makes the same request itself."""
+    direct, proxy = trial.live.connection.log, trial.free_link().kafka
+    config = trial.live.config_file({"kafka": {"bootstrap.servers": f"{HOST}:{proxy.port}"}})
+    log = KafkaLog(load_config(config), PATIENCE_S)
+    assert log.ends("control", [0]) == direct.ends("control", [0])
+    with ThreadPoolExecutor(1) as pool:
+        held, proxy.stalled = proxy.held, (REPLIES,)
+        asking = pool.submit(log.ends, "control", [0])
+        trial.wait_until(lambda: proxy.held > held, "the reply is held back")
+        proxy.reset()
+        proxy.stalled = ()
+        assert asking.result() == direct.ends("control", [0])
 
 
 # Stalls

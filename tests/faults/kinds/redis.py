@@ -141,7 +141,7 @@ def sentinel_fails_over(trial):
     """The primary dies under load, with a period that its replica never got."""
     primary, replica = trial.watched.roles()
     client = Client.from_config(trial.live.path, lookup_timeout_s=5)
-    trial.wait_until(lambda: client.arm("c0"), "lookups answer")
+    trial.wait_until(lambda: client.arm("nobody"), "lookups answer")
     send(replica, "CONFIG", "SET", "masterauth", "wrong")  # So that it cannot link again.
     send(primary, "CLIENT", "KILL", "TYPE", "replica")
     trial.close_period()
@@ -150,7 +150,8 @@ def sentinel_fails_over(trial):
     primary.kill()
     trial.watched.wait_for_promotion(replica)
     trial.wait_for_checkpoints()  # With no boundary to prompt it.
-    trial.wait_until(lambda: client.arm("c0").period > trial.boundaries, "lookups read the new primary")
+    # A stranger's answer is for the open period. A member's can be from any earlier one.
+    trial.wait_until(lambda: client.arm("nobody").period > trial.boundaries, "lookups read the new primary")
     send(replica, "CONFIG", "SET", "masterauth", "")
     primary.start()
     send(primary, "REPLICAOF", HOST, replica.port)  # The sentinels would do this, some seconds later.
