@@ -83,7 +83,7 @@ def answers_of(stores, names):
     for name, context in contexts.items():
         found = stores[shard_of(name, len(stores))].look_up([name])
         reader = ArmReader(unpack(found.directory, Directory, "It"), unpack(found.notice, Notice, "It"))
-        (arms,) = reader.arms([name], found.records, [range(len(reader.experiments))], [context])
+        arms = reader.arms([name], found.records, range(len(reader.experiments)), [context])
         answers[name] = {
             experiment: [str(arm), arm.period, arm.probability, arm.reason]
             for experiment, arm in zip(reader.experiments, arms, strict=True)

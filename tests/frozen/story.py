@@ -12,6 +12,8 @@ from tests.support.projects import COURSES, random_event
 from tests.support.streams import BAD_RECORDS
 
 NAMES = [*(f"u{number}" for number in range(30)), "42", "zoë"]
+# Kafka keeps no order between partitions, so nobody has events on both paths.
+DIRECT, RELAYED = NAMES[:10], NAMES[10:]
 TWO, THREE = ["A", "B"], ["A", "B", "C"]
 RARELY = {"cron": "0 3 29 2 *", "timezone": "Europe/Amsterdam"}
 METRICS = {
@@ -51,7 +53,7 @@ class Story:
 
     def until_the_older_checkpoint(self):
         self._live.send(BAD_RECORDS, keyed=False)
-        self._app.publish([{"type": "exercise", "userId": "u1", "result": {"correct": "yes", "rating": 1}}])
+        self._app.publish([{"type": "exercise", "userId": "42", "result": {"correct": "yes", "rating": 1}}])
         self._fill()
         self._next_period()
         self._live.command("override", individual="u1", arm="B", experiment="hints")
@@ -116,8 +118,8 @@ class Story:
     def _fill(self):
         """Sends events both straight to the worker and through the relay."""
         rng, now_ms, flags = self._rng, int(time.time() * 1000), [*self._tables["experiments"], "other"]
-        self._live.send([random_event(rng, name, now_ms, flags) for name in rng.choices(NAMES, k=50)])
-        self._app.publish([self._app_event(name, flags) for name in rng.choices(NAMES, k=90)])
+        self._live.send([random_event(rng, name, now_ms, flags) for name in rng.choices(DIRECT, k=40)])
+        self._app.publish([self._app_event(name, flags) for name in rng.choices(RELAYED, k=90)])
         self._live.wait_until(self._app.is_relayed)
         time.sleep(0.002)
 
