@@ -3,9 +3,9 @@
 import json
 import os
 import re
+import tomllib
 import urllib.request
 from contextlib import ExitStack, closing, suppress
-from importlib.metadata import version
 
 import pytest
 import yaml
@@ -72,7 +72,8 @@ def test_it_lints_and_fits_the_oldest_and_newest_kubernetes(values):
 
 
 def test_it_deploys_this_version():
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("stream-rita")
+    project = tomllib.loads((CHART.parents[1] / "pyproject.toml").read_text())["project"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
 
 
 def test_each_selector_picks_its_own_pods_and_secrets_are_references():
