@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stream_rita.backends.history import read_history
 from stream_rita.core.formats.checkpoint import HEAD, TOMBSTONE_MARK
 from stream_rita.core.records import Record, Records
+from tests.faults.relaying import is_the_relays
 from tests.support.driver import Driver, without_serials
 from tests.support.live import PATIENCE_S
 
@@ -68,8 +69,7 @@ def assert_fault_free(live, history_was_deleted=False):
         summary["settings"]["shards"] = 1
     assert_same("periods", dict(enumerate(summaries)), dict(enumerate(expected.summaries)))
 
-    source = live.tables.get("source", {}).get("topic")  # What a relay rejects never reaches a shard.
-    rejected = [rejection for rejection in live.read("rejected") if rejection["topic"] != source]
+    rejected = [rejection for rejection in live.read("rejected") if not is_the_relays(rejection)]
     places = (grouped(each, "topic", "partition", "offset") for each in (rejected, expected.rejected))
     assert_same("rejected", *places)
 

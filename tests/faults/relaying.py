@@ -15,6 +15,11 @@ def source_table(name):
     return {"topic": f"{name}.app", "fields": {"individual": "individual", "value": "score", "id": "n"}}
 
 
+def is_the_relays(rejection):
+    """What a relay rejects never reaches a shard. A shard names the source record too, but quotes it."""
+    return rejection["topic"].endswith(".app") and rejection["original"] is None
+
+
 class AppTopic:
     """Creates the topic that a project relays, and counts what is sent to it."""
 
@@ -53,9 +58,7 @@ class RelayedApp(AppTopic):
         assert all(numbers == sorted(numbers) for numbers in by_individual.values()), "events changed order"
         copied = sorted(n for numbers in by_individual.values() for n in numbers)
         assert copied == [n for n in range(self.sent) if n % BAD_EVERY], "events were lost or repeated"
-        rejected = [
-            (r["partition"], r["offset"]) for r in self._live.read("rejected") if r["topic"] == self.topic
-        ]
+        rejected = [(r["partition"], r["offset"]) for r in self._live.read("rejected") if is_the_relays(r)]
         assert len(set(rejected)) == len(rejected) == self.sent - len(copied), (
             "rejections were lost or repeated"
         )
