@@ -29,7 +29,8 @@ def warm_up(producer: Producer, topic: str, timeout_s: float) -> KafkaError | No
     producer id, and waits half a second before it looks again.
     """
     producer.list_topics(topic, timeout_s)
-    return producer.list_topics(topic, timeout_s).topics[topic].error
+    error: KafkaError | None = producer.list_topics(topic, timeout_s).topics[topic].error
+    return error
 
 
 def produce_all(
