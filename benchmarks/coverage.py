@@ -1,6 +1,6 @@
 """Measures how often the report's verdict is wrong, and how often its intervals cover the truth.
 
-    python benchmarks/coverage.py [--runs 500] [STUDY ...]
+    python -m benchmarks.coverage [--runs 500] [STUDY ...]
 
 Every run is seeded and goes through the worker's own core, so the figures do not depend on the machine.
 """

@@ -24,7 +24,7 @@ from stream_rita.core.settings import Experiment, Metric
 from stream_rita.runtime.scratch import writing_in
 from stream_rita.worker.guard import Checked, Due, Sample
 
-BY_ITSELF = "on_harm: "  # Begins the `why` of an `off` that a worker sent.
+BY_ITSELF = "on_harm: "  # The `why` of an `off` starts with this when a worker sent it.
 _WHY_LIMIT = 1000
 _MOST_HELD_BYTES = 64 * 1024 * 1024  # Of blocks that wait to be added to their experiments' sums.
 _BLOCK_BYTES = 1024  # About what a block takes beside its columns.

@@ -32,12 +32,12 @@ class Analyst:
 
     def __init__(self, config: Config, watcher: Watcher, folder: Path) -> None:
         self._config, self._watcher, self._folder = config, watcher, folder / "rows"
-        self._origin = ""  # That of the view which the studies belong to.
+        self._origin = ""  # The `View.origin` that the studies belong to.
         self._studies: dict[str, Study] = {}
         self._failures: dict[str, _Failure] = {}
 
     def study_of(self, lifecycle: Lifecycle) -> Study | None:
-        """It may be of an earlier period."""
+        """Its latest study, which may be of an earlier period."""
         view = self._watcher.view
         return self._studies.get(lifecycle.name) if view and view.origin == self._origin else None
 
@@ -66,7 +66,7 @@ class Analyst:
             self._origin = view.origin
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir()
-        # The checkpoint decides, because a close that only `.control` has is not in the history yet.
+        # Periods are taken from the checkpoint: a close that is only in `.control` has no history yet.
         due = {
             each.name: self._studies.get(each.name)
             for each in view.checkpointed

@@ -49,7 +49,7 @@ def _of_holdout(holdout: Holdout, trend: list[Point]) -> list[Chart]:
             for versus, intervals in zip(holdout.versus, zip(*rows, strict=True), strict=True)
         ]
         caption = (
-            f"The policy less each holdout arm, in {figure} so far, with intervals. "
+            f"The policy minus each holdout arm, in {figure} so far, with intervals. "
             f"{'Above' if sign > 0 else 'Below'} zero, the policy is ahead."
         )
         periods, percent = [point.period for point in trend], name == "participation"

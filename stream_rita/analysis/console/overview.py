@@ -1,4 +1,4 @@
-"""Says in a few words how each experiment and the stream stand, and what needs attention."""
+"""Says in a few words what state each experiment and the stream are in, and what needs attention."""
 
 import math
 from collections import Counter
@@ -26,7 +26,7 @@ class Label(NamedTuple):
 
 
 class Concern(NamedTuple):
-    """Something that needs attention. The front page has room for the first part only."""
+    """Something that needs attention. The front page shows only `what`."""
 
     what: str
     advice: str = ""
@@ -78,7 +78,7 @@ def overview_of(view: View, analyst: Analyst, lifecycle: Lifecycle) -> Overview:
 
 
 def overviews(view: View, analyst: Analyst) -> list[Overview]:
-    """Those that need attention come first, and those that are over come last."""
+    """Experiments that need attention come first, and ended or removed ones come last."""
     found = [overview_of(view, analyst, lifecycle) for lifecycle in view.timeline.lifecycles.values()]
     return sorted(
         found, key=lambda each: (not each.concerns, each.lifecycle.removed, each.lifecycle.ended is not None)

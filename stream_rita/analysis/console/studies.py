@@ -71,7 +71,7 @@ class Study:
     def leads_to(self, later: Lifecycle) -> bool:
         """Whether a later study can go on from this one.
 
-        A removed experiment's members are in its history.
+        A removed experiment is read from the start, because its members are in its history.
         """
         same_judge = later.experiment.judge == self.lifecycle.experiment.judge
         return can_extend(self.lifecycle, later) and same_judge and not later.removed

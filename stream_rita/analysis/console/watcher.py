@@ -34,9 +34,8 @@ class View:
     """The project at one moment."""
 
     time_s: float
-    origin: (
-        str  # The id of `.control`. It changes when the project is destroyed, and started or restored again.
-    )
+    # The id of `.control`. It changes when the project is destroyed, and then started or restored again.
+    origin: str
     status: Status
     timeline: Timeline  # At the end of `.control`.
     checkpointed: list[Lifecycle]  # As far as shard 0 has come.
@@ -63,7 +62,7 @@ class Watcher:
             if len(topics := connection.log.describe()) < len(TOPICS):
                 self.view, self.problem = None, Problem("unstarted")
                 return
-            if self._origin not in ("", topics["control"].id):  # What was read of the old topics is void.
+            if self._origin not in ("", topics["control"].id):  # The topics were made again, so start afresh.
                 connection = self._connection = Connection(connection.config)
                 self._examples = Examples()
             self._origin = topics["control"].id
@@ -71,7 +70,7 @@ class Watcher:
             header, _ = connection.stores[0].inspect([])
             asking = "kafka"
             timeline, examples = connection.timeline(), self._examples.latest(connection.log)
-            asking = "other"  # The status asks both.
+            asking = "other"  # Reading the status uses both servers.
             checkpointed = list(header.state.timeline.lifecycles.values()) if header else []
             self.view = View(
                 time.time(), self._origin, read_status(connection), timeline, checkpointed, examples

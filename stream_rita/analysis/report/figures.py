@@ -73,7 +73,7 @@ def _holdout(axes: Axes, holdout: Holdout) -> None:
     )
     axes.set(
         ylim=(len(holdout.versus) - 0.4, -0.6),
-        xlabel=f"Policy less holdout, in {holdout.judged_on} ({better} is better)",
+        xlabel=f"Policy minus holdout, in {holdout.judged_on} ({better} is better)",
     )
 
 

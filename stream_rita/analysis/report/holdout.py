@@ -49,7 +49,7 @@ class GroupMeans:
 
 @dataclass(frozen=True)
 class Versus:
-    """One group less those held out on `arm`. The intervals are None if either group is too small."""
+    """One group minus those held out on `arm`. The intervals are None if either group is too small."""
 
     holdout_arm: str | None  # That of the first group, or None for the policy.
     arm: str
@@ -102,7 +102,7 @@ class Holdout:
 
 @dataclass(frozen=True)
 class Immediate:
-    """Per response, the policy less what this arm would have given in the same period."""
+    """Per response, the policy minus what this arm would have given in the same period."""
 
     arm: str
     effect: Interval | None

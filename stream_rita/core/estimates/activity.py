@@ -21,11 +21,11 @@ class Activity:
         self.weights: Floats = np.ones(size)
         self.total: Floats = np.zeros(size)  # Of the values of all outcomes.
         self.outcomes: Floats = np.zeros(size)
-        self.responses: Floats = np.zeros(size)  # How many periods had one.
+        self.responses: Floats = np.zeros(size)  # How many periods had a response.
         self.response_total: Floats = np.zeros(size)
         self.active: Floats = np.zeros(size)  # How many periods they took part in.
-        self.uncredited_periods: Floats = np.zeros(size)  # At most about this many more went unseen.
-        self.last_active: Ints = np.zeros(size, np.int64)  # 0 if there is none.
+        self.uncredited_periods: Floats = np.zeros(size)  # Periods with only uncredited outcomes.
+        self.last_active: Ints = np.zeros(size, np.int64)  # Their last active period, or 0.
 
     def make_room(self, size: int) -> None:
         """Lengthens every column with zeros, to at least this many rows."""
@@ -64,11 +64,11 @@ class Activity:
         self.active[who], self.last_active[who] = self.responses[who], period
 
     def complete(self, total: Floats, outcomes: Array, last_period: Ints) -> None:
-        """Takes in the outcomes that made no response, given everyone's figures over all valid outcomes.
+        """Adds the uncredited outcomes, given everyone's total and count over all valid outcomes.
 
         Mostly those who switch arms have uncredited outcomes, so leaving them out would flatter a policy.
-        `last_period` is that of the last outcome, or 0 where it is not known. It replaces columns and changes
-        none, so a shallow copy from before can go on adding periods.
+        `last_period` is that of the last outcome, or 0 where it is not known. No column is changed in place,
+        so calling this on a shallow copy leaves the original able to take more periods.
         """
         # Their periods are not known, so they are taken to come at the individual's usual number a period.
         self.uncredited_periods = (outcomes - self.outcomes) * self.responses / np.maximum(self.outcomes, 1)

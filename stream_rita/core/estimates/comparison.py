@@ -147,7 +147,7 @@ def _adjusted(values: Floats, strata: Ints) -> Floats:
 
 
 class Comparison:
-    """Estimates of the first group less the second. Both groups must be `comparable`."""
+    """Estimates of the first group minus the second. Both groups must be `comparable`."""
 
     def __init__(self, first: Group, second: Group) -> None:
         self.first, self.second, self.measure, self.sign = first, second, first.measure, first.sign
@@ -191,7 +191,7 @@ class Comparison:
 
     @cached_property
     def guarded_gains(self) -> list[Estimate]:
-        """The gain, less as much of it as taking part less could have produced.
+        """The gain, minus the part of it that lower participation could have produced.
 
         Each period that the first group missed is counted with a poor response. Where that would add to
         a total, leaving cannot have helped, and there is nothing to guard against.

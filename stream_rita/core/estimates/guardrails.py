@@ -28,7 +28,7 @@ _FIGURES = {"mean": "mean score", "sum": "total per individual", "level": "chang
 
 class State(StrEnum):
     harm = "harm"
-    no_harm = "no_harm"  # None is shown, which is no proof that there is none.
+    no_harm = "no_harm"  # No harm is shown, which does not prove that there is none.
     too_few = "too_few"
 
 
@@ -43,7 +43,7 @@ class Watched(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
-    """The policy less one holdout arm, in one guardrail."""
+    """The policy minus one holdout arm, in one guardrail."""
 
     arm: str
     state: State
@@ -125,7 +125,7 @@ def assess(
         checks = [_verdict(arm, each, z) for arm, each in zip(arms, optimised.comparisons, strict=True)]
         figure = figure_name(experiment.measure)
         reasons.append(_guardrail(experiment.metric, figure, experiment.sign, checks))
-    harms = [describe_harm(each) for each in reasons if _is_mended_by(each, experiment.default_arm)]
+    harms = [describe_harm(each) for each in reasons if _is_lessened_by_off(each, experiment.default_arm)]
     return Assessment(optimised, verdict, guardrails, harms[0] if harms else None)
 
 
@@ -136,7 +136,7 @@ def describe_harm(guardrail: Guardrail) -> str:
     return f"{subject} is {'lower' if guardrail.sign > 0 else 'higher'} under the policy than on {arms}"
 
 
-def _is_mended_by(guardrail: Guardrail, default_arm: str) -> bool:
+def _is_lessened_by_off(guardrail: Guardrail, default_arm: str) -> bool:
     """Whether it shows harm that switching off would lessen.
 
     A policy that still explores falls behind the best arm. If the default arm is further behind, giving
@@ -186,7 +186,10 @@ def _check(arm: str, policy: Group, held_out: Group, z: float) -> Check:
 
 
 def _unless_people_left(verdict: Judgement, optimised: Judgement) -> Judgement:
-    """A judge may come too rarely to show a fall in participation, so the policy's own metric is asked."""
+    """Withholds "better" if participation fell in the policy's metric.
+
+    A judge may be too rare to show that.
+    """
     results = [
         Result.took_part_less
         if result == Result.better and own and took_part_less(own, optimised.z)

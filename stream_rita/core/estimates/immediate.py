@@ -52,7 +52,7 @@ class ImmediateEffect:
             self._residuals[arm][who] = own_sums + received * residuals
 
     def estimates(self) -> list[Estimate | None]:
-        """Per response, the policy less everyone on each arm. None where there is too little to go on."""
+        """Per response, the policy minus everyone on each arm. None where there is too little to go on."""
         rows = np.flatnonzero(self._drawn)
         return [self._against(arm, rows) for arm in range(len(self._counts))]
 

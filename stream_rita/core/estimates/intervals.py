@@ -108,7 +108,7 @@ class Estimate:
         return replace(self, noises=tuple(noises))
 
     def at_larger_spread(self) -> Self:
-        """For one group less another: as if each varied as much as the one that varies more.
+        """For one group minus another: as if each varied as much as the one that varies more.
 
         A small group may by luck have had none of a rare event, and its own spread then says too little.
         """

@@ -1,4 +1,8 @@
-"""Sums one experiment's `.history` for each individual. It needs no shard's state, and learns no id."""
+"""Sums one experiment's `.history` for each individual. It needs no shard's state and no ids.
+
+It counts those who were forgotten too. The history cannot tell who they are, and someone who deletes their
+account has dropped out, which a guardrail should see.
+"""
 
 from collections.abc import Mapping
 from copy import copy
@@ -63,7 +67,7 @@ class HistorySums:
     def assess(self, period: int, joined_from: int = 1) -> Assessment:
         """The look after `period`, once the blocks of no later one have been added."""
         activity, offers = copy(self._activity), self._lifecycle.offers
-        activity.joined = np.where(activity.joined > 0, activity.joined, _NEVER)  # Those rows are spare.
+        activity.joined = np.where(activity.joined > 0, activity.joined, _NEVER)  # Unused rows have 0.
         activity.weigh([(offer.first_period, offer.removed_in) for offer in offers])
         total, outcomes = self._totals[self._experiment.metric].T
         activity.complete(total, outcomes, self._last_period)

@@ -85,7 +85,7 @@ class Judgement:
 
     @property
     def lifts(self) -> list[Interval | None]:
-        """The policy less each arm, in what is judged."""
+        """The policy minus each arm, in what is judged."""
         return [lift_of(comparison, self.z) for comparison in self.comparisons]
 
     @property

@@ -9,10 +9,10 @@ from stream_rita.core.estimates.arms import arm_effects, is_balanced
 def trial(arm_count, size=300, periods=8):
     random = np.random.default_rng(0)
     who = np.repeat(np.arange(size), periods)
-    chances = random.dirichlet(np.full(arm_count, 4), len(who))
-    arms = (random.random((len(who), 1)) > chances.cumsum(axis=1)).sum(axis=1)
+    probabilities = random.dirichlet(np.full(arm_count, 4), len(who))
+    arms = (random.random((len(who), 1)) > probabilities.cumsum(axis=1)).sum(axis=1)
     responses = 5 + arms * random.normal(0.3, 1, size)[who] + random.normal(size=len(who))
-    row_weights = 1 / chances[np.arange(len(who)), arms]
+    row_weights = 1 / probabilities[np.arange(len(who)), arms]
     weights, sums = np.zeros((2, size, arm_count))
     np.add.at(weights, (who, arms), row_weights)
     np.add.at(sums, (who, arms), row_weights * responses)
