@@ -54,9 +54,8 @@ class RowFiles:
             if periods:
                 np.savez(self._state_path(open_period), **builder.state)  # type: ignore[arg-type]
             # The state that this started from stays, because the caller may fail and start from it again.
-            for path in set(self._folder.glob("*.npz")) - set(
-                map(self._state_path, (periods.start, open_period))
-            ):
+            needed = {self._state_path(self.open_period), self._state_path(open_period)}
+            for path in set(self._folder.glob("*.npz")) - needed:
                 path.unlink()
         self.open_period = open_period
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import asdict, replace
 
+import duckdb
 import numpy as np
 import pytest
 
@@ -110,6 +111,15 @@ def test_findings_from_only_the_new_periods_equal_those_from_a_whole_export(tmp_
         found, earlier = find(live_evidence(roster, files, new, [])), roster.lifecycle
         assert_alike(found, report_on(tmp_path, driver.shards, driver.history, "hints"))
     assert resumed >= 4 and found.holdout.removed and found.holdout.overridden and found.arms.responses
+
+    kept = [
+        (name, period, roster.lifecycle.arm_names[row["arm"][0]], row["outcomes"][0], row["decided_in"][0])
+        for name, serial in zip(roster.columns["individual"], roster.columns["serial"], strict=True)
+        for period, row in files.rows_of(serial, range(10))
+    ]
+    columns = "individual, period, arm, outcomes, decided_in"
+    exported = duckdb.read_parquet(str(tmp_path / "out.parquet")).select(columns).fetchall()
+    assert sorted(kept) == sorted(exported) and any(outcomes == 0 for *_, outcomes, _ in kept)
 
 
 def test_a_removed_arms_comparison_counts_uncredited_outcomes(tmp_path):

@@ -1,5 +1,7 @@
 """What the charts show."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -74,6 +76,15 @@ def test_the_lift_and_guardrails_at_an_earlier_period_are_what_a_report_said_the
     assert shown(crashes, 2) == reported(
         check.difference for check in reports[2].holdout.guardrails[2].versus
     )
+
+
+def test_a_long_trend_keeps_its_ends_and_stays_evenly_spread():
+    trend = []
+    for period in [*range(1, 1001), 1000]:  # A change of settings repeats a period.
+        trend = with_latest(trend, SimpleNamespace(period=period, versus=[], guardrails=[]))
+    periods = [point.period for point in trend]
+    assert (len(periods), periods[0], periods[-1]) == (200, 1, 1000)
+    assert np.diff(periods).min() > 0 and np.diff(periods).max() <= 10
 
 
 def test_a_long_experiment_without_a_holdout_shows_some_periods_and_always_the_last(tmp_path):
