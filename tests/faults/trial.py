@@ -167,16 +167,23 @@ class Trial:
             self.boundaries += 1
 
     def _keep_sending(self):
-        while not self._load_ends.wait(0.25):
+        """It slows down on a busy machine, where a steady load would leave no CPU for the faults."""
+        took_s = 0
+        while not self._load_ends.wait(min(max(0.25, 10 * took_s), 2)):
             with self.sending:
+                began_s = time.monotonic()
                 self.send(self.events(60))
                 if self.app:
                     self.sent += self.app.send(60)
+                took_s = time.monotonic() - began_s
 
     # Waiting
 
     def wait_until(self, condition, what):
+        began_s = time.monotonic()
+
         def holds():
+            time.sleep(min((time.monotonic() - began_s) / 10, 0.5))  # A long wait need not look so often.
             for each in (*self.workers, *self.relays):
                 status = each.process.poll()
                 assert status is None, f"a process stopped with {status}:\n{each.log[-3000:]}"

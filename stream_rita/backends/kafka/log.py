@@ -35,7 +35,7 @@ Place = Literal["start", "end", "stable"] | int
 
 
 class _Existing(dict[Topic, TopicInfo]):
-    """Holds the topics that exist. Any can be deleted at any time, so asking for another is no bug."""
+    """Holds the topics that exist. Asking for a missing one raises `Unavailable`, and not `KeyError`."""
 
     def __missing__(self, topic: Topic) -> TopicInfo:
         raise Unavailable(f"The project's {topic} topic does not exist. A worker creates it.")
@@ -56,7 +56,7 @@ class KafkaLog:
         return _Existing({names[name]: info for name, info in self.describe_named(names).items()})
 
     def describe_named(self, names: Collection[str]) -> dict[str, TopicInfo]:
-        """Any topics, by their full names. One seen before counts as gone only if it stays away."""
+        """Describes topics by their full names. One that was seen before is given a moment to reappear."""
 
         def ask() -> dict[str, TopicInfo]:
             answers = self.admin.describe_topics(
@@ -110,7 +110,7 @@ class KafkaLog:
         group = f"{self.clients.name}.workers"
 
         def ask() -> Any:
-            admin = self.clients.admin()  # An older one would go on asking a coordinator that has moved.
+            admin = self.clients.admin()  # An older client would go on asking a coordinator that has moved.
             answer = admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
             return [] if error_code(answer) == KafkaError.GROUP_ID_NOT_FOUND else answer.result().members
 

@@ -65,7 +65,7 @@ def _has_chosen_retention(found: Mapping[str, Setting]) -> bool:
 
 
 class Topics:
-    """The project's topics, as its config and its recorded settings say that they should be."""
+    """Holds a project's log and config, with which it creates the topics and corrects their settings."""
 
     def __init__(self, log: KafkaLog, config: Config) -> None:
         self._log, self._config = log, config
@@ -162,7 +162,7 @@ class Topics:
         days = recorded.retention_days if recorded else self.first_days(found)
         for topic, settings in found.items():
             wanted = wanted_settings(topic, days or "unlimited")
-            # From format 1 no retention is recorded, so whatever was chosen for the topic stands.
+            # Format 1 recorded no retention, so whatever was set on the topic is kept.
             open_ended = days is None and topic in EXPIRING
             wrong = {
                 key: value

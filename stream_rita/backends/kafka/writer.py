@@ -45,7 +45,7 @@ class JournalPublisher(Publisher):
         return self.commit().spans["journal"][self._partition][1] + 1  # The commit marker takes an offset.
 
     def last_manifest(self) -> Manifest | None:
-        """The newest in the journal, even if it was aborted. It also covers the entry that carries it."""
+        """The journal's newest manifest, even if aborted, extended to cover the entry that carries it."""
         for offset, headers in self._journal_backwards():
             if headers.get(WRITER_HEADER) != self.name.encode():
                 break

@@ -1,4 +1,5 @@
--- Writes a checkpoint in chunks yet all or nothing: begin, stage each chunk, seal, then fold them in.
+-- Writes a checkpoint in chunks, so that all of it or none takes effect. The actions are: begin, stage each
+-- chunk in a list, seal the list, and then fold each chunk into the live records.
 -- Redis cannot undo half a script, so every action is safe to repeat.
 local head, records, staged = KEYS[1], KEYS[2], KEYS[3]
 local action, stamp = ARGV[1], ARGV[2]
@@ -45,7 +46,7 @@ if action == 'begin' then
   return 'more'
 end
 
--- The rest continue a write, which must still be the one in hand, with every chunk so far.
+-- The other actions continue a write. Redis must still hold that write, with all of its chunks so far.
 if get('writing') ~= stamp or get('sealed_header') or redis.call('LLEN', staged) ~= tonumber(ARGV[3]) then
   return 'interrupted'
 end

@@ -1,4 +1,4 @@
-"""Checkpoints in Redis, one server or a cluster."""
+"""Writes and reads a shard's checkpoints in Redis, on one server or a cluster."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
@@ -25,8 +25,8 @@ _INSPECT = """
 local header = redis.call('HGET', KEYS[1], 'header')
 return {header, header and #ARGV > 0 and redis.call('HMGET', KEYS[2], unpack(ARGV)) or {}}
 """
-# Of two directories of the same control topic, the one from the later offset stands. An unknown id
-# matches any.
+# Stores a directory, unless Redis has one from the same or a later offset of the same control topic.
+# An unknown topic id matches any.
 _DIRECT = """
 local at = redis.call('HMGET', KEYS[1], 'control', 'control_offset', 'directory_tag')
 local same_topic = at[1] and (at[1] == ARGV[1] or at[1] == ARGV[5] or ARGV[1] == ARGV[5])
@@ -79,7 +79,8 @@ class RedisStore:
     def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
         cursor = None
         while cursor not in (0, b"0"):
-            # The head comes with every chunk: a write and then a rollback leave the stamp as it was before.
+            # Check the stamp with every chunk, because a write and then a rollback would restore it by the
+            # end.
             with redis_errors(), self._client.pipeline(transaction=True) as both:
                 both.hmget(self._keys[0], "stamp", "sealed_header")
                 both.hscan(self._keys[1], cursor or 0, count=_SCAN_COUNT)
@@ -135,7 +136,7 @@ class RedisStore:
             )
 
     def directed_to(self) -> tuple[str, int] | None:
-        """The control topic's id and the offset that the directory is of."""
+        """The id of the control topic, and the offset in it, that the stored directory reflects."""
         with redis_errors():
             control_id, offset = self._client.hmget(self._keys[0], "control", "control_offset")
         return (control_id.decode(), int(offset)) if control_id else None
@@ -171,7 +172,7 @@ class RedisStore:
 
 
 def _length_prefixed(keys: list[bytes], values: list[bytes]) -> bytes:
-    """One argument in place of thousands, which costs Python and Redis a fraction of the time."""
+    """Packs a chunk into one argument, which is much quicker for Python and Redis than thousands."""
 
     def lengths(items: list[bytes], size: int) -> Any:
         return np.fromiter(map(len, items), f"<u{size}", len(items)).view(f"V{size}").tolist()
