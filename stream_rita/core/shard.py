@@ -5,17 +5,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stream_rita.core.arrays import Ints, Mask
+from stream_rita.core.arrays import Ints
 from stream_rita.core.closing.close import Closing
-from stream_rita.core.events.admission import Admission, Owns, admit
+from stream_rita.core.events.admission import Owns, admit
 from stream_rita.core.events.chunks import DecodedRecords, decode_in_chunks
 from stream_rita.core.events.commands import End, Forget, Override, Settings
-from stream_rita.core.events.decoding import ABSENT, NO_ARM, REPEAT, VALID, Events, vocabulary_of
+from stream_rita.core.events.decoding import REPEAT, VALID, Events, vocabulary_of
 from stream_rita.core.events.fields import Problem
 from stream_rita.core.events.repeats import find_repeats
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.experiment import controls
-from stream_rita.core.experiment.intake import take_events
+from stream_rita.core.experiment.intake import SortedEvents, take_events
 from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.history import History
 from stream_rita.core.formats.outputs import Decisions, Rejections
@@ -155,9 +155,11 @@ class Shard:
         admission = admit(self.population, events, self._owns if self.project.shards > 1 else None)
         if admission.newcomers:
             self.add(admission.newcomers)
-        enrolls = self._prepare(events, admission)
+        self.population["changed"][admission.rows[admission.rows != NO_ROW]] = True
+        self._mark_repeats(events, admission.rows)
+        in_order = SortedEvents(events, admission)
         for part in self.experiments.values():
-            outputs += take_events(part, events, admission, enrolls)
+            outputs += take_events(part, in_order)
         self.remove(admission.leavers)
 
         forgets = len(events.forgets - events.problems.keys())
@@ -176,26 +178,15 @@ class Shard:
             )
         return outputs
 
-    def _prepare(self, events: Events, admission: Admission) -> Mask | None:
-        """Does what is the same for every experiment. Returns which events are enrolments, if any is."""
-        population, rows, enrolls = self.population, admission.rows, None
-        rowless = np.flatnonzero(rows == NO_ROW)
-        population["changed"][np.delete(rows, rowless) if len(rowless) else rows] = True
-        for arms in events.arms.values():
-            arms[rowless] = NO_ARM
-        if events.enrolls:
-            enrolls = np.zeros(len(rows), bool)
-            enrolls[list(events.enrolls)], enrolls[rowless] = True, False
-        for values in events.values.values():
-            values.statuses[rowless] = ABSENT
-        if events.ids is not None:
-            valid = {name: values.statuses == VALID for name, values in events.values.items()}
-            repeats = find_repeats(
-                population["ids"], rows, events.ids, events.timestamps_ms, valid, len(self.timeline.metrics)
-            )
-            for name, positions in repeats.items():
-                events.values[name].statuses[positions] = REPEAT
-        return enrolls
+    def _mark_repeats(self, events: Events, rows: Ints) -> None:
+        if events.ids is None:
+            return
+        valid = {name: (each.statuses == VALID) & (rows != NO_ROW) for name, each in events.values.items()}
+        repeats = find_repeats(
+            self.population["ids"], rows, events.ids, events.timestamps_ms, valid, len(self.timeline.metrics)
+        )
+        for name, positions in repeats.items():
+            events.values[name].statuses[positions] = REPEAT
 
     def _reject_command(self, record: Record, problem: Problem) -> Rejections:
         return self._reject([f"{self.project.name}.control"], Records.of([record]), [problem])

@@ -62,7 +62,7 @@ HELP = {
     "verdict": "1 if the policy helped, -1 if it did worse than a single arm, and 0 if that cannot be said.",
     "verdict_period": "The last period that the verdict, the lift and the guardrails cover.",
     "verdict_wait_seconds": "How long a close has waited to be checked. Absent if none is waiting.",
-    "lift": "The policy less each holdout arm, in what the verdict is on.",
+    "lift": "The policy minus each holdout arm, in what the verdict is on.",
     "lift_low": "The lower end of the lift's 95% interval.",
     "lift_high": "The upper end of the lift's 95% interval.",
     "guardrail_state": "-1 if the guardrail shows harm, 1 if it shows none, and 0 if a group is too small.",

@@ -5,23 +5,56 @@ from functools import partial
 
 import numpy as np
 
-from stream_rita.core.arrays import Ints, Mask
+from stream_rita.core.arrays import Ints, Mask, grouped, starts_of
 from stream_rita.core.events.admission import Admission
 from stream_rita.core.events.crediting import credit, watch
-from stream_rita.core.events.decoding import ABSENT, INVALID, NO_ARM, REPEAT, UNKNOWN_ARM, VALID, Events
+from stream_rita.core.events.decoding import (
+    ABSENT,
+    INVALID,
+    NO_ARM,
+    REPEAT,
+    UNKNOWN_ARM,
+    VALID,
+    Events,
+    Values,
+)
 from stream_rita.core.experiment.part import ExperimentPart
 from stream_rita.core.formats.outputs import Decisions
 from stream_rita.core.state.counts import plus
 from stream_rita.core.state.gate import CAUSES, INSIDE, OVERRIDDEN, UNEXPOSED, Attributes, decoded_attributes
+from stream_rita.core.state.index import NO_ROW
 from stream_rita.core.state.members import NO_SLOT, Group, guardrail_prefixes
 
 
-def take_events(
-    part: ExperimentPart, events: Events, admission: Admission, enrolls: Mask | None
-) -> list[Decisions]:
-    """The columns of `events` and `enrolls` must be blank where `admission` gives no row."""
+class SortedEvents:
+    """Holds a chunk's events in the order of their rows, and each individual's in log order.
+
+    Every experiment then walks its columns forward, which misses the cache far less than log order does.
+    An event that `admission` gives no row is blank.
+    """
+
+    def __init__(self, events: Events, admission: Admission) -> None:
+        self.admission, self.positions = admission, grouped(admission.rows)
+        order = self.positions
+        self.rows, self.times_s = admission.rows.take(order), events.times_s.take(order)
+        self.values = {
+            name: Values(statuses.take(order), numbers.take(order))
+            for name, (statuses, numbers) in events.values.items()
+        }
+        self.arms = {name: arms.take(order) for name, arms in events.arms.items()}
+        rowless = slice(int(self.rows.searchsorted(0)))
+        for values in self.values.values():
+            values.statuses[rowless] = ABSENT
+        for arms in self.arms.values():
+            arms[rowless] = NO_ARM
+        self.enrolls: Mask | None = None
+        if events.enrolls:
+            self.enrolls = np.isin(order, list(events.enrolls), kind="table") & (self.rows != NO_ROW)
+
+
+def take_events(part: ExperimentPart, events: SortedEvents) -> list[Decisions]:
     lifecycle, experiment, state = part.lifecycle, part.experiment, part.state
-    part.follow_attributes(admission.described)
+    part.follow_attributes(events.admission.described)
     own, arms = events.values.get(experiment.metric), events.arms.get(experiment.name)
     watched = {
         prefix: events.values[name]
@@ -29,12 +62,12 @@ def take_events(
         if name in events.values
     }
     any_event_enters = experiment.enroll == "outcome"
-    enrolls = enrolls if any_event_enters else None
+    enrolls = events.enrolls if any_event_enters else None
     if own is None and arms is None and enrolls is None and not watched:
         return []
 
     # An event's fate follows the experiment's own metric, or else the first guardrail that it has.
-    statuses = own.statuses if own else np.zeros(len(admission.rows), np.uint8)
+    statuses = own.statuses if own else np.zeros(len(events.rows), np.uint8)
     entering = (statuses == VALID) & any_event_enters
     for values in watched.values():
         statuses = np.where(statuses == ABSENT, values.statuses, statuses)
@@ -49,7 +82,7 @@ def take_events(
     off = lifecycle.while_off(events.times_s)
     fates = {"rejected": _take_out(left, rejected), "off": _take_out(left, off)}
 
-    slots, causes, decisions = _enter(part, admission, entering & left)
+    slots, causes, decisions = _enter(part, events, entering & left)
     if (outside := left & (slots == NO_SLOT)).any():
         fates["outside"] = _take_out(left, outside)
         counts = np.bincount(causes[outside], minlength=len(CAUSES)).tolist()
@@ -86,24 +119,27 @@ def _where(mask: Mask) -> slice | Ints:
     return slice(None) if mask.all() else np.flatnonzero(mask)
 
 
-def _enter(part: ExperimentPart, admission: Admission, entering: Mask) -> tuple[Ints, Ints, list[Decisions]]:
+def _enter(part: ExperimentPart, events: SortedEvents, entering: Mask) -> tuple[Ints, Ints, list[Decisions]]:
     """Lets in those whom the gate allows.
 
     Returns each event's slot, and why it has none where it does not.
     """
-    members, rows, decisions = part.members, admission.rows, []
+    members, rows, decisions = part.members, events.rows, []
     slots, causes = members.slots_of(rows), np.full(len(rows), UNEXPOSED, np.uint8)
     if len(asking := np.flatnonzero(entering & (slots == NO_SLOT))):
 
-        def attributes_of(positions: Ints, some: Ints) -> Sequence[Attributes]:
-            return list(map(decoded_attributes, admission.attributes_at(positions[some])))
+        def attributes_of(places: Ints, some: Ints) -> Sequence[Attributes]:
+            return list(
+                map(decoded_attributes, events.admission.attributes_at(events.positions[places[some]]))
+            )
 
         individuals = members.population["individual"][rows[asking]]
         causes[asking] = part.gate.causes(
             np.zeros(len(asking), np.intp), individuals, partial(attributes_of, asking)
         )
         inside = asking[causes[asking] == INSIDE]
-        if len(entries := np.sort(inside[np.unique(rows[inside], return_index=True)[1]])):
+        if len(entries := inside[starts_of(rows[inside])]):
+            entries = entries[np.argsort(events.positions[entries])]  # They get their slots in log order.
             first_new_slot = members.size
             decisions.append(part.enter(rows[entries], partial(attributes_of, entries)))
             slots = members.slots_of(rows)

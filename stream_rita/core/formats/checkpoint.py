@@ -162,7 +162,9 @@ def take_changes(shard: Shard, everything: bool) -> Changes:
 def _memberships(number: int, members: Members, rows: Ints) -> _Memberships:
     slots = members.slots_of(rows)
     positions = np.flatnonzero(slots != NO_SLOT).astype(np.int32)
-    return _Memberships(number, section_layout(members), positions, members.frozen(slots[positions]))
+    return _Memberships(
+        number, section_layout(members), positions, members.frozen(slots[positions].astype(np.int32))
+    )
 
 
 def restore_tombstones(population: Population, stored: dict[bytes, bytes]) -> tuple[list[str], list[bytes]]:

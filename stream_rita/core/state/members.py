@@ -129,9 +129,9 @@ class Members(Rows):
     def slots_of(self, rows: Ints) -> Ints:
         """NO_SLOT for those who are not members, and for NO_ROW."""
         if not self.size:
-            return np.full(len(rows), NO_SLOT, np.int32)
+            return np.full(len(rows), NO_SLOT)
         self._reach_everyone()
-        slots: Ints = self._slots.take(rows) - 1
+        slots: Ints = np.subtract(self._slots.take(rows), 1, dtype=np.intp)  # Indexing needs this type.
         return slots
 
     def extend(self, rows: Ints, seeds: Array | None = None) -> Ints:
