@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stream_rita.backends.connection import Connection
 from stream_rita.backends.kafka import KafkaLog, Membership
 from stream_rita.backends.kafka.ranges import Offsets, open_reader
-from stream_rita.backends.kafka.reading import BATCH, KafkaReader
+from stream_rita.backends.kafka.reading import KafkaReader
 from stream_rita.backends.kafka.relay_position import (
     GROUP,
     Bookmark,
@@ -37,7 +37,11 @@ from stream_rita.relay.writer import Output
 from stream_rita.runtime.retrying import Service
 
 STUCK_AFTER_S = 300.0  # Longer than the calls of one transaction may take.
-_READ_WAIT_S, _LONGEST_GATHERING_S = 0.1, 1.0
+# So few records at a time that their objects stay in the processor's cache, which nearly doubles the rate.
+# Each read makes a batch for every partition of `.outcomes`, and those must not be tiny either.
+_READ_RECORDS, _READ_FOR_EACH_PARTITION = 1_000, 80
+_GATHERING_S, _LONGEST_GATHERING_S = 0.1, 1.0
+_BACKLOG = 10_000  # Offsets.
 _MOST_GATHERED_BYTES = 32 * 1024 * 1024
 _IDLE_CHECK_EVERY_S = 1.0
 
@@ -162,18 +166,20 @@ class Relay(Service):
                 session.group.poll(0)
 
     def _gather(self, session: _Session, reader: KafkaReader) -> Output:
-        """Reads once, or for longer while there is a backlog, since each commit costs tens of
+        """Reads for a moment, or for longer while there is a backlog, since a commit takes tens of
         milliseconds.
         """
-        output, deadline = Output(session.publisher), time.monotonic() + _LONGEST_GATHERING_S
-        while messages := reader.messages(_READ_WAIT_S):
-            output.add(messages, self._format.map(session.mapper, messages))
+        output, began_s = Output(session.publisher), time.monotonic()
+        most = max(_READ_RECORDS, _READ_FOR_EACH_PARTITION * session.publisher.outcome_partitions)
+        until_s = began_s + _GATHERING_S
+        while (left_s := until_s - time.monotonic()) > 0 and output.size_bytes < _MOST_GATHERED_BYTES:
+            if messages := reader.messages(left_s, most):
+                output.add(messages, self._format.map(session.mapper, messages))
             if (
-                len(messages) < BATCH
-                or output.size_bytes > _MOST_GATHERED_BYTES
-                or time.monotonic() > deadline
+                until_s < (now_s := time.monotonic()) < began_s + _LONGEST_GATHERING_S
+                and reader.lag() > _BACKLOG
             ):
-                break
+                until_s = now_s + _GATHERING_S
         return output
 
     def _commit(

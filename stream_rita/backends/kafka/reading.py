@@ -10,7 +10,7 @@ from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.records import Records
 
-BATCH = 20_000
+_MOST_AT_ONCE = 20_000
 
 
 def values_of(messages: list[Message]) -> list[bytes]:
@@ -37,9 +37,9 @@ class KafkaReader:
         with kafka_errors(f"opening {self._topic}"):
             self._consumer.incremental_assign([TopicPartition(self._topic, partition, offset)])
 
-    def messages(self, timeout_s: float) -> list[Message]:
-        """The next batch as the driver gives it, with keys, headers and producers' timestamps."""
-        messages = self._consume(timeout_s)
+    def messages(self, timeout_s: float, most: int = _MOST_AT_ONCE) -> list[Message]:
+        """The next records as the driver gives them, with keys, headers and producers' timestamps."""
+        messages = self._consume(timeout_s, most)
         self._raise_errors(messages)
         return messages
 
@@ -51,23 +51,23 @@ class KafkaReader:
                 self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)[1]
                 - offset,
             )
-            for partition, offset in self._positions.items()
+            for partition, offset in self.positions().items()
         )
 
-    def _consume(self, timeout_s: float) -> list[Message]:
+    def _consume(self, timeout_s: float, most: int) -> list[Message]:
         with kafka_errors(f"reading {self._topic}"):
-            return self._consumer.consume(BATCH, timeout_s)
+            return self._consumer.consume(most, timeout_s)
 
     def _raise_errors(self, messages: list[Message]) -> None:
         if error := next(filter(None, map(Message.error, messages)), None):
             raise failure(error, f"reading {self._topic}")
 
     def read(self, timeout_s: float) -> dict[int, Records]:
-        messages = self._consume(timeout_s)
+        messages = self._consume(timeout_s, _MOST_AT_ONCE)
         if not messages:
             return {}
         records = self._columns(messages)
-        # A fetch brings each partition's records together, so a batch is a few long runs.
+        # A fetch brings each partition's records together, so a read is a few long runs.
         edges = [0, *(np.flatnonzero(np.diff(records.partitions)) + 1).tolist(), len(records)]
         runs: dict[int, list[Records]] = {}
         for start, end in pairwise(edges):

@@ -13,8 +13,10 @@ from stream_rita.core.events.decoding import Events, Vocabulary, check_events
 from stream_rita.core.events.parsing import parse
 from stream_rita.core.records import Records
 
-# A chunk is small enough that its objects stay in cache, and large enough to spread numpy's overhead.
-_CHUNK_BYTES, _LEAST_RECORD_BYTES = 2 * 1024 * 1024, 256
+# A chunk's objects should stay in the processor's cache, where they cost half as much. Each experiment adds
+# numpy's overhead to every chunk, so with more experiments larger chunks are the lesser cost.
+_CHUNK_BYTES, _MORE_FOR_EACH_EXPERIMENT, _MOST_CHUNK_BYTES = 192 * 1024, 96 * 1024, 4 * 1024 * 1024
+_LEAST_RECORD_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ class DecodedRecords:
 def decode_in_chunks(records: Records, vocabulary: Vocabulary) -> Iterator[DecodedRecords]:
     payloads = records.values.tolist()
     sizes = sizes_of(payloads)
-    filled = np.cumsum(sizes.clip(_LEAST_RECORD_BYTES)) // _CHUNK_BYTES
+    chunk_bytes = min(
+        _CHUNK_BYTES + _MORE_FOR_EACH_EXPERIMENT * len(vocabulary.lifecycles), _MOST_CHUNK_BYTES
+    )
+    filled = np.cumsum(sizes.clip(_LEAST_RECORD_BYTES)) // chunk_bytes
     for start, end in pairwise([*np.flatnonzero(starts_of(filled)).tolist(), len(payloads)]):
         some, batches = records[start:end], dict[int, Batch]()
         raw = parse(payloads[start:end], sizes[start:end], vocabulary.names, batches)
