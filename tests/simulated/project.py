@@ -29,6 +29,18 @@ class ProjectUpstream(Upstream):
         rng = self._rng
         if rng.random() < 0.2:
             return super()._event(name)
+        if rng.random() < 0.2:
+            count = rng.randint(1, 3)
+            batch = {
+                "type": "batch",
+                "individual": [name] * count,
+                "id": [rng.randrange(30) for _ in range(count)],
+                "values": {
+                    key: rng.choices([0, 0.5, 1, None, "bad"], k=count) for key in ("value", *METRICS)
+                },
+                "arms": {key: {0: rng.choice(each["arms"])} for key, each in self._designs.items()},
+            }
+            return json.dumps(batch).encode()
         event = {
             "values": {key: rng.randrange(9) / 8 for key in ("value", *METRICS) if rng.random() < 0.7},
             "arms": {
