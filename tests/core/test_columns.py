@@ -34,6 +34,12 @@ def test_a_column_of_times_reads_as_each_does_alone():
         assert found == list(map(plainly, times)), times
 
 
+@pytest.mark.parametrize("bad", ["2027-02-30T10:00:00Z", "0000-00-00T00:00:00Z", "2016-12-31T23:59:60Z"])
+def test_an_impossible_date_in_a_long_column_is_rejected_alone(bad):
+    seconds = seconds_in(["2027-01-01T10:00:00Z"] * 3_000 + [bad], problems := {})
+    assert set(seconds[:-1]) == {1_798_797_600} and problems == {3_000: plainly(bad)}
+
+
 def plain_repeats(events):
     """The rule of the docs, for at least 3 ids and at most 12."""
     remembered, found = {}, []

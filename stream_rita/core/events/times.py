@@ -63,7 +63,7 @@ def _from_texts(times: list[str]) -> Floats:
 
 
 def _from_one_layout(times: list[str]) -> Floats | None:
-    """Most apps write UTC with a fixed number of digits, which numpy reads five times as fast as Python."""
+    """Most apps write UTC with a fixed number of digits, which numpy reads faster than Python."""
     if not (first := _IN_UTC.fullmatch(times[0])):
         return None
     lines, layout = "\n".join(times).encode() + b"\n", f"{times[0]}\n".encode().translate(_DIGITS_AS_ZERO)
@@ -72,5 +72,6 @@ def _from_one_layout(times: list[str]) -> Floats | None:
     if first[2] != "Z" and lines.count(first[2].encode()) < len(times):
         return None
     without_zone = np.ndarray(len(times), f"S{first.end(1)}", lines, strides=(len(layout),))
-    seconds: Floats = without_zone.astype("datetime64[us]").view(np.int64) / 1e6
+    # Not `astype`, which crashes the process if one of over 500 texts is no date, such as February 30.
+    seconds: Floats = np.array(without_zone.tolist(), "datetime64[us]").view(np.int64) / 1e6
     return np.where(seconds < 2**53 / 1e6, seconds, -1)  # A float holds no more microseconds exactly.
