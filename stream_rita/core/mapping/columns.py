@@ -37,7 +37,7 @@ class Conditions:
 
     def matching(self, where: Where, problems: Problems, among: Mask | bool = True) -> Ints:
         """An event that cannot be read at some path has a problem, unless another condition rules it out."""
-        matches = np.full(len(self._numbers), among)
+        matches = np.full(len(self._numbers), among, bool)
         for path, wanted in where.items():
             accepted = np.zeros(_FIRST_WANTED + len(self._codes[path]), bool)
             accepted[[_UNREADABLE, *map(self._codes[path].__getitem__, wanted)]] = True

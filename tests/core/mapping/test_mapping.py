@@ -126,3 +126,13 @@ def test_ranges_and_arms_are_left_to_the_worker_but_shown_in_a_preview():
 def test_a_mapping_that_cannot_work_is_refused(fields, where, words):
     with pytest.raises(RitaError, match=words):
         mapped([], fields, where)
+
+
+def test_a_read_with_a_list_and_no_matching_event_copies_nothing():
+    source = {"topic": "events", "fields": {"individual": "userId"}, "where": {"type": "done"}}
+    metrics = {"right": {"measure": "mean", "value": "result.correct"}}
+    experiments = {"x": {"arms": ["A", "B"], "metric": "right"}}
+    tables = {"project": {"name": "x"}, "source": source, "metrics": metrics, "experiments": experiments}
+    other = GOOD | {"type": "draft", "result": [{"correct": 1}, {"correct": 0}]}
+    result = mapped_by(config_from(tables), [other], STAMP_MS)
+    assert (len(result.copied), result.skipped, result.problems) == (0, 2, {})
