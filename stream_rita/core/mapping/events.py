@@ -167,8 +167,11 @@ def _limit(events: list[Any]) -> None:
 
 
 def _loads(text: str) -> Any:
-    """Python's own parser takes what apps' libraries emit and msgspec refuses. NaN becomes null."""
-    return json.loads(text, parse_constant=lambda _: None)
+    """Python's own parser takes what apps' libraries emit and msgspec refuses. NaN becomes null.
+
+    msgspec reads the integers, because one that is too long for the worker would cost its whole batch.
+    """
+    return json.loads(text, parse_constant=lambda _: None, parse_int=msgspec.json.decode)
 
 
 def parsed(value: Any) -> Any:

@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 
 from stream_rita.config import config_from
@@ -136,3 +137,9 @@ def test_a_read_with_a_list_and_no_matching_event_copies_nothing():
     other = GOOD | {"type": "draft", "result": [{"correct": 1}, {"correct": 0}]}
     result = mapped_by(config_from(tables), [other], STAMP_MS)
     assert (len(result.copied), result.skipped, result.problems) == (0, 2, {})
+
+
+def test_an_integer_that_the_worker_cannot_read_stays_out_of_the_batch():
+    result = mapped([GOOD | {"result": {"correct": 1 - 10**4300}}, GOOD])
+    assert (list(copied_in(result)), list(result.problems)) == ([1], [0])
+    assert msgspec.json.decode(msgspec.json.encode(result.batch))
