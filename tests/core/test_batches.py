@@ -104,6 +104,8 @@ def test_a_large_batch_is_cut_into_records_that_the_worker_takes():
         {"values": {"value": {"2": 1}}},
         {"arms": {"hints": {"-1": "A"}}},
         {"arms": {"hints": {"first": "A"}}},
+        {"values": {"k" * 300: [1, 2]}},
+        {"arms": {"k" * 300: [1, 2]}},
         {"attributes": {"k" * 300: [1, 2]}},
         {"exposures": [2]},
         {"source": {"topic": "events", "partition": [0], "offset": [1, 2]}},
@@ -135,3 +137,16 @@ def test_a_rejection_names_the_source_record_or_else_the_batch():
 
 def test_an_event_that_only_mentions_a_batch_is_an_event():
     assert Driver().outcome("a", 1, upload={"type": "batch"}) == "applied"
+
+
+def test_quoting_events_reads_each_column_once():
+    class Counted(dict):
+        reads = 0
+
+        def __getattribute__(self, name):
+            Counted.reads += name in ("get", "items")
+            return super().__getattribute__(name)
+
+    batch = Batch([1] * 100, values={f"{number}": Counted() for number in range(50)})
+    assert list(batch.events(range(100), "hints")) == [{"individual": 1, "values": {}}] * 100
+    assert Counted.reads == 50

@@ -31,8 +31,8 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
     individual: Annotated[list[Name], msgspec.Meta(min_length=1)]
     time: list[Time] | None = None
     id: list[Id] | None = None
-    values: dict[str, Column] = {}
-    arms: dict[str, Column] = {}
+    values: dict[_Key, Column] = {}
+    arms: dict[_Key, Column] = {}
     attributes: Annotated[dict[_Key, Column], msgspec.Meta(max_length=MOST_ATTRIBUTES)] = {}
     exposures: list[int] = []  # The positions of the events that are an `enroll` with `arms`.
     source: Places | None = None
@@ -53,9 +53,10 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
 
     def events(self, positions: Sequence[int], project: str) -> Iterator[dict[str, Any]]:
         """These events as they would be sent one by one, in the short form where that means the same."""
-        exposures = set(self.exposures)
+        exposures, unnamed = set(self.exposures), {"time": self.time or {}, "id": self.id or {}}
+        rows = [_rows(each, positions) for each in (self.values, self.arms, self.attributes, unnamed)]
         for at in positions:
-            values, arms, attributes = (_row(each, at) for each in (self.values, self.arms, self.attributes))
+            values, arms, attributes, time_and_id = (each[at] for each in rows)
             event: dict[str, Any] = {"individual": self.individual[at]}
             if at in exposures and not values:
                 event = {"type": "enroll", **event, "arms": arms}
@@ -63,7 +64,7 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
                 event |= {"values": values} | ({"arms": arms} if arms else {})
             else:
                 event |= {"value": values[VALUE]} | ({"arm": arms[project]} if arms else {})
-            event |= _row({"time": self.time or {}, "id": self.id or {}}, at)
+            event |= time_and_id
             yield event | ({"attributes": attributes} if attributes else {})
 
     def split(self, groups: Ints) -> list["Batch"]:
@@ -92,9 +93,14 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
             yield from part.records()
 
 
-def _row(columns: dict[str, Column], at: int) -> dict[str, Any]:
-    found = ((name, each[at] if isinstance(each, list) else each.get(at)) for name, each in columns.items())
-    return {name: entry for name, entry in found if entry is not None}
+def _rows(columns: dict[str, Column], positions: Sequence[int]) -> dict[int, dict[str, Any]]:
+    """Goes by entry, as a small record can have very many events and very many columns that are empty."""
+    rows: dict[int, dict[str, Any]] = {at: {} for at in positions}
+    for name, column in columns.items():
+        for at, entry in enumerate(column) if isinstance(column, list) else column.items():
+            if entry is not None and at in rows:
+                rows[at][name] = entry
+    return rows
 
 
 def _runs(groups: Ints) -> list[Ints]:
