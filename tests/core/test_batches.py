@@ -150,3 +150,12 @@ def test_quoting_events_reads_each_column_once():
     batch = Batch([1] * 100, values={f"{number}": Counted() for number in range(50)})
     assert list(batch.events(range(100), "hints")) == [{"individual": 1, "values": {}}] * 100
     assert Counted.reads == 50
+
+
+@pytest.mark.parametrize("change", [{}, {"time": ["never", None]}, {"values": {"value": ["x", 0]}}], ids=str)
+def test_an_exposure_has_no_value_and_no_time(change):
+    batch = TWO | {"arms": {"hints": ["A", None]}, "exposures": [0]} | change
+    ours, theirs = Driver(), Driver()
+    assert ours.send(batch) == theirs.send(*events_in(batch)) == {"applied": 2}
+    assert ours.close().keys() == theirs.close().keys() == {"7"}
+    assert not ours.rejected

@@ -58,7 +58,7 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
         for at in positions:
             values, arms, attributes, time_and_id = (each[at] for each in rows)
             event: dict[str, Any] = {"individual": self.individual[at]}
-            if at in exposures and not values:
+            if at in exposures:
                 event = {"type": "enroll", **event, "arms": arms}
             elif attributes or values.keys() != {VALUE} or arms.keys() - {project}:
                 event |= {"values": values} | ({"arms": arms} if arms else {})

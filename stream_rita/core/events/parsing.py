@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Ints, grouped, starts_of
+from stream_rita.core.arrays import Ints, Mask, grouped, starts_of
 from stream_rita.core.events import fields
 from stream_rita.core.events.batches import Batch, Column
 from stream_rita.core.events.fields import Id, Name, Problem, Time
@@ -50,6 +50,9 @@ class Entries(NamedTuple):
 
     positions: Ints  # In order.
     given: list[Any]
+
+    def kept(self, keep: Mask) -> "Entries":
+        return Entries(self.positions[keep], list(compress(self.given, keep.tolist())))
 
 
 @dataclass
@@ -135,11 +138,19 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
 
 
 def from_batch(batch: Batch, names: Names) -> RawEvents:
+    """An exposure has no time and no values, like an `enroll` that is sent alone."""
+    values = {name: _entries(each) for name, each in batch.values.items() if name in names.metrics}
+    times = batch.time
+    if batch.exposures:
+        outcomes = np.ones(len(batch), bool)
+        outcomes[batch.exposures] = False
+        values = {name: each.kept(outcomes[each.positions]) for name, each in values.items()}
+        times = times and np.where(outcomes, np.fromiter(times, object, len(times)), np.array(None)).tolist()
     return RawEvents(
         individuals=[f"{individual}" for individual in batch.individual],
-        times=batch.time,
+        times=times,
         ids=batch.id,
-        values={name: _entries(each) for name, each in batch.values.items() if name in names.metrics},
+        values=values,
         arms={name: _entries(each) for name, each in batch.arms.items() if name in names.experiments},
         attributes=_attributes_in(batch),
         enrolls=dict.fromkeys(batch.exposures, False),

@@ -215,12 +215,8 @@ def _no_arms(vocabulary: Vocabulary) -> dict[str, frozenset[str]]:
     return {name: _NO_ID.difference(arms) for name, arms in vocabulary.arm_ids.items()}
 
 
-def _kept(entries: Entries, keep: Mask) -> Entries:
-    return Entries(entries.positions[keep], list(compress(entries.given, keep.tolist())))
-
-
 def _without(problems: Problems, entries: Entries) -> Entries:
-    return _kept(entries, ~np.isin(entries.positions, list(problems))) if problems else entries
+    return entries.kept(~np.isin(entries.positions, list(problems))) if problems else entries
 
 
 def _overlaid(below: Entries, above: Entries) -> Entries:
@@ -241,7 +237,7 @@ def _delivered(entries: Entries, no_arms: frozenset[str]) -> Entries:
         return entries
     arms = [arm if type(arm) in (str, int, bool, type(None)) else True for arm in entries.given]
     named = [not (arm is None or arm is False or arm in no_arms) for arm in arms]
-    return _kept(Entries(entries.positions, arms), np.array(named))
+    return Entries(entries.positions, arms).kept(np.array(named))
 
 
 def _in_zone(time: str, zone: ZoneInfo) -> str:
