@@ -159,3 +159,9 @@ def test_an_exposure_has_no_value_and_no_time(change):
     assert ours.send(batch) == theirs.send(*events_in(batch)) == {"applied": 2}
     assert ours.close().keys() == theirs.close().keys() == {"7"}
     assert not ours.rejected
+
+
+def test_a_value_past_the_range_of_a_float_costs_only_its_own_event():
+    driver, batch = Driver(), b'{"type": "batch", "individual": ["a", "b"], "values": {"value": [1e999, 1]}}'
+    assert driver.send(batch) == {"applied": 1, "rejected": 1}
+    assert [each["reason"] for each in driver.rejected] == ["out_of_range"]

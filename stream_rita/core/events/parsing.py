@@ -40,6 +40,7 @@ class Event(msgspec.Struct, gc=False, omit_defaults=True):
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_huge_numbers = msgspec.json.Decoder(Event, float_hook=float).decode  # Slower, and reads 1e999.
 _decode_batch = msgspec.json.Decoder(Batch).decode
+_decode_huge_batch = msgspec.json.Decoder(Batch, float_hook=float).decode
 _encode = msgspec.json.Encoder().encode
 _FIELD_TYPES = {each.name: each.type for each in msgspec.structs.fields(Event)}
 _UNREADABLE = Event("")  # Holds a rejected record's place, so that positions stay aligned.
@@ -177,7 +178,7 @@ def _parse_each(
             position, record = len(records), _UNREADABLE
             if batches is not None and _SAYS_BATCH(payloads[position]):
                 try:
-                    batches[position] = _decode_batch(payloads[position])
+                    batches[position] = _batch_in(payloads[position])
                 except ValueError as why:
                     problems[position] = _bad_batch(why)
             else:
@@ -188,6 +189,13 @@ def _parse_each(
                     problems.setdefault(position, fields.explain(error))
             records.append(record)
     return records
+
+
+def _batch_in(payload: bytes) -> Batch:
+    try:
+        return _decode_batch(payload)
+    except msgspec.ValidationError:  # Perhaps a value is past a float's range, which must not cost the rest.
+        return _decode_huge_batch(payload)
 
 
 def _bad_batch(error: ValueError) -> Problem:
