@@ -116,7 +116,7 @@ def test_the_front_page_gives_verdicts_and_health_and_is_searched_by_keyboard(pa
         expect(page.locator(f"#experiment-{name} .label")).to_have_text(text)
     expect(page.locator("#experiment-harms")).to_contain_text("A single arm does better")
     expect(page.locator("#experiment-waiting")).to_contain_text("outside it got another arm")
-    expect(page.locator("#health")).to_contain_text(f"Records read{len(project.sent) * len(NAMES) + 2:,}")
+    expect(page.locator("#health")).to_contain_text(f"Events read{len(project.sent) * len(NAMES) + 2:,}")
     expect(page.locator("#rejected-invalid_json")).to_contain_text("one JSON object")
     expect(page.locator("#rejected-invalid_json pre")).to_have_text("<script>alert(3)</script>")
 
