@@ -16,7 +16,7 @@ from stream_rita.core.shard import Shard
 
 PROBE_EVERY_S = 1.0
 # Under load, a write is followed by a rest of this many times its length, so that it slows ingest little.
-_REST, _LONGEST_REST_S = 5, 30.0
+_REST, _LONGEST_REST_S = 10, 30.0
 logger = structlog.get_logger()
 
 

@@ -339,7 +339,7 @@ def a_relay_crashes_after_the_manifest(scene, how):
         relay.copy(0)
         scene.end_in_outage(relay.publisher, how)
         relay.copy(1)
-    with pytest.raises(Unavailable, match="part way through a batch"):
+    with pytest.raises(Unavailable, match="part way through a transaction"):
         relay.offsets(stable=True)
     relay_three_batches(scene, [2, 2])
 

@@ -53,7 +53,8 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
 
     def events(self, positions: Sequence[int], project: str) -> Iterator[dict[str, Any]]:
         """These events as they would be sent one by one, in the short form where that means the same."""
-        exposures, unnamed = set(self.exposures), {"time": self.time or {}, "id": self.id or {}}
+        exposures = set(self.exposures)
+        unnamed: dict[str, Column] = {"time": self.time or {}, "id": self.id or {}}
         rows = [_rows(each, positions) for each in (self.values, self.arms, self.attributes, unnamed)]
         for at in positions:
             values, arms, attributes, time_and_id = (each[at] for each in rows)

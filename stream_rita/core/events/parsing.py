@@ -118,8 +118,8 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
     """Turns an object for each event into the entries of each declared name. Anything else is ignored."""
     if _absent(objects):
         return {}
-    positions = _objects_in(objects)
-    objects = objects if len(positions) == len(objects) else [objects[position] for position in positions]
+    are_objects = list(map(isinstance, objects, repeat(dict)))
+    positions, objects = np.flatnonzero(are_objects), list(compress(objects, are_objects))
     keys = list(chain.from_iterable(objects))
     given = list(chain.from_iterable(map(dict.values, objects)))
     first = list(objects[0]) if objects else []
@@ -127,10 +127,12 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
         owners, names = np.array(positions, np.int64), sorted(name for name in first if name in declared)
         return {name: Entries(owners, given[first.index(name) :: len(first)]) for name in names}
     names = sorted(set(keys).intersection(declared))
+    if len(names) * len(objects) <= 2 * len(keys):  # Most events give most names, so it asks each for each.
+        return {name: Entries(positions, list(map(dict.get, objects, repeat(name)))) for name in names}
     numbers = {name: number for number, name in enumerate(names)}
     which = np.fromiter(map(numbers.get, keys, repeat(len(names))), np.int64, len(keys))
     entries = np.fromiter(given, object, len(keys))
-    owners, order = np.repeat(np.array(positions, np.int64), list(map(len, objects))), grouped(which)
+    owners, order = np.repeat(positions, list(map(len, objects))), grouped(which)
     edges = [*np.flatnonzero(starts_of(which[order])).tolist(), len(order)]
     return {
         name: Entries(owners[order[start:end]], entries[order[start:end]].tolist())
@@ -160,10 +162,6 @@ def from_batch(batch: Batch, names: Names) -> RawEvents:
 
 def _absent(column: list[Any]) -> bool:
     return not column or (column[0] is None and column.count(None) == len(column))
-
-
-def _objects_in(column: list[Any]) -> list[int]:
-    return list(compress(range(len(column)), map(isinstance, column, repeat(dict))))
 
 
 def _parse_each(

@@ -233,8 +233,9 @@ def _delivered(entries: Entries, no_arms: frozenset[str]) -> Entries:
 
     Any other entry that is no name becomes `true`, which is an unknown arm.
     """
-    if set(map(type, entries.given)) == {str} and no_arms.isdisjoint(entries.given):
-        return entries
+    with suppress(TypeError):  # A list or an object cannot be hashed.
+        if all(arm is None or (type(arm) is str and arm not in no_arms) for arm in set(entries.given)):
+            return entries
     arms = [arm if type(arm) in (str, int, bool, type(None)) else True for arm in entries.given]
     named = [not (arm is None or arm is False or arm in no_arms) for arm in arms]
     return Entries(entries.positions, arms).kept(np.array(named))
