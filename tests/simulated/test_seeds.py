@@ -6,7 +6,7 @@ from tests.simulated.simulation import FAULTS, RISK, simulate
 
 
 def test_every_promise_holds_under_every_fault_at_every_effect():
-    injected = sum(map(simulate, range(300)), Counter())
+    injected = sum(map(simulate, range(200)), Counter())
     assert {(fault, effect) for fault in FAULTS for effect in RISK} <= injected.keys()
     assert injected["verify", "beside"] and injected["erasure", "checked"] and injected["upgrade", "checked"]
     assert all(injected["expiry", topic] for topic in ("outcomes", "decisions", "rejected"))

@@ -4,10 +4,12 @@ An individual's ids are one byte string, oldest first. Each entry is a 64-bit ha
 which it arrived. Memory therefore follows the ids sent, and a checkpoint can share the string without a copy.
 """
 
+from itertools import compress, repeat
+
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from stream_rita.core.arrays import Array, Ints, Mask, starts_of
+from stream_rita.core.arrays import Array, Ints, Mask, sizes_of, starts_of
 from stream_rita.core.settings import VALUE
 
 FEWEST_IDS = 64  # Remembered however old they are.
@@ -36,10 +38,13 @@ def find_repeats(
     if not all(ids):  # An empty id is no id: taken as one, it would drop every outcome but the first.
         table[[event_id is None or event_id == "" for event_id in ids]] = False
     positions, which = np.nonzero(table)  # In log order, so where a chunk ends changes nothing.
-    seeds = np.array([0 if name == VALUE else xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
-    encoded = [f"{ids[position]}".encode() for position in positions.tolist()]
-    entries = np.empty(len(positions), ENTRY)
-    entries["hash"] = np.frombuffer(b"".join(map(xxh3_64_digest, encoded, seeds[which].tolist())), "<u8")
+    entries, texts = np.empty(len(positions), ENTRY), [f"{event_id}" for event_id in ids]
+    for number, name in enumerate(names):
+        seed = 0 if name == VALUE else xxh3_64_intdigest(name.encode())
+        encoded = map(str.encode, compress(texts, table[:, number].tolist()))
+        entries["hash"][which == number] = np.frombuffer(
+            b"".join(map(xxh3_64_digest, encoded, repeat(seed))), "<u8"
+        )
     entries["day"] = timestamps_ms[positions] // _DAY_MS
     repeats = _remember(remembered, rows[positions], entries, metrics) if len(entries) else []
     return {name: positions[repeats][which[repeats] == number] for number, name in enumerate(names)}
@@ -47,7 +52,7 @@ def find_repeats(
 
 def _remember(remembered: Array, rows: Ints, entries: Array, metrics: int) -> list[int]:
     """Adds the new entries to their rows, and returns the places of the others."""
-    packed = np.array(entries.view(f"V{ENTRY.itemsize}").tolist(), object)
+    packed = entries.view(f"V{ENTRY.itemsize}").astype(object)
     doubtful = np.isin(rows, rows[_needs_care(remembered, rows, entries, metrics)])
     np.add.at(remembered, rows[~doubtful], packed[~doubtful])
     repeats = []
@@ -63,8 +68,8 @@ def _remember(remembered: Array, rows: Ints, entries: Array, metrics: int) -> li
 
 def _needs_care(remembered: Array, rows: Ints, entries: Array, metrics: int) -> Mask:
     """The entries that may be repeats, or may make an older one expire. Any other is simply appended."""
-    strings, hashes, days = remembered.take(rows).tolist(), entries["hash"].copy(), entries["day"]
-    counts = np.fromiter(map(len, strings), np.int64, len(strings)) // ENTRY.itemsize
+    strings, hashes, days = remembered.take(rows), entries["hash"].copy(), entries["day"]
+    counts = sizes_of(strings.tolist()) // ENTRY.itemsize
     most_of_one_row = np.diff(np.flatnonzero(starts_of(np.sort(rows))), append=len(rows)).max()
     doubtful: Mask = (counts + most_of_one_row > MOST_IDS * metrics) | (days != days[0])
     counts[doubtful], keys = 0, hashes + rows.astype(np.uint64)
@@ -74,7 +79,7 @@ def _needs_care(remembered: Array, rows: Ints, entries: Array, metrics: int) -> 
     searched = np.flatnonzero(counts)
     blocks = np.flatnonzero(starts_of(np.cumsum(counts[searched]) // _BLOCK))[1:]
     for some in np.split(searched, blocks) if len(searched) else ():
-        stored = np.frombuffer(b"".join([strings[at] for at in some.tolist()]), ENTRY)
+        stored = np.frombuffer(b"".join(strings.take(some).tolist()), ENTRY)
         ends = np.cumsum(counts[some])
         doubtful[some] |= stored["day"][ends - 1] != days[0]
         found = np.flatnonzero(stored["hash"] == hashes[some].repeat(counts[some]))

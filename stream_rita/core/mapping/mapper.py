@@ -234,8 +234,9 @@ def _delivered(entries: Entries, no_arms: frozenset[str]) -> Entries:
     Any other entry that is no name becomes `true`, which is an unknown arm.
     """
     with suppress(TypeError):  # A list or an object cannot be hashed.
-        if all(arm is None or (type(arm) is str and arm not in no_arms) for arm in set(entries.given)):
-            return entries
+        distinct = set(entries.given)
+        if all(type(arm) is str and arm not in no_arms for arm in distinct - {None}):
+            return entries.kept(np.array(list(map(bool, entries.given)))) if None in distinct else entries
     arms = [arm if type(arm) in (str, int, bool, type(None)) else True for arm in entries.given]
     named = [not (arm is None or arm is False or arm in no_arms) for arm in arms]
     return Entries(entries.positions, arms).kept(np.array(named))
