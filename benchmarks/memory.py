@@ -8,7 +8,6 @@ import redis
 from benchmarks import stage
 from stream_rita.backends.snapshots import latest_trailer
 from stream_rita.core.events.batches import Batch
-from stream_rita.core.events.commands import Boundary
 
 IDS_EACH = 4
 
@@ -52,8 +51,7 @@ def life_of(servers, individuals, experiments):
         worker = project.worker().ready()
         seconds = {"enter and credit": stage.wait_for(lambda: stage.records_of(worker) >= events, 0.25)}
         stage.wait_for_redis(worker)
-        project.connection.command(Boundary(experiment="*"))
-        seconds["close"] = stage.wait_for(lambda: min(worker.metric("rita_period")) > 1, 0.25)
+        seconds["close"] = stage.timed_close(project)
         stage.wait_for_redis(worker)
         stage.wait_for(
             lambda: latest_trailer(project.connection.log, 0).header.state.decisions >= 2 * members, 1

@@ -90,7 +90,8 @@ def rate_of(worker, count, closes, on_progress=lambda done: None):
         time.sleep(min(1, max(0.02, (time.perf_counter() - began_s) * (count - done) / done / 2)))
         assert worker.process.poll() is None, worker.log
         done = records_of(worker)
-    wait_for(lambda: min(worker.metric("rita_period")) > closes, every_s=0.1)
+    closed = closes * len(worker.metric("rita_period"))
+    wait_for(lambda: worker.log.count("Closed a period.") >= closed)
     return (count - first) / (time.perf_counter() - began_s)
 
 

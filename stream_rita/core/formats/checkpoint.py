@@ -82,7 +82,7 @@ class Changes:
             some = dict(others[start : start + _CHUNK])
             yield list(some), list(some.values())
         size_bytes = sum(len(each.positions) * each.layout.itemsize for each in self.memberships)
-        step = min(max(_BLOCK_BYTES * len(self.individuals) // (size_bytes + 1), _CHUNK), 4 * _CHUNK)
+        step = min(max(_BLOCK_BYTES * len(self.individuals) // (size_bytes + 1), 256), 4 * _CHUNK)
         for part in slices(len(self.individuals), step):
             names, values = list(map(str.encode, self.individuals[part].tolist())), self._records(part)
             filled = np.cumsum(sizes_of(values).clip(_CHUNK_BYTES // _CHUNK)) // _CHUNK_BYTES
