@@ -64,7 +64,10 @@ class Writer(Protocol):
         """Like `publish`, for a topic that has a partition for each shard: writes to this shard's."""
 
     def commit(self, journal: list[bytes]) -> int:
-        """Commits what was published with these journal entries, and returns the journal's next offset."""
+        """Commits what was published with these journal entries, and returns the journal's next offset.
+
+        The journal has reached that offset by then, so no checkpoint is ever ahead of it.
+        """
 
     def note_progress(self, offsets: dict[int, int]) -> None:
         """Tells lag dashboards how far `.outcomes` is read. Nothing depends on it."""

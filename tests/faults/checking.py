@@ -79,7 +79,14 @@ def assert_fault_free(live, history_was_deleted=False):
     history = rows_of(filter(None, read_history(live.connection.log)), stored)
     whole = rows_of(expected.history, expected.stores[0])
     assert history, "the history is empty"
-    assert_same("history", history, {row: whole[row] for row in history} if history_was_deleted else whole)
+    if (
+        history_was_deleted
+    ):  # The forgotten share one name, so a row of theirs may have lost some of its count.
+        whole = {
+            row: min(whole[row], count) if row[1].startswith("(b'forgotten',") else whole[row]
+            for row, count in history.items()
+        }
+    assert_same("history", history, whole)
 
     for name in expected.shards[0].experiments:
         fates = sum((Counter(header.state.fates(name)) for header in headers), Counter())

@@ -109,6 +109,7 @@ class Trial:
         self.send(BAD_RECORDS, keyed=False)
         if self.setup.project:
             self.changes.apply_next()
+        self.send(self.events(60))  # A quick round could otherwise end before the load begins.
         self._load = self._pool.submit(self._keep_sending)
         self.recover()
 

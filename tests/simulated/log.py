@@ -217,10 +217,14 @@ class MemoryWriter:
         of = "snapshot " if journal == [pack(Snapshotted())] else ""
         self._queued["journal", self._shard] += journal
         self._send(list(self._queued))
-        end = len(self._broker.topics["journal"][self._shard].entries) + 1
+        journal_partition = self._broker.topics["journal"][self._shard]
+        end = len(journal_partition.entries) + 1
         self._request(f"{of}commit")
         self._broker.end(self.transaction, True)
         self.log.effect(f"{of}committed")
+        # Kafka's writer returns only once the offset that it gives exists. Other markers may still be due.
+        while self.transaction in journal_partition.unmarked:
+            self._broker.write_marker(self.transaction)
         return end
 
     def note_progress(self, offsets):

@@ -38,6 +38,13 @@ PATIENCE_TURNS = 20_000
 IDLE_MS = 7_000  # Longer than any of the runner's timers.
 
 
+def last_trailer(records):
+    if not records:
+        return None
+    pieces = records[-1 - snapshot.unpack_record(records[-1].value).earlier :]
+    return snapshot.join_trailer([snapshot.unpack_record(each.value) for each in pieces])
+
+
 class Process:
     """Holds one runner, or `verify`. It is the runner's executor too."""
 
@@ -88,6 +95,7 @@ class Simulation:
         self.rng = rng = random.Random(seed)
         self._begin(seed)
         self.scheduler, self.turn, self._effects_left = getcurrent(), 0, 0
+        self._trailers = {}
         self.injected = Counter()  # By fault and effect.
         # Each seed has its own few faults, because a mix of all of them hides what one does repeatedly.
         self._faults = rng.sample(FAULTS, rng.randint(1, len(FAULTS)))
@@ -179,10 +187,11 @@ class Simulation:
         return checkers.header_of(head[b"header"]).position.journal if b"header" in head else 0
 
     def _trailer(self, shard):
-        if not (records := self.broker.topics["snapshots"][shard].committed()):
-            return None
-        pieces = records[-1 - snapshot.unpack_record(records[-1].value).earlier :]
-        return snapshot.join_trailer([snapshot.unpack_record(each.value) for each in pieces])
+        partition = self.broker.topics["snapshots"][shard]
+        key = partition, len(partition.entries), tuple(each.committed for each in partition.unmarked)
+        if key not in self._trailers:  # It is asked for at every expiry, and is slow to decode.
+            self._trailers[key] = last_trailer(partition.committed())
+        return self._trailers[key]
 
     def _expire(self, whatever_is_old=False):
         """Faults can hold a worker up for longer than the retention, so outcomes wait for a snapshot."""
