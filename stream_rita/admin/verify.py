@@ -86,7 +86,13 @@ class Verifier:
                 self._replicas.append(replica := resources.enter_context(closing(Replica(self._log, start))))
                 recovery = self._recover(replica, (yield from self._read_store(replica)))
                 recoveries[number] = resources.enter_context(closing(recovery))
-            yield from ("Recomputing" for _ in self._compare(recoveries))
+            try:
+                yield from ("Recomputing" for _ in self._compare(recoveries))
+            except continuity.Gone:
+                if any(start.trailer for start in starts):
+                    raise
+                # They were there a moment ago, so the project itself need not have lost anything.
+                raise Unavailable("Records expired while they were read. Try again.") from None
         report, shards = self.report, [replica.shard for replica in self._replicas]
         report.histories = yield from compare_history(self._log, shards)
         report.decisions, report.summaries = (self._matchers[topic].matched for topic in _OUTPUTS)

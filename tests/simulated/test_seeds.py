@@ -12,7 +12,11 @@ def test_every_promise_holds_under_every_fault_at_every_effect():
     assert all(injected["expiry", topic] for topic in ("outcomes", "decisions", "rejected"))
 
 
-@pytest.mark.parametrize("seed", [449, 610], ids=["verify on an old checkpoint", "recreated under a read"])
+@pytest.mark.parametrize(
+    "seed",
+    [449, 610, 646],
+    ids=["verify on an old checkpoint", "recreated under a read", "expired under verify"],
+)
 def test_a_seed_that_found_a_fault(seed):
     simulate(seed)
 
