@@ -81,7 +81,8 @@ def _is_recent(log: Log, number: int, checkpoint: Header, snapshot: Header) -> b
         ours.control == theirs.control
         and checkpoint.time_s >= snapshot.time_s - _CHECKPOINT_GRACE_S
         and continuity.reaches(log, "journal", {number: ours.journal})
-        and continuity.reaches(log, "outcomes", ours.outcomes)
+        # A partition that was added since the checkpoint is needed from its start.
+        and continuity.reaches(log, "outcomes", dict.fromkeys(theirs.outcomes, 0) | ours.outcomes)
     )
 
 

@@ -12,13 +12,17 @@ def test_every_promise_holds_under_every_fault_at_every_effect():
     assert all(injected["expiry", topic] for topic in ("outcomes", "decisions", "rejected"))
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [449, 610, 646],
-    ids=["verify on an old checkpoint", "recreated under a read", "expired under verify"],
-)
-def test_a_seed_that_found_a_fault(seed):
-    simulate(seed)
+FOUND = {
+    "verify on an old checkpoint": 449,
+    "recreated under a read": 610,
+    "expired under verify": 646,
+    "a partition added since the checkpoint has expired": 5803,
+}
+
+
+@pytest.mark.parametrize("fault", FOUND)
+def test_a_seed_that_found_a_fault(fault):
+    simulate(FOUND[fault])
 
 
 def test_a_seed_repeats_its_run():
