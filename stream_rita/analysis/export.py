@@ -12,6 +12,7 @@ from stream_rita.analysis.export_files import ROW_COLUMNS, SUFFIXES, Files, Mani
 from stream_rita.analysis.individuals import Roster, individual_table, recover_shards, roster_of
 from stream_rita.analysis.rows import RowBuilder, spelled
 from stream_rita.backends.connection import Connection
+from stream_rita.core.arrays import slices
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.history import Block
 from stream_rita.core.words import counted_noun
@@ -55,10 +56,7 @@ def write_export(files: Files, roster: Roster, history: Iterable[Block], notes: 
     table = individual_table(roster, builder.earlier)
     for name in ("last_period", *(name for name in builder.earlier if name.startswith("last_period"))):
         table[name] = np.where(table[name] > 0, table[name], np.nan)
-    parts = (
-        {name: column[start : start + _CHUNK] for name, column in table.items()}
-        for start in range(0, len(ids), _CHUNK)
-    )
+    parts = ({name: column[part] for name, column in table.items()} for part in slices(len(ids), _CHUNK))
     columns = export_files.individual_columns(lifecycle.experiment, lifecycle.offers)
     export_files.write_table(files.individuals, columns, parts)
     manifest = manifest_of(roster, builder, notes, row_count)

@@ -5,14 +5,13 @@ Each closed period has one file. A closed period's rows never change, so a later
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from stream_rita.analysis.export_files import regrouped
 from stream_rita.analysis.rows import RowBuilder
-from stream_rita.core.arrays import Array, Columns, grouped, starts_of
+from stream_rita.core.arrays import Array, Columns, grouped, runs_of
 from stream_rita.core.formats.history import Block
 from stream_rita.runtime.scratch import writing_in
 
@@ -81,9 +80,9 @@ class RowFiles:
             table[name] = rows[name]
         order = grouped(rows["period"])
         table, periods = table.take(order), rows["period"][order]
-        for start, stop in pairwise([*np.flatnonzero(starts_of(periods)), len(table)]):
-            with self._unsorted_path(periods[start]).open("ab") as file:
-                file.write(table[start:stop].data)
+        for run in runs_of(periods):
+            with self._unsorted_path(periods[run.start]).open("ab") as file:
+                file.write(table[run].data)
 
     def _sort(self, period: int) -> None:
         """A page that reads the period meanwhile never sees part of a file."""

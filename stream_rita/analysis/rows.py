@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stream_rita.analysis.export_files import earlier_columns, removed_after
-from stream_rita.core.arrays import Array, Columns, Floats, Ints
+from stream_rita.core.arrays import Array, Columns, Floats, Ints, slices
 from stream_rita.core.closing.ranking import responses_of
 from stream_rita.core.draws import CERTAIN
 from stream_rita.core.events.lifecycle import Lifecycle
@@ -68,9 +68,8 @@ class RowBuilder:
                 and block.status != "ending"
             ):
                 yield from self._closed(block)
-        for start in range(0, len(self._held), _CHUNK):
-            who = np.arange(start, min(start + _CHUNK, len(self._held)))
-            yield from self._unanswered(who, self._open_period)
+        for part in slices(len(self._held), _CHUNK):
+            yield from self._unanswered(np.arange(part.start, part.stop), self._open_period)
 
     def _decided(self, block: DecisionBlock) -> Iterator[Columns]:
         who, columns = self._known(block.columns)

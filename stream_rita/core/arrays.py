@@ -1,6 +1,7 @@
 """The numpy columns that the core passes around, and what several modules do with them."""
 
 from collections.abc import Iterator
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,14 @@ def starts_of(rows: Ints) -> Mask:
     starts = np.ones(len(rows), bool)
     starts[1:] = rows[1:] != rows[:-1]
     return starts
+
+
+def runs_of(values: Ints) -> Iterator[slice]:
+    """Each run of equal values."""
+    return starmap(slice, pairwise([*np.flatnonzero(starts_of(values)).tolist(), len(values)]))
+
+
+def positions_by_group(groups: Ints) -> list[Ints]:
+    """The positions that hold each different number, from the lowest number to the highest."""
+    order = grouped(groups)
+    return [order[run] for run in runs_of(groups[order])]

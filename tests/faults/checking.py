@@ -79,9 +79,8 @@ def assert_fault_free(live, history_was_deleted=False):
     history = rows_of(filter(None, read_history(live.connection.log)), stored)
     whole = rows_of(expected.history, expected.stores[0])
     assert history, "the history is empty"
-    if (
-        history_was_deleted
-    ):  # The forgotten share one name, so a row of theirs may have lost some of its count.
+    if history_was_deleted:
+        # The forgotten share one name, so a row of theirs may have lost some of its count.
         whole = {
             row: min(whole[row], count) if row[1].startswith("(b'forgotten',") else whole[row]
             for row, count in history.items()

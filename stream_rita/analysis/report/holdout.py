@@ -3,14 +3,13 @@
 import math
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
 
 from stream_rita.analysis.export_files import Manifest, earlier_columns, guardrail_columns
 from stream_rita.analysis.report.evidence import Evidence
-from stream_rita.core.arrays import Columns, Ints, starts_of
+from stream_rita.core.arrays import Columns, Ints, runs_of
 from stream_rita.core.estimates.activity import POLICY, Activity
 from stream_rita.core.estimates.comparison import Comparison, groups_of, retained_from
 from stream_rita.core.estimates.guardrails import Guardrail, Watched, assess, figure_name, watched_since
@@ -126,9 +125,9 @@ class PolicySums:
         self._halfway: list[float | None] = []  # The standard error at half the periods, once it is reached.
 
     def add(self, rows: Columns) -> None:
-        for start, stop in pairwise([*np.flatnonzero(starts_of(rows["period"])), len(rows["period"])]):
-            if (period := int(rows["period"][start])) <= self._period:
-                self._add_period(period, {name: column[start:stop] for name, column in rows.items()})
+        for run in runs_of(rows["period"]):
+            if (period := int(rows["period"][run.start])) <= self._period:
+                self._add_period(period, {name: column[run] for name, column in rows.items()})
 
     def _add_period(self, period: int, rows: Columns) -> None:
         settings, activity, half = self._manifest.experiment, self._activity, self._period // 2

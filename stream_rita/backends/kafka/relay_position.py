@@ -51,9 +51,8 @@ class Bookmark(msgspec.Struct, frozen=True):
     topic_id: str
     partition: int
     offset: int  # Everything below it has been relayed.
-    counts: Counts = (
-        Counts()
-    )  # A transaction is counted on one of its partitions, so only their sum has a meaning.
+    # A transaction is counted on one of its partitions, so only their sum has a meaning.
+    counts: Counts = Counts()
 
     def is_in(self, topic: TopicInfo) -> bool:
         """False if the topic has since been deleted and made again."""

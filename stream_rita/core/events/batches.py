@@ -1,13 +1,12 @@
 """A batch: one record of `.outcomes` that holds many events, in columns. The relay writes these."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Ints, grouped, starts_of
+from stream_rita.core.arrays import Ints, positions_by_group
 from stream_rita.core.events.fields import MOST_ATTRIBUTES, NAME_LIMIT, RECORD_LIMIT_BYTES, Id, Name, Time
 from stream_rita.core.settings import VALUE
 
@@ -104,18 +103,11 @@ def _rows(columns: dict[str, Column], positions: Sequence[int]) -> dict[int, dic
     return rows
 
 
-def _runs(groups: Ints) -> list[Ints]:
-    """The positions in each group."""
-    order = grouped(groups)
-    edges = [*np.flatnonzero(starts_of(groups[order])).tolist(), len(order)]
-    return [order[start:end] for start, end in pairwise(edges)]
-
-
 class _Splitter:
     """Holds the part that each event of a batch goes to, and its position there."""
 
     def __init__(self, groups: Ints) -> None:
-        self._runs = _runs(groups)
+        self._runs = positions_by_group(groups)
         self.count = len(self._runs)
         self._parts, self._positions = np.empty((2, len(groups)), np.int64)
         for part, run in enumerate(self._runs):

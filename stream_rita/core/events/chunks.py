@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, pairwise
 
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Ints, sizes_of, starts_of
+from stream_rita.core.arrays import Ints, runs_of, sizes_of
 from stream_rita.core.events.batches import Batch
 from stream_rita.core.events.decoding import Events, Vocabulary, check_events
 from stream_rita.core.events.parsing import parse
@@ -36,9 +35,8 @@ class DecodedRecords:
         ends = np.cumsum(counts)
         owners = np.searchsorted(ends, positions, side="right")
         topics, found = [f"{project}.outcomes"] * len(positions), self.records[owners]
-        start = 0
-        for owner, run in groupby(owners.tolist()) if self.batches else ():
-            some = slice(start, start := start + len(list(run)))
+        for some in runs_of(owners) if self.batches else ():
+            owner = int(owners[some.start])
             if (batch := self.batches.get(owner)) is None:
                 continue
             inside = (positions[some] - ends[owner] + counts[owner]).tolist()
@@ -57,9 +55,9 @@ def decode_in_chunks(records: Records, vocabulary: Vocabulary) -> Iterator[Decod
         _CHUNK_BYTES + _MORE_FOR_EACH_EXPERIMENT * len(vocabulary.lifecycles), _MOST_CHUNK_BYTES
     )
     filled = np.cumsum(sizes.clip(_LEAST_RECORD_BYTES)) // chunk_bytes
-    for start, end in pairwise([*np.flatnonzero(starts_of(filled)).tolist(), len(payloads)]):
-        some, batches = records[start:end], dict[int, Batch]()
-        raw = parse(payloads[start:end], sizes[start:end], vocabulary.names, batches)
+    for run in runs_of(filled):
+        some, batches = records[run], dict[int, Batch]()
+        raw = parse(payloads[run], sizes[run], vocabulary.names, batches)
         timestamps_ms = some.timestamps_ms.repeat(_counts(some, batches)) if batches else some.timestamps_ms
         yield DecodedRecords(some, batches, check_events(raw, timestamps_ms, vocabulary))
 

@@ -103,9 +103,8 @@ class Lifecycle(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def switched_on(self, off_s: float, on_s: float) -> Self:
         windows = (*self.off_windows, (off_s, on_s))
-        if (
-            len(windows) > _MOST_OFF_WINDOWS
-        ):  # The oldest two become one, so nothing in either is ever counted.
+        if len(windows) > _MOST_OFF_WINDOWS:
+            # The oldest two become one, so nothing in either is ever counted.
             windows = ((windows[0][0], windows[1][1]), *windows[2:])
         return replace(self, off_s=None, off_windows=windows).noting(on_s, "on")
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, compress, pairwise, repeat
+from itertools import accumulate, chain, compress, repeat
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Ints, Mask, grouped, starts_of
+from stream_rita.core.arrays import Ints, Mask, positions_by_group
 from stream_rita.core.events import fields
 from stream_rita.core.events.batches import Batch, Column
 from stream_rita.core.events.fields import Id, Name, Problem, Time
@@ -123,20 +123,20 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
     keys = list(chain.from_iterable(objects))
     given = list(chain.from_iterable(map(dict.values, objects)))
     first = list(objects[0]) if objects else []
-    if keys == first * len(objects):  # Usually they all have the same names, in the same order.
-        owners, names = np.array(positions, np.int64), sorted(name for name in first if name in declared)
-        return {name: Entries(owners, given[first.index(name) :: len(first)]) for name in names}
+    # Usually they all have the same names in the same order. With many names, slicing beats looking each up.
+    if keys == first * len(objects):
+        names = sorted(name for name in first if name in declared)
+        return {name: Entries(positions, given[first.index(name) :: len(first)]) for name in names}
     names = sorted(set(keys).intersection(declared))
     if len(names) * len(objects) <= 2 * len(keys):  # Most events give most names, so it asks each for each.
         return {name: Entries(positions, list(map(dict.get, objects, repeat(name)))) for name in names}
     numbers = {name: number for number, name in enumerate(names)}
     which = np.fromiter(map(numbers.get, keys, repeat(len(names))), np.int64, len(keys))
     entries = np.fromiter(given, object, len(keys))
-    owners, order = np.repeat(positions, list(map(len, objects))), grouped(which)
-    edges = [*np.flatnonzero(starts_of(which[order])).tolist(), len(order)]
+    owners = np.repeat(positions, list(map(len, objects)))
     return {
-        name: Entries(owners[order[start:end]], entries[order[start:end]].tolist())
-        for name, (start, end) in zip(names, pairwise(edges), strict=False)  # The undeclared come last.
+        name: Entries(owners[some], entries[some].tolist())
+        for name, some in zip(names, positions_by_group(which), strict=False)  # The undeclared come last.
     }
 
 

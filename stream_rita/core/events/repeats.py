@@ -9,7 +9,7 @@ from itertools import compress, repeat
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from stream_rita.core.arrays import Array, Ints, Mask, sizes_of, starts_of
+from stream_rita.core.arrays import Array, Ints, Mask, runs_of, sizes_of, starts_of
 from stream_rita.core.settings import VALUE
 
 FEWEST_IDS = 64  # Remembered however old they are.
@@ -77,8 +77,8 @@ def _needs_care(remembered: Array, rows: Ints, entries: Array, metrics: int) -> 
         doubtful |= np.isin(keys, ordered[twice])
 
     searched = np.flatnonzero(counts)
-    blocks = np.flatnonzero(starts_of(np.cumsum(counts[searched]) // _BLOCK))[1:]
-    for some in np.split(searched, blocks) if len(searched) else ():
+    for block in runs_of(np.cumsum(counts[searched]) // _BLOCK):
+        some = searched[block]
         stored = np.frombuffer(b"".join(strings.take(some).tolist()), ENTRY)
         ends = np.cumsum(counts[some])
         doubtful[some] |= stored["day"][ends - 1] != days[0]

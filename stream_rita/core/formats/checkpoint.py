@@ -7,12 +7,12 @@ in each of those experiments' layouts, and their remembered ids. Lookups read on
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress, pairwise, repeat
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from stream_rita.core.arrays import Array, Ints, sizes_of, slices
+from stream_rita.core.arrays import Array, Ints, runs_of, sizes_of, slices
 from stream_rita.core.errors import RitaError
 from stream_rita.core.formats.outputs import ppm_of
 from stream_rita.core.formats.packing import FORMAT_VERSION, check_version
@@ -78,16 +78,15 @@ class Changes:
 
     def chunks(self) -> Iterator[Fields]:
         others = list(self.others.items())
-        for start in range(0, len(others), _CHUNK):
-            some = dict(others[start : start + _CHUNK])
+        for part in slices(len(others), _CHUNK):
+            some = dict(others[part])
             yield list(some), list(some.values())
         size_bytes = sum(len(each.positions) * each.layout.itemsize for each in self.memberships)
         step = min(max(_BLOCK_BYTES * len(self.individuals) // (size_bytes + 1), 256), 4 * _CHUNK)
         for part in slices(len(self.individuals), step):
             names, values = list(map(str.encode, self.individuals[part].tolist())), self._records(part)
             filled = np.cumsum(sizes_of(values).clip(_CHUNK_BYTES // _CHUNK)) // _CHUNK_BYTES
-            edges = [0, *(np.flatnonzero(np.diff(filled)) + 1).tolist(), len(values)]
-            yield from ((names[first:end], values[first:end]) for first, end in pairwise(edges))
+            yield from ((names[run], values[run]) for run in runs_of(filled))
 
     def _records(self, part: slice) -> list[bytes]:
         """Lays all but the attributes and ids out in one buffer, and cuts the records from that."""

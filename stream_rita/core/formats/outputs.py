@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from stream_rita.core.arrays import Array, Floats, Ints, Mask
+from stream_rita.core.arrays import Array, Floats, Ints, Mask, slices
 from stream_rita.core.draws import CERTAIN, mix
 from stream_rita.core.events.fields import Problem
 from stream_rita.core.events.lifecycle import Lifecycle
@@ -139,8 +139,7 @@ class Decisions:
     def encode(self) -> Iterator[Messages]:
         lifecycle = self.lifecycle
         names = np.array(lifecycle.arm_names, object)
-        for start in range(0, len(self), _CHUNK):
-            part = slice(start, start + _CHUNK)
+        for part in slices(len(self), _CHUNK):
             individuals, ppm = self.individuals[part].tolist(), self.ppm[part]
             decisions = map(
                 Decision,

@@ -85,9 +85,8 @@ class Mapper:
             blanks = self._no_arms.get(self.vocabulary.project_name, _NO_ID)
             arms = columns.field(self.source.fields.arm, blanks, events, numbers, problems)
             if not all(arms):
-                delivered = np.array(
-                    [arm is not None and arm is not False for arm in arms]
-                )  # 0 can be an arm.
+                # 0 can be an arm.
+                delivered = np.array([arm is not None and arm is not False for arm in arms])
                 found.no_arm = numbers[~delivered].tolist()
                 numbers, arms = numbers[delivered], list(compress(arms, delivered))
         label = name if name == VALUE else f"values.{name}"

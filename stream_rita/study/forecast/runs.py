@@ -13,6 +13,7 @@ from scipy.stats import rankdata
 from stream_rita.core import draws
 from stream_rita.core.arrays import Floats, Ints
 from stream_rita.core.closing.ranking import responses_of
+from stream_rita.core.formats.outputs import ppm_of
 from stream_rita.core.policies import load_policy
 from stream_rita.core.policies.base import Cohort, Common
 from stream_rita.core.policies.context import CODES, codes_of
@@ -88,4 +89,4 @@ class Runs:
 
     def _draw(self, rows: Ints, draw: int, ppm: Ints) -> None:
         self._arms[rows] = arms = draws.draw_arms(self._seeds.take(rows), draw, ppm)
-        self._ppm[rows] = ppm[np.arange(len(rows)), arms]
+        self._ppm[rows] = ppm_of(ppm, arms)
