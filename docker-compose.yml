@@ -162,7 +162,9 @@ services:
   simulated-worker:
     <<: *worker
     profiles: [simulated]
-    volumes: &simulated ["./deploy/compose/simulated.toml:/etc/stream-rita/rita.toml:ro"]
+    volumes:
+      - &simulated ./deploy/compose/simulated.toml:/etc/stream-rita/rita.toml:ro
+      - /tmp
 
   simulated-world:
     <<: *rita
@@ -170,7 +172,7 @@ services:
     build: {context: ., dockerfile: deploy/Dockerfile, target: tools}
     command: [replay, --world, "4", --individuals, "10000", --periods, "60", --rate, "1000"]
     restart: "no"
-    volumes: *simulated
+    volumes: [*simulated]
     depends_on:
       simulated-worker: {condition: service_healthy}
 

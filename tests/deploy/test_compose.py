@@ -124,6 +124,15 @@ def test_images_are_pinned_ports_are_on_loopback_and_what_is_mounted_exists():
         assert services["worker"][key] == services["simulated-worker"][key]
 
 
+def test_every_read_only_worker_and_console_can_write_temporary_files():
+    writable = {
+        name: [each["target"] for each in service["volumes"] if not each.get("read_only")]
+        for name, service in compose_services().items()
+        if service.get("read_only") and service["command"][0] in ("worker", "console")
+    }
+    assert writable == {name: ["/tmp"] for name in ("worker", "simulated-worker", "console")}
+
+
 def test_the_simulated_world_never_gets_the_users_config():
     services = compose_services(RITA_CONFIG=str(ROOT / "mine.toml"))
     config = {name: list(mounts(service).values()) for name, service in services.items()}
