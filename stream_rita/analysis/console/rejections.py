@@ -13,7 +13,11 @@ _LOOK_BACK = 500  # Offsets of each partition.
 
 REMEDIES = {
     "invalid_json": "Send each record as one JSON object, in UTF-8.",
-    "invalid_avro": "Check that the record's schema is in the registry that [source] names.",
+    "unknown_schema": (
+        "Check that the record's schema is in the registry that [source] names, and has no rules for "
+        "readers, such as encryption."
+    ),
+    "invalid_avro": "Check that the record was written for a Schema Registry, with the schema that it names.",
     "invalid_protobuf": "Check that the record was written with the schema that its id names.",
     "missing_field": "Add the missing field to the event, or correct its path in [source].",
     "invalid_field": "Send the field in the form that the event contract gives.",

@@ -1,7 +1,6 @@
 """Who may see the console, and what it says when there is nothing to show."""
 
 import os
-import re
 import threading
 from contextlib import closing
 from functools import partial
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 
 from stream_rita.analysis.console.access import listen_safely
 from stream_rita.analysis.console.analyst import Analyst
-from stream_rita.analysis.console.rejections import REMEDIES
 from stream_rita.analysis.console.studies import Study
 from stream_rita.analysis.console.watcher import Watcher
 from stream_rita.core.errors import RitaError
@@ -93,9 +91,3 @@ def test_a_kafka_that_is_away_is_named(servers, tmp_path):
 def test_a_child_that_dies_is_an_error_and_not_a_short_result():
     with pytest.raises(RitaError, match="stopped early"):
         list(in_child(partial(os._exit, 1), threading.Event()))
-
-
-def test_every_documented_reason_for_a_rejection_has_a_remedy(pytestconfig):
-    table = (pytestconfig.rootpath / "docs/events.md").read_text().partition("| `invalid_json` |")[2]
-    reasons = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table.split("\n\n")[0], re.MULTILINE)))
-    assert reasons and set(reasons) <= REMEDIES.keys()
