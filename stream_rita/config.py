@@ -27,11 +27,21 @@ from stream_rita.core.events.decoding import Vocabulary, vocabulary_of
 from stream_rita.core.events.timeline import Timeline
 from stream_rita.core.mapping.source import MetricMapping, SourceTable
 from stream_rita.core.project import Project, ProjectTable
-from stream_rita.core.settings import Design, Experiment, Identifier, Metric, Retention, Schedule, Table
+from stream_rita.core.settings import (
+    NAME_PATTERN,
+    Design,
+    Experiment,
+    Identifier,
+    Metric,
+    Retention,
+    Schedule,
+    Table,
+)
 
 ENV_PREFIX = "STREAM_RITA_"
 CONFIG_LIMIT_BYTES = 1024 * 1024
 USUAL_PARTITIONS = 12
+NAME_RULE = "text of up to 100 letters, digits, - and _, which starts with a letter or digit"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -201,9 +211,7 @@ class Config(BaseSettings):
 
 
 def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """Turns nested TOML keys and the variables' underscores into librdkafka's names, such as
-    `sasl.password`.
-    """
+    """Turns nested TOML keys and variables' underscores into librdkafka's names, such as `sasl.password`."""
     flat: dict[str, str] = {}
     for key, value in sorted(table.items(), key=lambda item: "_" in item[0]):  # Variables go last, and win.
         name = prefix + (key if key == "log_level" else key.replace("_", "."))
@@ -298,10 +306,13 @@ def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
             return difflib.SequenceMatcher(None, key[-1], place[-1].lower()).ratio() + 0.2 * same_table
 
         return f"{name} is not a setting; the nearest is {'.'.join(max(_known_keys(model), key=likeness))}"
-    if place[-1:] == ("measure",):
+    if place[-1:] == ("measure",) and detail["type"] in ("missing", "literal_error"):
         return f'{name} must be "level" (a running score), "mean" (a score an exercise) or "sum" (an amount)'
     if detail["type"] == "missing":
         return f"{name} is missing; add it"
-    if place in (("experiment", "name"), ("project", "name")) or place[-1:] == ("[key]",):
-        return f"{name.removesuffix('.[key]')} must be text of up to 100 letters, digits, - and _"
+    breaks_the_pattern = detail.get("ctx", {}).get("pattern") == NAME_PATTERN
+    if breaks_the_pattern or place in (("experiment", "name"), ("project", "name")):
+        return f"{name.removesuffix('.[key]')} must be {NAME_RULE}"
+    if place[-1:] == ("[key]",):
+        return f"the name {place[-2]!r} in {'.'.join(place[:-2])}: {detail['msg']}"
     return f"{name or 'config'}: {detail['msg'].removeprefix('Value error, ')}"

@@ -53,12 +53,12 @@ def init(
     """Write a commented config, or add an experiment to one."""
     from stream_rita.admin.acls import acl_commands
     from stream_rita.backends.kafka.topic_definitions import definitions
-    from stream_rita.config import config_from, load_config
+    from stream_rita.config import NAME_RULE, config_from, load_config
     from stream_rita.core.settings import NAME_PATTERN, VALUE
 
     for given in (name, metric, project):
         if given is not None and not re.fullmatch(NAME_PATTERN, given):
-            raise RitaError(f"{given[:100]!r} cannot be a name. Use up to 100 letters, digits, - and _.")
+            raise RitaError(f"{given[:100]!r} cannot be a name. Use {NAME_RULE}.")
     arm_names = [arm.strip() for arm in arms.split(",")]
     values = {"name": name, "arms": arm_names, "policy": policy, "traffic": traffic}
     option = "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"

@@ -87,6 +87,7 @@ def test_settings_that_were_commented_out_move_to_the_table_that_takes_them(tmp_
     [
         (["hints"], "already has an experiment called hints"),
         (["a]\nb"], "cannot be a name"),
+        (["_tone"], "starts with a letter or digit"),
         (["tone", "--metric", "lessons"], "To add it, pass --measure"),
         (["tone", "--measure", "sum"], "has the measure mean"),
         (["tone", "--arms", "a,b,c", "--policy", "rita"], "experiments.tone"),
