@@ -1,3 +1,5 @@
+"""The `simulate` command, which tries a policy without servers."""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -6,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stream_rita.cli import files
-from stream_rita.cli.common import JsonOption, print_json, progress_bars, refuse_idle_options
+from stream_rita.cli.common import (
+    ExperimentOption,
+    JsonOption,
+    listed,
+    print_json,
+    progress_bars,
+    refuse_idle_options,
+)
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:
@@ -28,10 +37,11 @@ _OPTIONS_OF = {
         "policy",
         "attributes",
         "config",
+        "experiment",
         *_SETTINGS,
     },
     "paper": {"out"},
-    "log": {*files.LOG_OPTIONS, "advantage", "explained", "config", *_SETTINGS},
+    "log": {*files.LOG_OPTIONS, "advantage", "explained", "config", "experiment", *_SETTINGS},
 }
 _USUAL_SEEDS = {"world": 10, "paper": 100, "log": 10}
 
@@ -71,6 +81,7 @@ def simulate(
         float, typer.Option(help="Log: the share of the effects' variance that an attribute explains.")
     ] = 0,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Take the settings from here.")] = None,
+    experiment: ExperimentOption = None,
     policy: Annotated[str | None, typer.Option(help="Setting. A forecast tries every policy.")] = None,
     attributes: Annotated[
         str | None, typer.Option(metavar="NAMES", help="World: the setting `context`.")
@@ -85,6 +96,8 @@ def simulate(
 ) -> None:
     """Try a policy without servers: in a simulated world, against the paper, or on your own log."""
     mode = _mode(context)
+    if experiment is not None and config is None:
+        raise typer.BadParameter("--experiment goes with --config")
     from stream_rita.cli import simulate_text
     from stream_rita.study.worlds.files import load_world
 
@@ -97,8 +110,9 @@ def simulate(
             flags["context"] = names = attributes.replace(",", " ").split()
             if not set(names) <= set(known := ["G", *chosen.attributes]):
                 raise typer.BadParameter(f"--attributes takes some of {','.join(known)}")
-        experiment = _experiment(config, flags | {"arms": tuple(chosen.arms)}, {"measure": "mean"})
-        result = _compare(chosen, experiment, runs, against, diagnose)
+        flags["arms"] = tuple(chosen.arms)
+        simulated = _experiment(config, experiment, flags, {"measure": "mean"})
+        result = _compare(chosen, simulated, runs, against, diagnose)
         lines = simulate_text.comparison(result)
     elif log is not None:
         from stream_rita.config import load_config
@@ -112,10 +126,10 @@ def simulate(
             raise typer.BadParameter("--advantage is a number of SDs from 0 to 10")
         if not 0 <= explained <= 1:
             raise typer.BadParameter("--explained is a share from 0 to 1")
-        experiment = _experiment(config, flags, {"arms": ("A", "B")})
+        simulated = _experiment(config, experiment, flags, {"arms": ("A", "B")})
         settings = load_config(config).settings if config else None
-        outcomes = files.log_from(context, log, settings, {experiment.metric})
-        result = _forecast(outcomes, experiment, runs, advantage, explained)
+        outcomes = files.log_from(context, log, settings, {simulated.metric})
+        result = _forecast(outcomes, simulated, runs, advantage, explained)
         lines = simulate_text.forecast(result)
     else:
         result = _reproduce(runs, out)
@@ -136,7 +150,10 @@ def _mode(context: typer.Context) -> str:
     return mode
 
 
-def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, Any]) -> "Experiment":
+def _experiment(
+    config: Path | None, name: str | None, flags: dict[str, Any], defaults: dict[str, Any]
+) -> "Experiment":
+    """The config's experiment, or without a config the defaults, and on top the flags that were given."""
     from pydantic import ValidationError
 
     from stream_rita.core.settings import Experiment
@@ -144,18 +161,31 @@ def _experiment(config: Path | None, flags: dict[str, Any], defaults: dict[str, 
 
     settings = {"name": NAME, **defaults}
     if config is not None:
-        from stream_rita.config import load_config
-
-        unwatched = {"guardrails": (), "judge": None, "on_harm": "alert"}  # A world has one metric.
-        settings = dict(load_config(config).settings.project.only_experiment()) | unwatched
+        # A simulation has one metric and is never off. A world also has its own names for the arms.
+        unused = {"guardrails": (), "judge": None, "on_harm": "alert", "default": None}
+        settings = dict(_experiment_in(config, name)) | unused
     if flags.get("policy") not in (None, settings.get("policy")):
         settings["context"] = None  # It belongs to the config's own policy.
     try:
-        return Experiment(**settings | {name: flag for name, flag in flags.items() if flag is not None})
+        return Experiment(**settings | {key: flag for key, flag in flags.items() if flag is not None})
     except ValidationError as error:
         from stream_rita.config import not_valid
 
         raise not_valid("The experiment to simulate", Experiment, error) from None
+
+
+def _experiment_in(config: Path, name: str | None) -> "Experiment":
+    from stream_rita.config import load_config
+
+    project = load_config(config).settings.project
+    if not project.experiments:
+        raise RitaError(f"{config} has no experiments. Add one with `stream-rita init NAME --add`.")
+    if name is None:
+        return project.only_experiment()
+    if name not in project.experiments:
+        known = listed(list(project.experiments))
+        raise RitaError(f"{config} has no experiment {name[:100]!r}. Give --experiment one of {known}.")
+    return project.experiments[name]
 
 
 @contextmanager

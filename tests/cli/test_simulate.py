@@ -37,6 +37,18 @@ def log(tmp_path):
     return path
 
 
+@pytest.fixture
+def project(tmp_path):
+    """No experiment has the project's name."""
+    path = tmp_path / "project.toml"
+    path.write_text(
+        'project = {name = "app"}\nmetrics.correct = {measure = "mean"}\n'
+        'experiments.hints = {arms = ["x", "y"], default = "y", caliper = 0.25}\n'
+        'experiments.tone = {arms = ["x", "y"], policy = "pooled"}\n'
+    )
+    return path
+
+
 def test_a_world_needs_no_extra_and_lists_every_system():
     lines = without_the_extra("--world", 4, *SMALL).stdout.splitlines()
     assert "rita beats a plain trial" in lines[0]
@@ -75,12 +87,40 @@ def test_flags_go_over_the_config_and_reach_the_policy(tmp_path):
     assert held["systems"]["rct"] == plain["systems"]["rct"]
 
 
+@pytest.mark.parametrize(("name", "policy"), [("hints", "rita"), ("tone", "pooled")])
+def test_a_world_takes_the_settings_of_the_experiment_that_is_named(project, name, policy):
+    found = json.loads(simulate("--world", 2, *SMALL, "--json", "--config", project, "--experiment", name))
+    assert [found["settings"][key] for key in ("name", "policy", "arms")] == [name, policy, ["A", "B"]]
+
+
+def test_a_forecast_takes_the_settings_of_the_experiment_that_is_named(project, log):
+    options = ("--individual", "learner", "--seeds", 1, "--config", project, "--experiment", "hints")
+    assert "rita with caliper 0.25" in simulate("--log", log, *options)
+
+
+def test_it_says_how_to_choose_an_experiment(project):
+    with pytest.raises(RitaError, match="Name one with --experiment"):
+        invoke("--world", 2, "--config", project)
+    with pytest.raises(RitaError, match="Give --experiment one of hints, tone"):
+        invoke("--world", 2, "--config", project, "--experiment", "hint")
+    project.write_text('project = {name = "app"}')
+    with pytest.raises(RitaError, match="has no experiments"):
+        invoke("--world", 2, "--config", project)
+
+
 def test_arm_names_from_a_file_stay_text(tmp_path):
     world = tmp_path / "world.toml"
     world.write_text('[arms]\n"[red]a" = {mean = 1}\n"\\u001b[2J" = {mean = 2}')
     text = simulate("--world", world, *SMALL)
     assert "On [red]a" in text
     assert "\x1b" not in text
+
+
+def test_an_arm_is_not_held_to_the_rule_for_the_names_of_experiments(tmp_path):
+    world = tmp_path / "world.toml"
+    world.write_text('[arms]\n"" = {mean = 1}\nB = {mean = 2}')
+    with pytest.raises(RitaError, match="the name '' in arms: String should have at least 1 character"):
+        invoke("--world", world)
 
 
 def test_the_paper_draws_four_figures_and_judges_nothing_on_few_seeds(tmp_path):
@@ -108,6 +148,8 @@ def test_a_forecast_reads_the_log_and_covers_every_spread(log):
         ("", "give one of --world, --paper and --log"),
         ("--world 1 --paper", "give one of"),
         ("--paper --caliper 0.1", "--caliper does not apply to --paper"),
+        ("--paper --experiment hints", "--experiment does not apply to --paper"),
+        ("--world 1 --experiment hints", "--experiment goes with --config"),
         ("--world 1 --against trial", "--against takes some of rct,"),
         ("--log x --measure mean --advantage nan", "from 0 to 10"),
         ("--log x --measure mean --explained 2", "from 0 to 1"),
