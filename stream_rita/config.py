@@ -136,7 +136,7 @@ class Config(BaseSettings):
         hide_input_in_errors=True,
     )
 
-    experiment: Experiment | None = None  # The short form, which stands for the next three.
+    experiment: Experiment | None = None  # The short form, in place of the next three tables.
     project: ProjectTable | None = None
     metrics: dict[Identifier, MetricConfig] = {}
     experiments: dict[Identifier, Design] = {}

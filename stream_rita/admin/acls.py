@@ -71,15 +71,11 @@ def acl_commands(config: Config) -> str:
         "# and `restore` and `destroy` as an administrator.",
         "# `serve` needs the app's rights if it has an `events_token`.",
     ]
+    servers = config.kafka_settings["bootstrap.servers"]
     for role, acls in least_acls(config).items():
         lines.append(f"# {role}")
         for acl in acls:
-            words = [
-                "kafka-acls.sh",
-                "--bootstrap-server",
-                config.kafka_settings["bootstrap.servers"],
-                "--add",
-            ]
+            words = ["kafka-acls.sh", "--bootstrap-server", servers, "--add"]
             words += ["--allow-principal", f"User:{role}", f"--{acl.resource}", acl.name]
             words += ["--resource-pattern-type", "prefixed"] * acl.prefixed
             lines.append(shlex.join([*words, *(w for op in acl.operations for w in ("--operation", op))]))

@@ -27,10 +27,7 @@ from stream_rita.replica.together import OnProgress, history_with_progress, reco
 
 
 def back_up(connection: Connection, path: Path, on_progress: OnProgress) -> Contents:
-    """The backup reflects every record that Kafka held at the call.
-
-    A failure leaves an earlier file whole.
-    """
+    """The backup reflects every record that Kafka held at the call. A failure keeps any earlier file."""
     with writing(path) as file:
         if (recorded := connection.timeline().recorded) is None:
             raise RitaError("No worker has run this project yet, so there is nothing to back up.")

@@ -116,7 +116,7 @@ def _with_shards(old: Timeline, count: int) -> Timeline:
             project=settings.project.model_copy(update={"shards": count, "experiments": experiments}),
         )
 
-    assert old.recorded  # A project without them is not backed up.
+    assert old.recorded  # A project without recorded settings is not backed up.
     first, recorded = of_settings(old.first_settings), of_settings(old.recorded)
     lifecycles = {
         name: replace(each, experiment=of_experiment(each.experiment))

@@ -142,7 +142,7 @@ class Verifier:
             if any([matcher.match(wait=not free) for matcher in matchers]):  # noqa: C419
                 continue
             for shard in free:
-                if next(recoveries[shard], "finished"):
+                if next(recoveries[shard], "finished") == "finished":
                     del recoveries[shard]
                     for matcher in matchers:
                         matcher.finished.add(shard)
@@ -177,10 +177,7 @@ class Verifier:
             yield
 
     def _read_store(self, replica: Replica) -> Generator[str | None, None, StoredShard | None]:
-        """Reads the checkpoint.
-
-        The recovery comes later, because it must pause at the checkpoint's offset.
-        """
+        """Reads the checkpoint. This comes before the recovery, which must pause at its offset."""
         number, store = replica.shard.number, self._stores[replica.shard.number]
         for _ in range(READ_ATTEMPTS):
             try:

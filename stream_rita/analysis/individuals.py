@@ -83,9 +83,8 @@ def _removed(lifecycle: Lifecycle, history: Iterable[Block]) -> tuple[int, Colum
 def _identities(population: Population) -> Columns:
     attributes = np.full(len(population), "{}", object)
     attributes[list(population.attributes)] = list(map(bytes.decode, population.attributes.values()))
-    return {name: population[name][: len(population)] for name in ("individual", "serial")} | {
-        "attributes": attributes
-    }
+    columns = {name: population[name][: len(population)] for name in ("individual", "serial")}
+    return columns | {"attributes": attributes}
 
 
 def _joined(parts: list[Columns]) -> Columns:

@@ -74,6 +74,17 @@ def refuse_idle_options(context: typer.Context, idle: Iterable[str], mode: str) 
             raise typer.BadParameter(f"--{name.replace('_', '-')} does not apply to {mode}; leave it out")
 
 
+@contextmanager
+def study_extra(needed_by: str) -> Iterator[None]:
+    """Turns a failed import into an error that says how to install the `study` extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise RitaError(
+            f'{needed_by} needs {error.name}. In your checkout of stream-rita, run: pip install ".[study]"'
+        ) from None
+
+
 def print_json(result: Any) -> None:
     import msgspec
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, PortOption
-from stream_rita.cli.simulate import study_extra
+from stream_rita.cli.common import DEFAULT_CONFIG, ConfigOption, HostOption, PortOption, study_extra
 
 USUAL_PORT = 8017
 

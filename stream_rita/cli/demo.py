@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream_rita.cli.common import connect
+from stream_rita.cli.common import connect, study_extra
 from stream_rita.cli.init import write_new
 from stream_rita.cli.replay import describe_result, play_world
 from stream_rita.cli.report import DEFAULT_OUT, describe_report, make_report
-from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:

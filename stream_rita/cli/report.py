@@ -17,8 +17,8 @@ from stream_rita.cli.common import (
     printable,
     refuse_idle_options,
     stages,
+    study_extra,
 )
-from stream_rita.cli.simulate import study_extra
 from stream_rita.core.errors import RitaError
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from stream_rita.cli.common import (
     print_json,
     progress_bars,
     refuse_idle_options,
+    study_extra,
 )
 from stream_rita.core.errors import RitaError
 
@@ -236,13 +237,3 @@ def _reproduce(seeds: range, out: Path | None) -> "Reproduction":
             raise RitaError(f"Cannot write to {out}: {error.strerror}. Give --out a directory.") from None
     with _progress("Seeds", len(seeds)) as advance:
         return Reproduction(len(seeds), reproduce(seeds, advance), list(map(str, figures)))
-
-
-@contextmanager
-def study_extra(needed_by: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise RitaError(
-            f'{needed_by} needs {error.name}. In your checkout of stream-rita, run: pip install ".[study]"'
-        ) from None

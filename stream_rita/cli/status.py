@@ -123,13 +123,12 @@ _HEADINGS = ("Experiment", "State", "Period", "Traffic", "Enrolled", "Arms", "Ev
 
 
 def _line(one: "ExperimentStatus") -> tuple[str, ...]:
-    enrolled = f"{one.enrolled:,}"
     return (
         one.experiment,
         _state(one),
         str(one.period),
         _traffic(one),
-        enrolled,
+        f"{one.enrolled:,}",
         shares(one.arms),
         _outside(one),
     )

@@ -43,12 +43,8 @@ class Pages:
     def __init__(
         self, connection: Connection, watcher: Watcher, analyst: Analyst, stopping: threading.Event
     ) -> None:
-        self._connection, self._watcher, self._analyst, self._stopping = (
-            connection,
-            watcher,
-            analyst,
-            stopping,
-        )
+        self._connection, self._stopping = connection, stopping
+        self._watcher, self._analyst = watcher, analyst
         # One of each at a time: matplotlib is not safe across threads, and an export takes much memory.
         self._reporting, self._exporting = asyncio.Lock(), asyncio.Lock()
         self.routes = [

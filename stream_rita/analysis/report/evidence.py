@@ -87,7 +87,7 @@ def _changes(manifest: Manifest, settled_in: int) -> list[str]:
         if offer.removed_in is not None:
             notes.append(
                 f"The arm {offer.name} was removed in period {offer.removed_in:,}. Its holdout is "
-                f"compared only up to the period before, and does not set the verdict."
+                "compared only up to the period before, and does not set the verdict."
             )
         elif offer.first_period > 1:
             notes.append(

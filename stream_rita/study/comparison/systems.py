@@ -46,7 +46,7 @@ def compare(
                 average_effects = {arm: effect for arm, effect in by_arm if np.isfinite(effect.mean)}
         if diagnose and seed == seeds[0]:
             diagnosis = _diagnosis(tracks[experiment.policy])
-        del tracks  # Or two seeds' populations would be in memory at once.
+        del tracks  # Otherwise two seeds' populations would be in memory at once.
     results = {name: _result(experiment, figures, world.behaves) for name, figures in measured.items()}
     if world.behaves:
         alone = {arm: measured[name] for arm, name in zip(arms, single_arms, strict=True)}
