@@ -225,22 +225,21 @@ def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def load_config(path: str | Path) -> Config:
-    return config_from(read_toml(path, "--config", "Pass --config, or run `stream-rita init`."), str(path))
+    if_missing = "Name another file, which a command takes as --config, or run `stream-rita init`."
+    return config_from(read_toml(path, if_missing), str(path))
 
 
-def read_toml(path: str | Path, option: str, if_missing: str) -> dict[str, Any]:
+def read_toml(path: str | Path, if_missing: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             content = file.read(CONFIG_LIMIT_BYTES + 1)
         if len(content) > CONFIG_LIMIT_BYTES:
-            raise RitaError(f"{path} is over 1 MiB, which no config is. Check the path given to {option}.")
+            raise RitaError(f"{path} is over 1 MiB, which no config is. Check the path.")
         return tomllib.loads(content.decode("utf-8-sig"))
     except FileNotFoundError:
         raise RitaError(f"{path} does not exist. {if_missing}") from None
     except OSError as error:
-        raise RitaError(
-            f"{path} cannot be read: {error.strerror}. Check the path given to {option}."
-        ) from None
+        raise RitaError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise RitaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -16,7 +16,7 @@ def load_world(name: str, **changes: Any) -> World:
     from stream_rita.config import not_valid, read_toml  # Slow to import, as it brings in Redis.
 
     choices = f"Give --world 1, 2, 3 or 4, or a TOML file, or one of {', '.join(BEHAVING_WORLDS)}."
-    fields = dict(built_in[name]) if name in built_in else read_toml(name, "--world", choices)
+    fields = dict(built_in[name]) if name in built_in else read_toml(name, choices)
     try:
         return World.model_validate(fields | changes)
     except ValidationError as error:
