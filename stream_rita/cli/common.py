@@ -58,6 +58,12 @@ def chosen(timeline: "Timeline", name: str | None, removed_too: bool = False) ->
     )
 
 
+def command_for(command: str, experiment: str | None) -> str:
+    """A command for a message to suggest. Without its --experiment, it would act on another one, or none."""
+    option = "" if experiment is None else f" --experiment {experiment}"
+    return f"`stream-rita {command}{option}`"
+
+
 def checked_individual(individual: str) -> str:
     from stream_rita.core.events.fields import Refused, individual_of
 

@@ -12,6 +12,7 @@ from stream_rita.cli.common import (
     JsonOption,
     checked_individual,
     chosen,
+    command_for,
     connect,
     print_json,
     printable,
@@ -32,7 +33,8 @@ def pause(
     """Stop learning. Everyone keeps their arm, and responses are still published."""
     from stream_rita.core.events.commands import Pause
 
-    _send_to(config, Pause(experiment), as_json, "Paused: closes learn nothing until `stream-rita resume`.")
+    done = f"Paused: closes learn nothing until {command_for('resume', experiment)}."
+    _send_to(config, Pause(experiment), as_json, done)
 
 
 def resume(
@@ -53,7 +55,7 @@ def off(
     """Give everyone the default arm at once, whether or not a worker is running."""
     from stream_rita.core.events.commands import Off
 
-    done = "Off: everyone gets the default arm until `stream-rita on`."
+    done = f"Off: everyone gets the default arm until {command_for('on', experiment)}."
     _send_to(config, Off(experiment, why), as_json, done)
 
 
@@ -133,7 +135,8 @@ def _send_to(config: Path, command: "Pause | Resume | Off | On | End", as_json: 
     if isinstance(command, On) and not lifecycle.is_off:
         done = "It was not off, so nothing changes."
     elif isinstance(command, Resume | End) and lifecycle.is_off:
-        done += " The experiment is off, so everyone gets the default arm until `stream-rita on`."
+        switch_on = command_for("on", command.experiment)
+        done += f" The experiment is off, so everyone gets the default arm until {switch_on}."
     if as_json:
         print_json({"sent": Raw(command.encode()), "period": lifecycle.period})
     else:

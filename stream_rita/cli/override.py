@@ -12,6 +12,7 @@ from stream_rita.cli.common import (
     JsonOption,
     checked_individual,
     chosen,
+    command_for,
     connect,
     listed,
     print_json,
@@ -24,8 +25,6 @@ from stream_rita.core.words import counted_noun
 if TYPE_CHECKING:
     from stream_rita.backends.individuals import Enrolment
     from stream_rita.core.events.lifecycle import Lifecycle
-
-_WHILE_OFF = " The experiment is off, so they get its default arm until `stream-rita on`."
 
 
 def override(
@@ -68,7 +67,9 @@ def override(
         )
     send_overrides(connection, overrides)
 
-    note = CANNOT_TELL * (None in statuses.values()) + _WHILE_OFF * lifecycle.is_off
+    note = CANNOT_TELL * (None in statuses.values())
+    if lifecycle.is_off:
+        note += f" The experiment is off, so they get its default arm until {command_for('on', experiment)}."
     if as_json and file:
         facts = {"unknown": unknown, "forgotten": forgotten}
         print_json({"overrides": len(overrides), "period": lifecycle.period, **facts})

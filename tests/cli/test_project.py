@@ -232,3 +232,16 @@ def test_off_and_a_new_experiment_reach_lookups_with_no_worker(servers, tmp_path
         assert set(client.arms(PEOPLE, "tone").values()) == {"A", "B"}
         project.printed("on", "--experiment", "hints")
         assert client.arms(PEOPLE, "hints") == before
+
+
+def test_a_suggested_command_names_the_same_experiment(servers, tmp_path):
+    with closing(LiveProject(servers, tmp_path, {"hints": design(), "tone": design()})) as project:
+        project.apply()
+        for command, suggested in (
+            ("pause", "resume"),
+            ("off", "on"),
+            ("resume", "on"),
+            ("override u1 B", "on"),
+        ):
+            said = project.printed(*command.split(), "--experiment", "tone")
+            assert f"`stream-rita {suggested} --experiment tone`" in said

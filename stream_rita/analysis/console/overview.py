@@ -143,14 +143,18 @@ def _lift(study: Study) -> Interval | None:
 
 def _of_findings(study: Study) -> list[Concern]:
     holdout, concerns = study.findings.holdout, []
+    option = f"--experiment {study.lifecycle.name}"
     if study.verdict.helped is False:
-        advice = "`stream-rita end` gives everyone one arm, and `stream-rita off` gives them the default."
+        advice = (
+            f"`stream-rita end --arm ARM {option}` gives everyone one arm, and `stream-rita off {option}` "
+            "gives them the default."
+        )
         concerns.append(Concern("A single arm does better", advice))
     if holdout and any(versus.took_part_less for versus in holdout.versus):
         concerns.append(Concern("People take part less", "Find out why, before you trust any gain."))
     for guardrail in holdout.guardrails if holdout else ():
         if guardrail.metric and guardrail.state == State.harm:
-            advice = "`stream-rita off` gives everyone the default arm while you find out why."
+            advice = f"`stream-rita off {option}` gives everyone the default arm while you find out why."
             concerns.append(Concern(f"The guardrail {guardrail.metric} shows harm", advice))
     return concerns
 

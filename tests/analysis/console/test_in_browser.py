@@ -162,6 +162,12 @@ def test_an_experiment_says_what_the_report_says_and_offers_it_with_the_export(p
     assert len(rows) == len(project.sent) * len(NAMES) and ODD_ID in {row["individual"] for row in rows}
 
 
+def test_advice_names_the_experiment_that_it_is_about(page, project):
+    open_settled(page, project, "harms")
+    expect(page.locator("#concerns")).to_contain_text("stream-rita off --experiment harms")
+    expect(page.locator("#concerns")).to_contain_text("stream-rita end --arm ARM --experiment harms")
+
+
 def test_an_individuals_page_shows_what_they_were_given_and_sent(page, project):
     open_settled(page, project, "harms")
     page.get_by_label("An individual's id").fill(ODD_ID)
