@@ -117,7 +117,7 @@ def _probabilities(axes: Axes, course: Course) -> None:
         aspect="auto",
         interpolation="nearest",
         cmap="Blues",
-        norm=PowerNorm(0.5, 0, 1),  # Or a share of a few percent would not show.
+        norm=PowerNorm(0.5, 0, 1),  # Otherwise a share of a few percent would not show.
         extent=(first - 0.5, first - 0.5 + width * len(counts), 0, 1),
     )
     arm = "the arm received" if course.probability_of is None else _label(course.probability_of)

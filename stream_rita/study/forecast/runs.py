@@ -1,8 +1,8 @@
 """Plays one policy on many planted logs at once.
 
 Closing a period of a few dozen individuals spends nearly all its time on the overhead of calling numpy, so a
-forecast's runs share each call. They decide exactly as the worker's core would, without the bookkeeping that a
-forecast does not need: no holdout, controls, history or summaries.
+forecast's runs share each call. They decide exactly as the worker's core would, without the bookkeeping that
+a forecast does not need: no holdout, controls, history or summaries.
 """
 
 from collections.abc import Sequence
