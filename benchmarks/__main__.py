@@ -10,7 +10,7 @@ from stream_rita.local import local_servers
 
 PARTS = {
     "app": app.measure,
-    "exposures": partial(app.measure, count=6_000_000, sizes=(20,), exposures=True),
+    "exposures": partial(app.measure, count=3_000_000, sizes=(20,), exposures=True),
     "minimal": ingest.measure,
     "rich": partial(ingest.measure, kind="rich"),
     "shapes": ingest.measure_shapes,
