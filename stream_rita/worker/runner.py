@@ -36,7 +36,7 @@ QUIET_CHECKPOINT_EVERY_S = 0.5
 AUDIT_EVERY_S = 2.0
 LONGEST_TRANSACTION_S = 2.0  # In a close of several experiments. One experiment's is never split.
 _TELL_EVERY_S = 5.0
-_BACKLOG = 10_000  # A step of this many events has probably left more behind.
+_BACKLOG = 5_000  # A step of this many events has probably left more behind.
 
 logger = structlog.get_logger()
 

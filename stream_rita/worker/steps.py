@@ -7,6 +7,9 @@ from stream_rita.core.formats.journal import Step
 from stream_rita.replica.replica import Replica
 from stream_rita.replica.waits import Wait, for_transaction
 
+# Each experiment adds numpy's overhead to a step, so a project with many takes more records in each.
+_EXPERIMENTS_FOR_A_READ, _MOST_MORE_READS = 5, 3
+
 
 class StepCutter:
     """Holds the last known ends of the input topics, which say what records may still be on their way."""
@@ -27,6 +30,8 @@ class StepCutter:
         """Reads outcomes, and then the next command if the broker had one by then."""
         outcomes, control = self._replica.outcomes, self._replica.control
         self.arrived = outcomes.fill(linger_s)
+        more_reads = min(len(self._replica.shard.experiments) // _EXPERIMENTS_FOR_A_READ, _MOST_MORE_READS)
+        self.arrived += sum(outcomes.fill(0) for _ in range(more_reads if self.arrived else 0))
         if self.arrived and any(
             offset > self._outcome_ends.get(p, 0) for p, offset in outcomes.read_to.items()
         ):

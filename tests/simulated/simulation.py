@@ -377,7 +377,7 @@ def simulate(seed):
         (outputs, "_CHUNK", rng.choice([2, 100])),
         (packing, "PIECE_BYTES", rng.choice([160, 10_000])),
         (inbox, "HOLD_BYTES", rng.choice([1_200, 12_000, 12_000_000])),
-        (runner, "_BACKLOG", rng.choice([1, 10_000])),
+        (runner, "_BACKLOG", rng.choice([1, 5_000])),
         (snapshot, "_CHUNK", rng.choice([2, 5, 100])),
         (snapshots, "LEAST_WORK", rng.choice([1, 1_000, 1_000_000])),
         (snapshots, "IDLE_AFTER_S", rng.choice([0.2, 5.0])),
