@@ -88,7 +88,7 @@ def run_project(project, outcomes, closes):
             sent += 1
 
     relay = project.start("relay")
-    rate = stage.rate_of(worker, outcomes, closes, close_when_due)
+    rate = stage.rate_of([worker], outcomes, closes, close_when_due)
     credited = sum(worker.metric("rita_events_total", experiment="e0", fate="applied")) / outcomes
     relay_s, worker_s = (sum(stage.process_of(each).cpu_times()[:2]) for each in (relay, worker))
     stage.note(

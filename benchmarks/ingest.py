@@ -62,18 +62,19 @@ def write_events(experiment, count, rich):
     connection.sender.flush()
 
 
-def measure(servers, repeats, kind="minimal", count=None, threads=(1, 2), quix=True):
-    """The worker, the floor and the peers take turns on one topic."""
+def measure(servers, repeats, kind="minimal", count=None, threads=(1, 2), quix=True, shards=1):
+    """The worker, the floor and the peers take turns on one topic. Each shard has a worker of its own."""
     count, rates = count or EVENTS[kind], defaultdict(list)
-    with stage.experiment_on(servers) as experiment:
+    with stage.experiment_on(servers, shards=shards) as experiment:
         write_events(experiment, count, kind == "rich")
         topic = f"{experiment.name}.outcomes"
         for _ in range(repeats):
             rates["Floor"].append(run_job("floor", servers, topic, count))
-            worker = experiment.worker()
-            rates["Worker"].append(stage.rate_of(worker, count, CLOSES))
+            workers = [experiment.worker() for _ in range(shards)]
+            rates["Worker"].append(stage.rate_of(workers, count, CLOSES))
             stage.note(f"{count / rates['Worker'][-1]:.0f} s")
-            worker.stop()
+            for worker in workers:
+                worker.stop()
             start_again(experiment)
             for each in threads:
                 rates[f"Pathway, threads={each}"].append(

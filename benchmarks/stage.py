@@ -77,21 +77,22 @@ def wait_for_records(worker, count):
     wait_for(lambda: records_of(worker) >= count, every_s=1)
 
 
-def rate_of(worker, count, closes, on_progress=lambda done: None):
-    """Events a second, from the worker's first commit of any to that of the last event and the last close."""
+def rate_of(workers, count, closes, on_progress=lambda done: None):
+    """Events a second, from the first commit of any event to that of the last event and the last close."""
     done = 0
     while not done:
         time.sleep(0.02)
-        done = records_of(worker)
+        done = sum(map(records_of, workers))
     first, began_s = done, time.perf_counter()
     while done < count:
         on_progress(done)
         # Each look costs the worker some time, so they are frequent only near the end.
         time.sleep(min(1, max(0.02, (time.perf_counter() - began_s) * (count - done) / done / 2)))
-        assert worker.process.poll() is None, worker.log
-        done = records_of(worker)
-    closed = closes * len(worker.metric("rita_period"))
-    wait_for(lambda: worker.log.count("Closed a period.") >= closed)
+        for worker in workers:
+            assert worker.process.poll() is None, worker.log
+        done = max(done, sum(map(records_of, workers)))  # Nobody counts a shard while it is handed over.
+    closed = closes * sum(len(worker.metric("rita_period")) for worker in workers)
+    wait_for(lambda: sum(worker.log.count("Closed a period.") for worker in workers) >= closed)
     return (count - first) / (time.perf_counter() - began_s)
 
 
