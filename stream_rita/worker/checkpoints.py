@@ -1,4 +1,4 @@
-"""Keeps Redis up to date with a shard, without ever making a step wait for it."""
+"""Keeps Redis up to date with a shard, on a thread of its own, so that outcomes never wait for it."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -17,6 +17,7 @@ from stream_rita.core.shard import Shard
 PROBE_EVERY_S = 1.0
 # Under load, a write is followed by a rest of this many times its length, so that it slows ingest little.
 _REST, _LONGEST_REST_S = 10, 30.0
+_LONGEST_WAIT_S = 20.0  # For a write to end before a close, counted from the write's start.
 logger = structlog.get_logger()
 
 
@@ -34,8 +35,7 @@ class _Write(NamedTuple):
 class Checkpoints:
     """Holds the stamp of the checkpoint in Redis, the write that is on its way there, and when to write next.
 
-    Writes run on another thread. While nothing changes, it checks once a second that Redis still has the
-    last.
+    While nothing changes, it checks once a second that Redis still has the last checkpoint.
     """
 
     def __init__(
@@ -65,9 +65,9 @@ class Checkpoints:
 
     def is_due(self, every_s: float, under_load: bool) -> bool:
         """Collects the result of the last write or probe, and starts a retry or a probe if one is due."""
-        if self._running and not self._running.done():
-            return False
         self._collect()
+        if self._running:
+            return False
         now = self._clock()
         waited = now >= self._taken_s + every_s and (now >= self._rested_s or not under_load)
         if not self._write and self._changed_s is not None and (self._urgent or waited):
@@ -75,6 +75,11 @@ class Checkpoints:
         if now >= self._tried_s + PROBE_EVERY_S:
             self._start()
         return False
+
+    def is_worth_waiting_for(self) -> bool:
+        """Whether a write is on its way that has neither failed nor taken too long."""
+        self._collect()
+        return self.is_writing and self._clock() < self._tried_s + _LONGEST_WAIT_S
 
     def save(self, shard: Shard, header: Header) -> None:
         """Call it when `is_due`, with everything in memory committed."""
@@ -116,9 +121,9 @@ class Checkpoints:
             raise RolledBack("Redis lost the last checkpoint.")
 
     def _collect(self) -> None:
-        running, self._running = self._running, None
-        if running is None:
+        if self._running is None or not self._running.done():
             return
+        running, self._running = self._running, None
         try:
             running.result()
         except Superseded:

@@ -181,6 +181,8 @@ class Runner:
         # 2. Apply what can be applied, and finish any close that it begins.
         (step, taken), events_before = cutter.cut(), replica.shard.state.records
         self._commanded = step.control != replica.position.control
+        if self._commanded and self._checkpoints.is_writing and cutter.has_boundary:
+            yield from self._let_checkpoint_end()
         if moved := bool(step.outcomes) or self._commanded:
             newest = (int(records.timestamps_ms[-1]) for records in taken.values())
             self._newest_ms = max([self._newest_ms, *newest])
@@ -209,6 +211,13 @@ class Runner:
         self._snapshots.trim_if_due()
         replica.peers.skim()
         yield for_transaction("outcomes") if cutter.has_command and not moved else None
+
+    def _let_checkpoint_end(self) -> Iterator[None]:
+        """A close would have to copy every member that a write still reads, which can double the memory."""
+        self._commit()
+        while self._checkpoints.is_worth_waiting_for():
+            self._replica.control.fill(WAIT_S)
+            yield None
 
     def _finish_close(self) -> Waiting[None]:
         """Takes any close from the phase that it is in to its end."""

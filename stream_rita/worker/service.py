@@ -1,6 +1,5 @@
 """The worker process: joins the group, runs the shards that it is given, and starts over after a failure."""
 
-import ctypes
 import math
 import time
 from concurrent.futures import wait
@@ -20,6 +19,7 @@ from stream_rita.replica.waits import Wait
 from stream_rita.runtime.retrying import Service
 from stream_rita.worker.background import Background
 from stream_rita.worker.guard import Guard
+from stream_rita.worker.memory import Trimmer
 from stream_rita.worker.runner import Runner
 from stream_rita.worker.schedule import Scheduler
 from stream_rita.worker.settings import record_settings
@@ -33,9 +33,6 @@ STUCK_AFTER_S = 180.0  # Longer than any one call to a server may take.
 HANDOVER_S, STOP_S = 2.0, 10.0
 _KAFKA_PATIENCE_S = 30.0
 _POLL_S = 0.2
-_TRIM_EVERY_S = 10.0
-# glibc keeps what a close has freed, which is as much again as the state. Other allocators lack this call.
-_trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 logger = structlog.get_logger()
 
@@ -130,12 +127,10 @@ class Worker(Service):
             lambda: any(runner.gauges for runner in self.runners),
         )
         guarding = Background().submit(self.guard.run, self._state_of_shard_0, self._watch.stopping)
-        trimmed_s, all_owned = time.monotonic(), False
+        trimmer, all_owned = Trimmer(), False
         while not self.stopping.is_set():
             self._beat_s = time.monotonic()
-            if self._beat_s > trimmed_s + _TRIM_EVERY_S:
-                trimmed_s = self._beat_s
-                _trim_memory(0)
+            trimmer.trim_if_due(self._beat_s)
             membership.poll(_POLL_S)
             # A newcomer first gets nothing, and its shards in a second round. The poll after that has them.
             self._settled = all_owned

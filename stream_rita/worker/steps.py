@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from stream_rita.backends.inbox import WAIT_S, Taken
+from stream_rita.core.events.commands import Boundary, decode_command
+from stream_rita.core.events.fields import Refused
 from stream_rita.core.formats.journal import Step
 from stream_rita.replica.replica import Replica
 from stream_rita.replica.waits import Wait, for_transaction
@@ -25,6 +27,15 @@ class StepCutter:
     @property
     def has_command(self) -> bool:
         return self._replica.control.first(0) is not None
+
+    @property
+    def has_boundary(self) -> bool:
+        """Whether the next command is one."""
+        command = self._replica.control.first(0)
+        try:
+            return command is not None and isinstance(decode_command(command.value), Boundary)
+        except Refused:
+            return False
 
     def read(self, linger_s: float) -> Iterator[Wait]:
         """Reads outcomes, and then the next command if the broker had one by then."""

@@ -16,9 +16,8 @@ from stream_rita.core.words import counted_noun
 PATIENCE_S = 60.0
 _WARM_UP_S = 0.5
 QUEUE = {
-    "queue.buffering.max.messages": 100_000,
-    "queue.buffering.max.kbytes": 65_536,
-    "batch.num.messages": 50_000,
+    "queue.buffering.max.messages": 30_000,
+    "queue.buffering.max.kbytes": 16_384,
 }
 
 

@@ -53,6 +53,6 @@ class FrozenRows:
 
 
 def _copy(column: Array, rows: Ints) -> Array:
-    """A close leaves most of these columns empty, and zeros that were never written take no memory."""
+    """A close leaves most of these columns empty, and then one zero stands for all of a column's rows."""
     copy = column.take(rows, axis=0)
-    return copy if copy.view(np.uint8).any() else np.zeros(copy.shape, copy.dtype)
+    return copy if copy.view(np.uint8).any() else np.broadcast_to(copy.dtype.type(0), copy.shape)
