@@ -1,7 +1,8 @@
 """A batch: one record of `.outcomes` that holds many events, in columns. The relay writes these."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -91,6 +92,16 @@ class Batch(msgspec.Struct, tag="batch", omit_defaults=True):
         parts = len(packed) // RECORD_LIMIT_BYTES + 1
         for part in self.split(np.arange(len(self)) * parts // len(self)):
             yield from part.records()
+
+
+@lru_cache(maxsize=4)
+def decoder_of_batches(arms: frozenset[str]) -> Callable[[bytes], Batch]:
+    """Accepts only these arms. It gives the same string for each, where a general decoder makes a new one."""
+    arm: Any = Literal[(None, *arms)]
+    kind: Any = msgspec.defstruct(
+        "Batch", [("arms", dict[_Key, list[arm] | dict[int, arm]], {})], bases=(Batch,)
+    )
+    return msgspec.json.Decoder(kind).decode
 
 
 def _rows(columns: dict[str, Column], positions: Sequence[int]) -> dict[int, dict[str, Any]]:

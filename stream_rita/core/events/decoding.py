@@ -22,7 +22,7 @@ NO_ARM, UNKNOWN_ARM = -1, -2
 ABSENT, VALID, INVALID, REPEAT = range(4)  # What an event holds of one metric.
 
 _NONE_IS_NO_ARM: dict[Any, int] = {None: NO_ARM}
-_NUMERIC, _TEXTUAL = {float, int, bool, type(None)}, {str, type(None)}
+_NUMERIC = {float, int, bool, type(None)}
 _Attributes = Annotated[
     dict[str, str | int | float | bool | None], msgspec.Meta(max_length=fields.MOST_ATTRIBUTES)
 ]
@@ -38,7 +38,7 @@ class Vocabulary:
         self.project_name, self.metrics = project_name, metrics
         self.lifecycles = {lifecycle.name: lifecycle for lifecycle in lifecycles}
         self.arm_ids = {each.name: {arm: at for at, arm in enumerate(each.arm_names)} for each in lifecycles}
-        self.names = Names(project_name, metrics, self.lifecycles)
+        self.names = Names(project_name, metrics, self.lifecycles, frozenset().union(*self.arm_ids.values()))
 
 
 def vocabulary_of(timeline: Timeline) -> Vocabulary:
@@ -151,13 +151,15 @@ def _number(given: Any) -> float:
 
 def _arms(name: str, entries: Entries, vocabulary: Vocabulary, events: Events) -> Ints:
     positions, given = entries
-    if not _TEXTUAL.issuperset(map(type, given)):  # An integer stands for its digits.
-        given = [
+    find = (_NONE_IS_NO_ARM | vocabulary.arm_ids[name]).get
+    try:  # Nearly always, every entry is an arm's name or null.
+        arms = np.fromiter(map(find, given), np.int8, len(given))
+    except TypeError:  # An integer stands for its digits.
+        texts = (
             arm if arm is None or isinstance(arm, str) else str(arm) if type(arm) is int else ""
             for arm in given
-        ]
-    find = (_NONE_IS_NO_ARM | vocabulary.arm_ids[name]).get
-    arms = np.fromiter(map(find, given, repeat(UNKNOWN_ARM)), np.int8, len(given))
+        )
+        arms = np.fromiter(map(find, texts, repeat(UNKNOWN_ARM)), np.int8, len(given))
     if len(unknown := positions[arms == UNKNOWN_ARM]):
         label = "arm" if name == vocabulary.project_name else f"arms.{name}"
         problem = fields.unknown_arm(label, vocabulary.lifecycles[name].experiment.arms)

@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_rita.core.arrays import Ints, Mask, positions_by_group
 from stream_rita.core.events import fields
-from stream_rita.core.events.batches import Batch, Column
+from stream_rita.core.events.batches import Batch, Column, decoder_of_batches
 from stream_rita.core.events.fields import Id, Name, Problem, Time
 from stream_rita.core.settings import VALUE
 
@@ -39,8 +39,7 @@ class Event(msgspec.Struct, gc=False, omit_defaults=True):
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_huge_numbers = msgspec.json.Decoder(Event, float_hook=float).decode  # Slower, and reads 1e999.
-_decode_batch = msgspec.json.Decoder(Batch).decode
-_decode_huge_batch = msgspec.json.Decoder(Batch, float_hook=float).decode
+_decode_any_batch = msgspec.json.Decoder(Batch, float_hook=float).decode
 _encode = msgspec.json.Encoder().encode
 _FIELD_TYPES = {each.name: each.type for each in msgspec.structs.fields(Event)}
 _UNREADABLE = Event("")  # Holds a rejected record's place, so that positions stay aligned.
@@ -72,11 +71,12 @@ class RawEvents:
 
 
 class Names(NamedTuple):
-    """What a project calls itself, its metrics and its experiments."""
+    """What a project calls itself, its metrics, its experiments and any of their arms."""
 
     project: str
     metrics: Collection[str]
     experiments: Collection[str]
+    arms: frozenset[str]
 
 
 def parse(
@@ -86,7 +86,7 @@ def parse(
     problems = fields.over_limits(payloads, sizes)
     if problems:
         payloads = [b"" if at in problems else payload for at, payload in enumerate(payloads)]
-    records = _parse_each(payloads, problems, batches)
+    records = _parse_each(payloads, problems, names, batches)
     if not batches:
         return _from_records(records, problems, names)
     parts, start = [], 0
@@ -165,7 +165,7 @@ def _absent(column: list[Any]) -> bool:
 
 
 def _parse_each(
-    payloads: list[bytes], problems: dict[int, Problem], batches: dict[int, Batch] | None
+    payloads: list[bytes], problems: dict[int, Problem], names: Names, batches: dict[int, Batch] | None
 ) -> list[Event]:
     records: list[Event] = []
     decoded = map(_decode_event, payloads)
@@ -176,7 +176,7 @@ def _parse_each(
             position, record = len(records), _UNREADABLE
             if batches is not None and _SAYS_BATCH(payloads[position]):
                 try:
-                    batches[position] = _batch_in(payloads[position])
+                    batches[position] = _batch_in(payloads[position], names)
                 except ValueError as why:
                     problems[position] = _bad_batch(why)
             else:
@@ -189,11 +189,13 @@ def _parse_each(
     return records
 
 
-def _batch_in(payload: bytes) -> Batch:
+def _batch_in(payload: bytes, names: Names) -> Batch:
     try:
-        return _decode_batch(payload)
-    except msgspec.ValidationError:  # Perhaps a value is past a float's range, which must not cost the rest.
-        return _decode_huge_batch(payload)
+        return decoder_of_batches(names.arms)(payload)
+    except (
+        msgspec.ValidationError
+    ):  # An unknown arm, or a number past a float's range, must not cost the rest.
+        return _decode_any_batch(payload)
 
 
 def _bad_batch(error: ValueError) -> Problem:
