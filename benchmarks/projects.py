@@ -99,9 +99,8 @@ def measure_twenty(servers, repeats, count=20, individuals=200_000, events=4_000
             stage.wait_for_redis(worker)
             closes.append(stage.timed_close(app))
             resident_at_rest(worker)
-            floors.append(
-                population.bare_produce(app, names * 5) * count / 5
-            )  # All would overfill its queue.
+            # A quarter of the decisions stand for all, which would overfill the producer's queue.
+            floors.append(population.bare_produce(app, names * 5) * count / 5)
         stage.report(f"Bare produce() of {count * individuals:,} decisions", floors, "s", 2)
         stage.report(f"Close {count} experiments of {individuals:,}", closes, "s", 2, {"produce()": floors})
 

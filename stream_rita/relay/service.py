@@ -166,9 +166,7 @@ class Relay(Service):
                 session.group.poll(0)
 
     def _gather(self, session: _Session, reader: KafkaReader) -> Output:
-        """Reads for a moment, or for longer while there is a backlog, since a commit takes tens of
-        milliseconds.
-        """
+        """Reads for a moment, or for longer while there is a backlog, because a commit is slow."""
         output, began_s = Output(session.publisher), time.monotonic()
         most = max(_READ_RECORDS, _READ_FOR_EACH_PARTITION * session.publisher.outcome_partitions)
         until_s = began_s + _GATHERING_S

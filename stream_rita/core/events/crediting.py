@@ -16,9 +16,7 @@ _OPEN_PERIOD = ("total", "count", "uncredited_total", "uncredited_count")
 def credit(
     members: Members, lifecycle: Lifecycle, slots: Ints, values: Floats, times_s: Floats, arms: Ints | None
 ) -> tuple[int, int]:
-    """Takes each member's valid outcomes in log order, and returns how many named the wrong arm and how
-    many were late.
-    """
+    """Takes each member's valid outcomes in log order. Counts those with the wrong arm, and the late ones."""
     uncredited = late = times_s < members["switched_at_s"].take(slots)
     if arms is not None:
         late = late & (arms == NO_ARM)

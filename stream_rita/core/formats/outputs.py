@@ -184,11 +184,15 @@ class Rejections:
     problems: list[Problem]
 
     def encode(self) -> Iterator[Messages]:
-        originals = [
-            value[:ORIGINAL_LIMIT_BYTES].decode(errors="backslashreplace") for value in self.records.values
-        ]
-        reasons = [problem.reason for problem in self.problems]
-        details = [problem.detail[:_DETAIL_LIMIT] for problem in self.problems]
-        partitions, offsets = self.records.partitions.tolist(), self.records.offsets.tolist()
-        rejections = map(Rejection, reasons, details, self.sources, partitions, offsets, originals)
-        yield [None] * len(originals), list(map(_encode, rejections))
+        for part in slices(len(self.problems), _CHUNK):
+            records, problems = self.records[part], self.problems[part]
+            rejections = map(
+                Rejection,
+                [problem.reason for problem in problems],
+                [problem.detail[:_DETAIL_LIMIT] for problem in problems],
+                self.sources[part],
+                records.partitions.tolist(),
+                records.offsets.tolist(),
+                [value[:ORIGINAL_LIMIT_BYTES].decode(errors="backslashreplace") for value in records.values],
+            )
+            yield [None] * len(problems), list(map(_encode, rejections))
