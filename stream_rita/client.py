@@ -168,13 +168,17 @@ class Client:
 
     def _send(self, individual: str | int, wait: bool, **fields: Any) -> None:
         name = individual_of(individual)
-        event = {"individual": name} | {key: value for key, value in fields.items() if value is not None}
+        event = {"individual": name}
+        for key, value in fields.items():
+            if value is not None:
+                event[key] = value
         payload = _encoded(event)
-        problems = problems_of(events := self._check.decode([payload]))
-        if problems and (doubt := doubt_about(events)):
-            problems = problems_of(self._check.decode_afresh([payload], doubt))
-        if problems:
-            raise RitaError(f"Nothing was sent: {problems[0].detail}.")
+        events = self._check.decode([payload])
+        if events.problems or events.bad_entries:
+            if doubt := doubt_about(events):
+                events = self._check.decode_afresh([payload], doubt)
+            if problems := problems_of(events):
+                raise RitaError(f"Nothing was sent: {problems[0].detail}.")
         self._outbox().send(name, payload, wait)
 
     def _flush(self, outbox: Outbox | None) -> None:

@@ -87,12 +87,17 @@ def unwrapped() -> Iterator[None]:
     try:
         yield
     except SystemError as error:
-        cause: BaseException | None = error
-        while isinstance(cause, SystemError):
-            cause = cause.__cause__
-        if not isinstance(cause, KafkaException):
-            raise
-        raise cause from None
+        raise kafka_cause(error) from None
+
+
+def kafka_cause(error: KafkaException | SystemError) -> KafkaException:
+    """The driver's error, from inside any SystemErrors. One with another cause is raised again."""
+    cause: BaseException | None = error
+    while isinstance(cause, SystemError):
+        cause = cause.__cause__
+    if not isinstance(cause, KafkaException):
+        raise error
+    return cause
 
 
 def _longest_wait_ms(settings: dict[str, str]) -> int:

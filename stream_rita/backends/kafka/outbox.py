@@ -11,7 +11,7 @@ from multiprocessing.util import Finalize
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from stream_rita.backends.kafka.clients import Clients, Denied, failure, kafka_errors, unwrapped
+from stream_rita.backends.kafka.clients import Clients, Denied, failure, kafka_cause, kafka_errors, unwrapped
 from stream_rita.backends.kafka.producing import warm_up
 from stream_rita.core.errors import Unavailable
 
@@ -110,7 +110,8 @@ class Outbox:
         """Raises if this record fails. Failures of earlier records are logged, and raised by `flush`."""
         if not self._topic_found:
             self._find_topic()
-        queue, reports = self._queue, list[KafkaError | None]()
+        queue = self._queue
+        reports: list[KafkaError | None] = []
         on_delivery = (lambda error, _: reports.append(error)) if wait else queue.note_delivery
         deadline, queued = time.monotonic() + queue.timeout_s + _GRACE_S, False
         try:
@@ -123,11 +124,13 @@ class Outbox:
                         queued = True
                 except BufferError:
                     pass  # Polling makes room.
-                with unwrapped():
-                    queue.producer.poll(0 if queued and not wait else _POLL_S)
-        except KafkaException as error:
-            queue.broken = True
-            raise queue.explain(error.args[0]) from None
+                queue.producer.poll(0 if queued and not wait else _POLL_S)
+        except (
+            KafkaException,
+            SystemError,
+        ) as error:  # As `unwrapped` does, without its cost for each event.
+            cause, queue.broken = kafka_cause(error), True
+            raise queue.explain(cause.args[0]) from None
         finally:
             queue.log_failures()
         if reports and reports[0]:

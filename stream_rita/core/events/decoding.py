@@ -80,7 +80,7 @@ def decode_events(payloads: list[bytes], timestamps_ms: Ints, vocabulary: Vocabu
 
 
 def check_events(raw: RawEvents, timestamps_ms: Ints, vocabulary: Vocabulary) -> Events:
-    times_s = timestamps_ms / 1000
+    times_s = timestamps_ms / 1000.0
     if raw.times:
         times_s = np.fmin(seconds_in(raw.times, raw.problems), times_s)
     events = Events(
@@ -93,14 +93,18 @@ def check_events(raw: RawEvents, timestamps_ms: Ints, vocabulary: Vocabulary) ->
         forgets=raw.forgets,
     )
     # In a fixed order, as that decides which of an event's problems is reported first.
-    for name in sorted(raw.values, key=lambda name: (name == VALUE, name)):
+    for name in _in_order(raw.values, last=VALUE):
         events.values[name] = _values(name, raw.values[name], vocabulary.metrics[name], events)
-    for name in sorted(raw.arms, key=lambda name: (name == vocabulary.project_name, name)):
+    for name in _in_order(raw.arms, last=vocabulary.project_name):
         events.arms[name] = _arms(name, raw.arms[name], vocabulary, events)
     if raw.attributes:
         _read_attributes(events, raw.attributes)
     reject_useless(events, vocabulary)
     return events
+
+
+def _in_order(names: Collection[str], last: str) -> Collection[str]:
+    return sorted(names, key=lambda name: (name == last, name)) if len(names) > 1 else names
 
 
 def _spread(column: Array, positions: Ints, count: int, blank: int) -> Array:
@@ -117,7 +121,7 @@ def _values(name: str, entries: Entries, metric: Metric, events: Events) -> Valu
     numbers = _numbers(given)
     low, high = metric.range or (-VALUE_LIMIT, VALUE_LIMIT)
     statuses = ((numbers >= low) & (numbers <= high)).view(np.uint8)  # VALID or ABSENT.
-    if (not_valid := len(given) - np.count_nonzero(statuses)) and not_valid > given.count(None):
+    if (not_valid := len(given) - int(np.count_nonzero(statuses))) and not_valid > given.count(None):
         label = VALUE if name == VALUE else f"values.{name}"
         outside = Problem(
             "out_of_range", f"`{label}` is outside the range; send a number from {low:g} to {high:g}"
@@ -194,9 +198,12 @@ def packed_attributes(raw: bytes) -> bytes | Problem:
 def reject_useless(events: Events, vocabulary: Vocabulary) -> None:
     """An outcome without a declared metric is rejected whole. So is one whose every entry is bad."""
     count = len(events.individuals)
-    given = (int(np.count_nonzero(values.statuses)) for values in events.values.values())
-    if not events.bad_entries and (len(events.enrolls) == count or count in given):
-        return  # The usual cases: all are enrolments, or all have the same metric.
+    if not events.bad_entries:  # The usual cases: all are enrolments, or all have the same metric.
+        if len(events.enrolls) == count:
+            return
+        for values in events.values.values():
+            if int(np.count_nonzero(values.statuses)) == count:
+                return
     valued, useful = np.zeros((2, count), bool)
     for values in events.values.values():
         valued |= values.statuses != ABSENT

@@ -125,8 +125,9 @@ def over_limit(payload: bytes, limit_bytes: int = RECORD_LIMIT_BYTES) -> Problem
 
 def over_limits(payloads: list[bytes], sizes: Ints) -> dict[int, Problem]:
     """`over_limit` for many records of these sizes, by position."""
-    if sizes.max(initial=0) <= 2 * DEPTH_LIMIT:  # Too few bytes to break a limit and still be JSON.
-        return {}
+    # `argmax`, because `max` takes several times as long to start, and the client checks one record a call.
+    if not payloads or sizes[sizes.argmax()] <= 2 * DEPTH_LIMIT:
+        return {}  # Too few bytes to break a limit and still be JSON.
     # The two opening brackets differ in one bit.
     brackets = np.flatnonzero(np.frombuffer(b"".join(payloads), np.uint8) | 0x20 == ord("{"))
     counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes)), prepend=0)
@@ -145,7 +146,7 @@ def decode_one(decode: Callable[[bytes], T], payload: bytes, limit_bytes: int) -
 
 def individual_of(given: object) -> str:
     """The id as it is stored. Events, commands, lookups and the command line all go through this."""
-    if isinstance(given, str | int | np.integer) and not isinstance(given, bool):
+    if isinstance(given, (str, int, np.integer)) and not isinstance(given, bool):
         name = str.__str__(given) if isinstance(given, str) else str(int(given))
         # A lone surrogate has no UTF-8 form.
         if 0 < len(name) <= NAME_LIMIT and (name.isascii() or name.encode(errors="ignore").decode() == name):

@@ -119,7 +119,7 @@ def by_name(objects: list[Any], declared: Collection[str]) -> dict[str, Entries]
     if _absent(objects):
         return {}
     are_objects = list(map(isinstance, objects, repeat(dict)))
-    positions, objects = np.flatnonzero(are_objects), list(compress(objects, are_objects))
+    positions, objects = np.array(are_objects).nonzero()[0], list(compress(objects, are_objects))
     keys = list(chain.from_iterable(objects))
     given = list(chain.from_iterable(map(dict.values, objects)))
     first = list(objects[0]) if objects else []
@@ -209,13 +209,15 @@ def _from_records(records: list[Event], problems: dict[int, Problem], names: Nam
     enrolls, forgets = _enrolls_and_forgets(records)
     times, ids = [record.time for record in records], [record.id for record in records]
     long_values, long_arms = [record.values for record in records], [record.arms for record in records]
-    values, arms = by_name(long_values, names.metrics), by_name(long_arms, names.experiments)
+    any_long = not (_absent(long_values) and _absent(long_arms))
+    values = by_name(long_values, names.metrics) if any_long else {}
+    arms = by_name(long_arms, names.experiments) if any_long else {}
     if VALUE in names.metrics:
         _add_short(values, VALUE, [record.value for record in records])
     if names.project in names.experiments:
         _add_short(arms, names.project, [record.arm for record in records])
     attributes = {}
-    if enrolls or not (_absent(long_values) and _absent(long_arms)):
+    if enrolls or any_long:
         # An outcome in the short form has no attributes, so there the field is ignored like any unknown one.
         attributes = {
             at: bytes(record.attributes)
