@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -24,6 +25,8 @@ from stream_rita.core.state.lookup import Arm
 Individual = TypeVar("Individual", bound=str | int)
 Attributes = Mapping[str, str | float | bool | None]
 
+_LONGEST_TIMEOUT_S = 1e6  # About 12 days. librdkafka holds a timeout as milliseconds in 32 bits.
+
 
 class Client:
     """An app's connections to one project. Make one and share it: it is safe across threads and forks.
@@ -33,10 +36,8 @@ class Client:
 
     def __init__(self, config: Config, lookup_timeout_s: float, send_timeout_s: float) -> None:
         """Use `from_config`."""
-        if not (lookup_timeout_s > 0 and send_timeout_s > 0):
-            raise RitaError("A timeout is a number of seconds above 0.")
-        self._config, self._send_timeout_s = config, send_timeout_s
-        self._lookups = Lookups(config, lookup_timeout_s)
+        self._config, self._send_timeout_s = config, _timeout(send_timeout_s)
+        self._lookups = Lookups(config, _timeout(lookup_timeout_s))
         self._check = EventCheck(config, self._lookups)
         # All three are by process id, because a forked child needs its own.
         self._outboxes: dict[int, Outbox] = {}
@@ -73,10 +74,10 @@ class Client:
         attributes: Mapping[Individual, Attributes] | None = None,
     ) -> dict[Individual, Arm]:
         """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
-        if isinstance(individuals, str | bytes):
+        if isinstance(individuals, str | bytes | Real):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
         keys, given = list(individuals), attributes or {}
-        if not all(isinstance(each, Mapping) for each in given.values()):
+        if not (isinstance(given, Mapping) and all(isinstance(each, Mapping) for each in given.values())):
             raise RitaError('`arms` takes attributes by individual, such as {"u1": {"course": "fr"}}.')
         names = list(map(individual_of, keys))
         contexts = [_context(given[key]) if key in given else None for key in keys]
@@ -116,6 +117,8 @@ class Client:
         `arm` is what the app delivered. An `id` makes it safe to send again after an error. With
         `wait=False` the outcome is only queued: a failure is then logged, and raised by `flush` or `close`.
         """
+        if value is None or _is_nan_or_infinite(value):
+            raise RitaError(f"Nothing was sent: `value` is {value}; send a finite number.")
         self._send(individual, wait, value=value, arm=arm, time=time, id=id)
 
     def record_values(
@@ -133,8 +136,7 @@ class Client:
         tables = {"values": values, "arms": arms, "attributes": attributes}
         fields = {name: _table(name, given) for name, given in tables.items()}
         for metric, value in (fields["values"] or {}).items():
-            # JSON would encode it as null, which the worker reads as no value.
-            if isinstance(value, float | np.floating) and not math.isfinite(value):
+            if _is_nan_or_infinite(value):
                 raise RitaError(f"Nothing was sent: `values.{metric}` is {value}; send a finite number.")
         self._send(individual, wait, **fields, time=time, id=id)
 
@@ -205,6 +207,17 @@ class Client:
         return outbox
 
 
+def _timeout(seconds: float) -> float:
+    if not (isinstance(seconds, Real) and seconds > 0):
+        raise RitaError("A timeout is a number of seconds above 0.")
+    return min(float(seconds), _LONGEST_TIMEOUT_S)
+
+
+def _is_nan_or_infinite(value: object) -> bool:
+    """JSON would encode such a value as null, which the worker reads as no value."""
+    return isinstance(value, (float, np.floating)) and not math.isfinite(value)
+
+
 def _named(experiment: str | None) -> str | None:
     if not isinstance(experiment, str | None):
         raise RitaError("`experiment` is an experiment's name.")
@@ -240,7 +253,7 @@ def _plain(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, str):  # Such as an Arm.
         return str.__str__(value)
-    raise TypeError(f"a {type(value).__name__} is neither text nor a number")
+    raise TypeError(f"a value of type {type(value).__name__} is neither text nor a number")
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode

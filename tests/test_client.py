@@ -75,7 +75,9 @@ def test_threads_that_start_together_share_one_producer(experiment, monkeypatch)
         (lambda c: c.record(True, 1), "An individual is"),
         (lambda c: c.record(4.0, 1), "An individual is"),
         (lambda c: c.record("\ud800", 1), "An individual is"),
-        (lambda c: c.record("u", float("nan")), "finite number"),
+        (lambda c: c.record("u", float("nan")), "`value` is nan; send a finite number.$"),
+        (lambda c: c.record("u", np.float32("inf")), "`value` is inf; send a finite number.$"),
+        (lambda c: c.record("u", None), "`value` is None; send a finite number.$"),
         (lambda c: c.record("u", 2), "outside the range"),
         (lambda c: c.record("u", object()), "neither text nor a number"),
         (lambda c: c.record("u", 1, arm="C"), "not in this experiment"),
@@ -84,11 +86,28 @@ def test_threads_that_start_together_share_one_producer(experiment, monkeypatch)
         (lambda c: c.enroll("u", {"a": [1]}), "attributes"),
         (lambda c: c.arm(None), "An individual is"),
         (lambda c: c.arms("u1"), "For one, use `arm`"),
+        (lambda c: c.arms(17), "For one, use `arm`"),
+        (lambda c: c.arms(["u1"], attributes=[{"course": "fr"}]), "attributes by individual"),
     ],
 )
 def test_what_the_worker_would_reject_is_refused_at_the_call(live, call, words):
     with pytest.raises(RitaError, match=words):
         call(Client.from_config(live(range=[0, 1]).path))
+
+
+@pytest.mark.parametrize("seconds", [1e7, float("inf")])
+def test_a_timeout_too_long_for_the_drivers_still_works(experiment, seconds):
+    with Client.from_config(experiment.path, lookup_timeout_s=seconds, send_timeout_s=seconds) as client:
+        client.record("u", 1)
+        with pytest.raises(Unavailable, match="Redis does not hold shard"):
+            client.arm("u")
+    assert experiment.read("outcomes") == [{"individual": "u", "value": 1}]
+
+
+@pytest.mark.parametrize("seconds", [0, None, "5", float("nan")])
+def test_a_timeout_must_be_a_positive_number(live, seconds):
+    with pytest.raises(RitaError, match="seconds above 0"):
+        Client.from_config(live().path, send_timeout_s=seconds)
 
 
 def test_a_missing_topic_is_an_error_until_it_exists(live):
