@@ -33,7 +33,7 @@ def in_child(work: Callable[[], Iterable[T]], stopping: threading.Event) -> Iter
                         return
                     yield result
             raise RitaError("The service is stopping.")
-        except EOFError:
+        except (EOFError, OSError):  # OSError if it died part way through sending a result.
             raise RitaError(
                 "The process that reads the history stopped early. See the log, and check that it "
                 "has enough memory."
