@@ -5,6 +5,7 @@ connections and on the memory that requests take.
 """
 
 import asyncio
+import errno
 import logging
 import socket
 import sys
@@ -35,7 +36,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another port.") from None
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        remedy = "another port" if is_port else "an address of this machine as the host, such as 127.0.0.1"
+        raise RitaError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass {remedy}.") from None
 
 
 async def serve_http(

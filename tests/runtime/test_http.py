@@ -1,12 +1,17 @@
 """The limits of the HTTP server, on the ports of real processes."""
 
+import errno
 import http.client
 import resource
 import socket
 from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
+
+from stream_rita import RitaError
+from stream_rita.runtime.http import listen
 
 OPEN_FILES = 256
 
@@ -74,3 +79,15 @@ def test_a_malformed_request_is_refused_and_its_headers_are_not_logged(live):
         connection.sendall(b"GET /healthz HTTP/1.1\r\nAuthorization Bearer a-secret\r\n\r\n")
         assert connection.recv(100).split()[1] == b"400"
     assert "a-secret" not in server.log
+
+
+def test_a_port_in_use_asks_for_another():
+    with listen("127.0.0.1", 0) as taken, pytest.raises(RitaError, match="Pass another port"):
+        listen(*taken.getsockname())
+
+
+@pytest.mark.parametrize("number", [errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, socket.EAI_NONAME])
+def test_a_wrong_host_asks_for_another(number, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", Mock(side_effect=OSError(number, "It failed")))
+    with pytest.raises(RitaError, match="Pass an address of this machine"):
+        listen("elsewhere", 8016)
