@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 from rich.console import Console
 
 from stream_rita.core.errors import RitaError
-from stream_rita.local.workspace import Workspace
+from stream_rita.local.workspace import Command, Workspace
 
 KAFKA_VERSION = "4.4.0"
 KAFKA_LOGGER = "org.slf4j:slf4j-simple:1.7.36"
@@ -126,6 +126,10 @@ def _from_conda_forge(name: str, package: str, *companions: str) -> Path:
 
 def _java_property(java: Path, key: str) -> str:
     """A system property of this Java, or nothing if it does not run."""
-    report = subprocess.run([java, "-XshowSettings:properties", "-version"], capture_output=True, text=True)
+    command: Command = [java, "-XshowSettings:properties", "-version"]
+    try:
+        report = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError:
+        return ""
     match = re.search(rf"{re.escape(key)} = (.*)", report.stderr)
     return match[1] if match else ""

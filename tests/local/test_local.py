@@ -177,6 +177,13 @@ def test_an_old_or_broken_java_gives_way_to_the_installed_one(version, put_on_pa
     assert java() == prefix / "bin" / "java"
 
 
+def test_a_java_that_cannot_start_gives_way_to_the_installed_one(put_on_path, cache):
+    put_on_path("java", "").write_bytes(b"built for another processor")
+    prefix = install_once("openjdk-21", lambda prefix: (prefix / "bin").mkdir())
+    (prefix / "bin" / "java").touch()
+    assert java() == prefix / "bin" / "java"
+
+
 def test_a_failed_download_names_cause_and_remedy(put_on_path, cache):
     put_on_path("java", "echo '    java.specification.version = 17' >&2")
     put_on_path("mvn", "echo 'No route to host'; exit 1")
