@@ -99,9 +99,7 @@ def test_the_listed_rights_are_enough_and_each_is_used(kind, servers, live):
             )
 
         def used():
-            """The commands since the last call, but for those that any user may send or that this test
-            does.
-            """
+            """The commands since the last call, except this test's own and those that need no right."""
             names = {name.removeprefix("cmdstat_") for name in admin.info("commandstats")}
             admin.config_resetstat()
             return {f"+{name}" for name in names if not re.match("acl|auth|client|config|hello", name)}

@@ -28,9 +28,7 @@ def chromium():
 
 
 def _launch_options():
-    """For RITA_TEST_BROWSER or a Chromium on PATH, or else Debian's package, or else Playwright's own
-    build.
-    """
+    """Picks RITA_TEST_BROWSER, a Chromium on PATH, Debian's package or Playwright's build, in that order."""
     if found := os.environ.get("RITA_TEST_BROWSER") or next(filter(None, map(shutil.which, _NAMES)), None):
         return {"executable_path": found}
     if sys.platform == "linux" and platform.freedesktop_os_release()["ID"] == "debian":

@@ -1,7 +1,7 @@
 """Transactions that take effect on every partition or on none, even if Kafka skips a marker.
 
 A skipped commit or abort marker leaves records hanging, and the producer's next marker settles them its own
-way. Three rules make that harmless. docs/kafka.md explains them at length.
+way. Three rules make that harmless. docs/kafka.md says when Kafka skips a marker, and what the rules cost.
 
 1. Before it commits, a writer stores a manifest of the transaction. One that has a manifest must be
    published in full, whatever Kafka decided. One that has none was never committed.
@@ -32,7 +32,6 @@ BLOCKED_AFTER_S = 60.0  # How long to wait for another writer before saying what
 # Nobody aborts a writer's records until twice this long after fencing it. So if they stop being open within
 # this long of a commit, it was the commit that ended them, and there is no need to read them back.
 TRUSTED_FOR_S = 1.0
-_COMMANDS = {"restore": "restore", "relay-restore": "restore"}
 _REPAIR_FOLLOWS = "It will be repaired before anything else is published."
 
 Offsets = dict[str, dict[int, int]]
@@ -185,7 +184,8 @@ class Publisher:
         held: Offsets = {}
         held_since_s, looks, pause_s = time.monotonic(), 0, 0.001
         while True:
-            if held != (held := self._held_below(ends)):
+            earlier, held = held, self._held_below(ends)
+            if held != earlier:
                 held_since_s, looks = time.monotonic(), 0
             if not held:
                 return []
@@ -221,8 +221,7 @@ class Publisher:
             return Unavailable(f"Records that were just written to {names} are no longer there.")
         record = holders[0][1]
         if writer := self.writer_of(record):
-            command = _COMMANDS.get(writer, "relay" if writer.startswith("relay-") else "worker")
-            whose = f"It belongs to {writer}, and running `stream-rita {command}` repairs it."
+            whose = f"It belongs to {writer}, and running `stream-rita {_command_of(writer)}` repairs it."
         else:
             whose = "It belongs to another program or an earlier release; see docs/kafka.md."
         return Unavailable(
@@ -255,6 +254,13 @@ class Publisher:
 
     def _is_ours(self, record: Message) -> bool:
         return self.writer_of(record) == self.name
+
+
+def _command_of(writer: str) -> str:
+    """The command that runs a writer of this name."""
+    if writer in ("restore", "relay-restore"):
+        return "restore"
+    return "relay" if writer.startswith("relay-") else "worker"
 
 
 def _places(records: Holders) -> str:

@@ -71,9 +71,9 @@ Position = dict[int, Bookmark]  # By source partition.
 
 
 def read_position(log: KafkaLog, topic: str, stable: bool = False) -> Position:
-    """Empty if the relay has never read this topic.
+    """The relay's place in each partition. Empty if it has never read this topic.
 
-    `stable` refuses while a transaction is half published.
+    With `stable`, it raises Unavailable while a transaction is half published.
     """
     found = log.describe_named([topic]).get(topic)
     position = read_group_offsets(log, topic, found.partitions, stable) if found else {}
@@ -97,8 +97,7 @@ def read_group_offsets(log: KafkaLog, topic: str, partitions: int, stable: bool 
         raise failure(error, doing)
     if stable and any("\n" in (at.metadata or "") for at in places):
         raise Unavailable(
-            "The relay is part way through a transaction. Stop it cleanly, after starting it if it "
-            "has crashed."
+            "The relay is part way through a transaction. Stop it cleanly. If it has crashed, start it first."
         )
     return {at.partition: _bookmark_of(at) for at in places if at.offset >= 0}
 
@@ -165,7 +164,7 @@ def restore_position(log: KafkaLog, config: Config, position: Position) -> bool:
     if not (found and first.is_in(found)):
         return False
     if read_position(log, first.topic) not in ({}, position):
-        raise RitaError(f"The relay of {log.clients.name} has already run. Restore into a new experiment.")
+        raise RitaError(f"The relay of {log.clients.name} has already run. Restore into a new project.")
     create_bookmarks(log, config)
     with closing(Publisher(log, f"{GROUP}-restore", [BOOKMARKS], {})) as publisher:
         publisher.settle()

@@ -26,7 +26,7 @@ class RelayWait:
         self._waiting_for: str | None = None
 
     def waiting_for(self, now_s: float) -> str | None:
-        """A sentence, or None once the boundary may be sent."""
+        """Says in a sentence what the close still waits for, or returns None once it may go ahead."""
         if now_s < self._look_at_s:
             return self._waiting_for
         if self._noted is None:

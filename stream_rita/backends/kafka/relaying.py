@@ -1,9 +1,9 @@
 """How a relay commits its output together with its place in the source topic, even if Kafka skips a marker.
 
 Offsets inside a transaction can hang where no client can read them, so they stay outside. The relay stores
-the transaction's manifest in the metadata of its old offsets, which Kafka refuses from an evicted group
-member.
-From then on the transaction must be published in full. The new offsets are committed once it is readable.
+the transaction's manifest in the metadata of its old offsets. Kafka refuses that from a member that the group
+has evicted, which fences a former owner. Once the manifest is stored, the transaction must be published in
+full. The new offsets are committed when its records are readable.
 """
 
 import base64
@@ -51,9 +51,7 @@ class _Clearing(Publisher):
         super().__init__(log, name, _TOPICS, _DEFAULTS)
 
     def on_blocked(self, holders: Holders, seconds: float) -> None:
-        """Aborting is always safe: if a transaction has a manifest, its partitions' next owner completes
-        it.
-        """
+        """Aborting is safe: if a transaction has a manifest, its partitions' next owner completes it."""
         if seconds < ABANDONED_AFTER_S:
             return
         for name in {self.writer_of(record) for _, record in holders}:
@@ -67,14 +65,11 @@ class RelayPublisher(_Clearing):
 
     def __init__(self, log: KafkaLog, member: Consumer) -> None:
         self._member = member
-        # Never used again after a failure, so that a repair under this name meets no later transaction.
+        # Each start takes a new name, so that a repair under an old one meets no later transaction.
         super().__init__(log, f"{GROUP}-{uuid.uuid4().hex[:12]}")
 
     def take_over(self, topic: str, share: Iterable[int]) -> None:
-        """Finishes the transactions that these source partitions' last owners left.
-
-        Call it before reading.
-        """
+        """Finishes the transactions that these partitions' last owners left. Call it before reading."""
         asked, doing = [TopicPartition(topic, p) for p in share], "asking how far the relay has read"
         with kafka_errors(doing):
             places = _answered(self._member.committed(asked, PATIENCE_S), doing) if asked else []

@@ -1,4 +1,4 @@
-"""Creates a project's topics, and keeps the topic settings that the promises rest on."""
+"""Creates a project's topics, and keeps the topic settings that the guarantees depend on."""
 
 import time
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ from stream_rita.core.records import Topic
 
 _RECOVERED_FROM: tuple[Topic, ...] = (*STAMPED, "journal", "snapshots")
 _CREATION_PATIENCE_S = 30
-_PASSING = (KafkaError.REQUEST_TIMED_OUT, KafkaError.NOT_CONTROLLER, KafkaError.UNKNOWN_TOPIC_OR_PART)
+_TRANSIENT = (KafkaError.REQUEST_TIMED_OUT, KafkaError.NOT_CONTROLLER, KafkaError.UNKNOWN_TOPIC_OR_PART)
 # Too high a replication factor is not among these, because more brokers may be starting.
 _REFUSED_FOR_GOOD = (
     KafkaError.POLICY_VIOLATION,
@@ -191,7 +191,8 @@ class Topics:
         name = self._log.clients.topic(topic)
         if (error := self._alter(topic, wanted)) is None:
             logger.warning("Changed a topic's settings.", topic=name, found=found, now=wanted)
-            time.sleep(0.5 * (TIMESTAMPS in wanted))  # Brokers apply it shortly after the controller has.
+            if TIMESTAMPS in wanted:
+                time.sleep(0.5)  # Brokers apply it shortly after the controller has.
         elif TIMESTAMPS in wanted:
             need = f"use {BY_BROKER}, because periods are cut by the brokers' clock"
             raise self._refusal(topic, wanted, error, need)
@@ -217,11 +218,10 @@ class Topics:
             for key, value in settings.items()
         ]
         resource = ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
-        raised = admin.incremental_alter_configs([resource], request_timeout=REQUEST_TIMEOUT_S)[
-            resource
-        ].exception()
+        answers = admin.incremental_alter_configs([resource], request_timeout=REQUEST_TIMEOUT_S)
+        raised = answers[resource].exception()
         error: KafkaError | None = raised.args[0] if raised else None
-        if error and (error.code() < 0 or error.code() in _PASSING):  # The client's own codes are negative.
+        if error and (error.code() < 0 or error.code() in _TRANSIENT):  # The client's own codes are negative.
             raise failure(error, f"changing the settings of {name}")
         return error
 

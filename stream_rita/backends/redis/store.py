@@ -79,8 +79,7 @@ class RedisStore:
     def scan(self, stamp: Stamp | None = None) -> Iterator[dict[bytes, bytes]]:
         cursor = None
         while cursor not in (0, b"0"):
-            # Check the stamp with every chunk, because a write and then a rollback would restore it by the
-            # end.
+            # Every chunk checks the stamp. One check at the end would miss a write that was rolled back.
             with redis_errors(), self._client.pipeline(transaction=True) as both:
                 both.hmget(self._keys[0], "stamp", "sealed_header")
                 both.hscan(self._keys[1], cursor or 0, count=_SCAN_COUNT)

@@ -41,10 +41,10 @@ class Activity:
         return other
 
     def weigh(self, offers: Sequence[tuple[int, int | None]]) -> None:
-        """Takes the period in which each arm was first on offer, and the one in which it was removed.
+        """Sets `weights`, given the periods in which each arm was first on offer and was removed.
 
-        The holdout is split over the arms on offer, so an arm gets fewer of those who join while there
-        are many.
+        The holdout is split over the arms on offer. So each arm gets fewer of those who join while there are
+        many arms, and each of them must count for more.
         """
         on_offer = np.sum(
             [(self.joined >= first) & (self.joined < (last or np.inf)) for first, last in offers], 0

@@ -186,10 +186,7 @@ def _check(arm: str, policy: Group, held_out: Group, z: float) -> Check:
 
 
 def _unless_people_left(verdict: Judgement, optimised: Judgement) -> Judgement:
-    """Withholds "better" if participation fell in the policy's metric.
-
-    A judge may be too rare to show that.
-    """
+    """Withholds "better" if participation fell in the policy's metric, which a rare judge may not show."""
     results = [
         Result.took_part_less
         if result == Result.better and own and took_part_less(own, optimised.z)

@@ -47,10 +47,7 @@ def critical_value(period: int, comparisons: int = 1, measure: str = "mean") -> 
 
 
 def t_quantile(z: float, freedom: float) -> float:
-    """Student's t with the same tail as the normal `z`, by Wallace's (1959) formula.
-
-    It errs on the wide side.
-    """
+    """Student's t with the same tail as the normal `z`, by Wallace's (1959) formula, which errs wide."""
     return math.sqrt(freedom * math.expm1((z * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom))
 
 

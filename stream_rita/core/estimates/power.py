@@ -39,8 +39,8 @@ def periods_needed(period: int, error_ratio: float, variance_share: float) -> in
     """The period by which the same individuals bring a mean's variance down to this share of today's.
 
     `error_ratio` is its standard error at half as many periods, over today's. That tells the part of the
-    variance that falls with time from the lasting differences between individuals. None if those are too
-    large.
+    variance that falls with time from the lasting differences between individuals. It returns None if those
+    differences alone exceed the share.
     """
     falling = min((error_ratio**2 - 1) / (period / (period // 2) - 1), 1)
     room = variance_share - (1 - falling)

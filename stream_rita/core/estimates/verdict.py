@@ -68,6 +68,7 @@ def took_part_less(comparison: Comparison, z: float) -> bool:
 
 
 def _survives(comparison: Comparison, z: float) -> bool:
+    """Whether the first group is still clearly ahead once lower participation is counted against it."""
     return all(gain.interval(z).low > 0 for gain in comparison.guarded_gains)
 
 
@@ -114,11 +115,10 @@ class Judgement:
         There is no number once there is a verdict, or where more individuals would not bring one.
         """
         comparisons, shares = list(filter(None, self.comparisons)), self._shares(holdout)
+        beyond_more_data = {Result.no_variation, Result.took_part_more, Result.took_part_less}
         if (
             self.helped is not None
-            or not {Result.no_variation, Result.took_part_more, Result.took_part_less}.isdisjoint(
-                self.results
-            )
+            or beyond_more_data.intersection(self.results)
             or any(took_part_less(comparison, self.z) for comparison in comparisons)
         ):
             return self.helped, None
@@ -144,9 +144,10 @@ class Judgement:
 def widest_z(
     period: int, starts: Iterable[int], comparisons: int, measure: str = "mean", since: int = 1
 ) -> float:
-    """For comparisons that begin in these periods, of a metric that has been counted from `since` on.
+    """The largest critical value among comparisons that begin in the periods `starts`.
 
-    The first looks at new data err the most, so each comparison counts periods from its own start.
+    The first looks at new data err the most, so each comparison counts periods from its own start, or from
+    `since` if the metric has been counted only from then on.
     """
     ages = [age for start in starts if (age := period + 1 - max(start, since)) > 0]
     return max(critical_value(age, comparisons, measure) for age in ages or [1])
@@ -175,10 +176,8 @@ def judge(
     """
     offered_from = offered_from or [1] * arm_count
     by_start = entrants_of(activity, arm_count, sign, period, [1, *offered_from])
-    entrants, starts = (
-        [by_start[first] for first in offered_from],
-        {max(first, since) for first in offered_from},
-    )
+    entrants = [by_start[first] for first in offered_from]
+    starts = {max(first, since) for first in offered_from}
     comparisons = [compare(groups[POLICY], groups[arm]) for arm, groups in enumerate(entrants)]
     z = widest_z(period, starts, arm_count, activity.measure)
     results = [result_of(comparison, z) for comparison in comparisons]
@@ -199,6 +198,5 @@ def between_arms(judgement: Judgement) -> tuple[dict[tuple[int, int], Comparison
         else:
             pairs[first, second] = comparison
     # Either arm of a pair could wrongly come out ahead.
-    return pairs, widest_z(
-        judgement.period, judgement.starts, 2 * len(pairs), judgement.groups[POLICY].measure
-    )
+    z = widest_z(judgement.period, judgement.starts, 2 * len(pairs), judgement.groups[POLICY].measure)
+    return pairs, z

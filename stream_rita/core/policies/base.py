@@ -136,9 +136,9 @@ class Policy(ABC):
 
     @final
     def decide(self, common: Common, cohort: Cohort, caliper: float | None) -> tuple[Ints, Mask]:
-        """Calls `learn`.
+        """Calls `learn`, and applies the caliper to its probabilities.
 
-        Returns its probabilities in ppm after the caliper, and whose the caliper changed.
+        Returns them in parts per million, with a mask of the individuals for whom the caliper changed them.
         """
         ppm, arms = draws.to_ppm(self.learn(common, cohort)), cohort.arms
         if caliper is None:

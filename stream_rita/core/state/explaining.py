@@ -37,8 +37,11 @@ def why_of(profile: Profile) -> str:
         arm = profile.previous_arm
         result = f"a response of {profile.response:g} on {arm} ranked {profile.rank:.3g} (1 is best)"
     why = REASONS[profile.reason].format(probability=profile.probability, result=result)
-    why += " They have not entered the experiment, and are in none of its figures." * (not profile.entered)
-    return why + " The experiment is switched off, so for now they get its default arm." * profile.off
+    if not profile.entered:
+        why += " They have not entered the experiment, and are in none of its figures."
+    if profile.off:
+        why += " The experiment is switched off, so for now they get its default arm."
+    return why
 
 
 def estimates_of(profile: Profile) -> dict[str, str]:

@@ -127,13 +127,14 @@ class Gate:
         self._remembered: dict[tuple[int, int], Ints] = {}  # By row, and a hash of the attributes' values.
 
     def causes(self, which: Ints, individuals: Array, attributes_of: AttributesOf) -> Ints:
-        """INSIDE, or why not."""
+        """For each pair, INSIDE if the individual may enter the experiment, or else why they may not."""
         causes = np.full(len(which), INSIDE, np.uint8)
         if len(limited := np.flatnonzero(self._limited[which])):
             rows = which[limited]
             seeds = draws.keyed_seeds(self._bucket_keys[rows].tolist(), individuals[limited].tolist())
             buckets = draws.tickets(seeds, draws.BUCKET_DRAW, BUCKETS)
-            causes[limited[self._open[rows, buckets >> 3] >> (buckets & 7) & 1 == 0]] = TRAFFIC
+            is_open = (self._open[rows, buckets >> 3] >> (buckets & 7)) & 1  # Eight buckets to a byte.
+            causes[limited[is_open == 0]] = TRAFFIC
         if len(selective := np.flatnonzero(self._selective[which])):
             experiments = (self._experiments[row] for row in which[selective].tolist())
             eligible = np.fromiter(
@@ -143,7 +144,10 @@ class Gate:
         return causes
 
     def firsts(self, which: Ints, individuals: Array, attributes_of: AttributesOf) -> Firsts:
-        """Each has one ticket whatever the probabilities are, so their arm moves only as far as those do."""
+        """Draws each pair's first arm.
+
+        The random number does not depend on the probabilities, so a small change in those moves few people.
+        """
         seeds = draws.keyed_seeds(self._keys[which].tolist(), individuals.tolist())
         held_out = draws.held_out(seeds, self._holdouts[which])
         in_order, by_id = self._in_order[which], self._by_id[which]
@@ -164,8 +168,7 @@ class Gate:
     def _personal_ppm(self, rows: list[int], people: Sequence[Attributes]) -> Ints:
         """The probabilities that attributes give each pair, as two tables: in order, and by id.
 
-        Many individuals have the same attributes, and one lookup may ask a hundred policies, so results are
-        remembered.
+        Results are cached, because many individuals share attributes and one lookup may ask 100 policies.
         """
         known, keys, missing = self._remembered, [], defaultdict[int, dict[int, Attributes]](dict)
         for row, attributes in zip(rows, people, strict=True):

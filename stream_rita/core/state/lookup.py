@@ -162,9 +162,8 @@ def _read(record: bytes) -> tuple[Iterable[Current], bytes]:
         _, attributes_end, count, _ = _HEAD.unpack_from(record)
         currents_end = _HEAD.size + count * _CURRENT.size
         if len(record) >= attributes_end >= currents_end:
-            return _CURRENT.iter_unpack(record[_HEAD.size : currents_end]), record[
-                currents_end:attributes_end
-            ]
+            currents = _CURRENT.iter_unpack(record[_HEAD.size : currents_end])
+            return currents, record[currents_end:attributes_end]
     except struct.error:
         pass
     raise RitaError(CUT_SHORT)

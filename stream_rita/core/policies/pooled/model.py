@@ -43,7 +43,7 @@ class Model(NamedTuple):
     width: Floats  # On the scale of the scores.
     surveyed: Floats  # How many scores it has seen.
     repeats: Floats  # How many of them were not an individual's first.
-    upheaval: Floats  # The period of the last one, or 0.
+    upheaval: Floats  # The last period in which everyone's effects changed at once, or 0.
     centre: Floats  # The mean of the last sample, less the level.
     scatter: Floats  # The SD of the last sample.
 
@@ -112,9 +112,9 @@ class Model(NamedTuple):
         return self._replace(parameters=parameters)
 
     def rearranged(self, sources: list[int | None]) -> Self:
-        """For other arms.
+        """The model after a change of arms. `sources` gives each arm's earlier position, or None if new.
 
-        A new one starts as the average of those that stay, and as uncertain as the prior.
+        A new arm starts as the average of those that stay, and as uncertain as the prior.
         """
         arms, kept = len(sources), [at for at in sources if at is not None]
         taking = np.zeros((arms, self.arm_count))  # Each arm from the earlier ones.

@@ -38,8 +38,8 @@ class Scored(NamedTuple):
 class Posterior:
     """Holds each individual's estimated score on each arm in one period, and how uncertain it is.
 
-    `offsets` are what their attributes add. Memory does not leave those out, so it stays valid when they
-    change.
+    `offsets` are what their attributes add. The remembered means include that part, so they stay valid when
+    the offsets are fitted again.
     """
 
     def __init__(self, model: Model, memory: Memory, period: int | Floats, offsets: Floats | None) -> None:

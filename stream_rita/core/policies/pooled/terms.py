@@ -65,7 +65,7 @@ class Term:
         return at
 
     def rearranged(self, sources: list[int | None]) -> Self:
-        """For other arms. Nothing is known of a new one."""
+        """The term after a change of arms. Nothing is known of a new arm."""
         known = np.array([[at is not None] for at in sources])
         rows = [at or 0 for at in sources]
         return replace(self, precisions=self.precisions[rows] * known, means=self.means[rows] * known)
