@@ -121,7 +121,10 @@ def _values(name: str, entries: Entries, metric: Metric, events: Events) -> Valu
     numbers = _numbers(given)
     low, high = metric.range or (-VALUE_LIMIT, VALUE_LIMIT)
     statuses = ((numbers >= low) & (numbers <= high)).view(np.uint8)  # VALID or ABSENT.
-    if (not_valid := len(given) - int(np.count_nonzero(statuses))) and not_valid > given.count(None):
+    count, valid = len(events.individuals), int(np.count_nonzero(statuses))
+    if valid == count:  # The usual case: every event has a good value.
+        return Values(statuses, numbers)
+    if (not_valid := len(given) - valid) and not_valid > given.count(None):
         label = VALUE if name == VALUE else f"values.{name}"
         outside = Problem(
             "out_of_range", f"`{label}` is outside the range; send a number from {low:g} to {high:g}"
@@ -130,7 +133,6 @@ def _values(name: str, entries: Entries, metric: Metric, events: Events) -> Valu
         for at in (at for at in np.flatnonzero(statuses == ABSENT).tolist() if given[at] is not None):
             statuses[at] = INVALID
             events.bad_entries.append((int(positions[at]), no_number if np.isnan(numbers[at]) else outside))
-    count = len(events.individuals)
     return Values(_spread(statuses, positions, count, ABSENT), _spread(numbers, positions, count, 0))
 
 
