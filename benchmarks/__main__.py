@@ -10,9 +10,10 @@ from stream_rita.local import local_servers
 
 PARTS = {
     "app": app.measure,
-    "exposures": partial(app.measure, count=3_000_000, sizes=(20,), exposures=True),
+    "exposures": partial(app.measure, count=10_000_000, sizes=(20,), exposures=True),
     "minimal": ingest.measure,
     "rich": partial(ingest.measure, kind="rich"),
+    "two-shards": partial(ingest.measure, kind="rich", count=42_000_000, shards=2),
     "shapes": ingest.measure_shapes,
     "memory": memory.measure,
     "many": memory.measure_many,

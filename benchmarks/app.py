@@ -15,7 +15,7 @@ from stream_rita.backends.kafka.relay_position import delete_bookmarks
 from stream_rita.config import load_config
 from stream_rita.core.events.commands import Boundary
 
-EVENTS, INDIVIDUALS, CLOSES = 32_000_000, 200_000, 2
+EVENTS, INDIVIDUALS, CLOSES = 40_000_000, 200_000, 2
 # Events are dated ahead, which Kafka allows up to an hour. A backlog that is dated before the closes would be
 # late for everyone who switched, and would leave fewer decisions to make.
 AHEAD_S = 3_000

@@ -13,7 +13,7 @@ from stream_rita.core.events.commands import Boundary
 from stream_rita.core.formats.journal import Step, unpack_entry
 
 INDIVIDUALS, CLOSES = 200_000, 2
-EVENTS = {"minimal": 66_000_000, "rich": 21_000_000}
+EVENTS = {"minimal": 70_000_000, "rich": 30_000_000}
 QUIX_EVENTS = 500_000  # It would take an hour over them all.
 
 

@@ -109,7 +109,9 @@ class Matcher:
             if period is not None and (record.value in expected or key.period > period):
                 found.append((period, self._missing(expected[0])))
             elif period == key.period:
-                changes = changed_fields(json.loads(record.value), json.loads(expected[0]))
+                due = json.loads(expected[0])
+                changes = changed_fields(json.loads(record.value), due)
+                place = f"In the experiment {due['experiment']!r}, {place}"
                 found.append((key.period, f"{place}, {_named(key)}, is changed: {changes}."))
             elif expected or shard in self.finished or key.period < periods[shard] - 1:
                 text = f"{place}, {_named(key)}, is extra: {quoted(record.value)}"

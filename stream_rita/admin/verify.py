@@ -42,7 +42,7 @@ class Report(msgspec.Struct):
     summaries: int
     redis_records: int
     redis: list[Compared]  # By shard.
-    histories: int = 0  # Individuals whose current decision is the last one in `.history`.
+    histories: int = 0  # Current decisions that were found to be the last in `.history`.
     from_period: int = 1  # The span that was recomputed, in the periods of the oldest experiment.
     to_period: int = 1
     from_snapshot_s: float | None = None  # When the oldest snapshot that it started from was written.

@@ -66,7 +66,7 @@ def verify(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -
             f"{counted_noun(report.redis_records, 'Redis record')}, recomputed from "
             f"{counted_noun(report.records, 'event')}.\n"
             f"That covers period {report.from_period} to the open period {report.to_period}, from {since}. "
-            f"The history has the current decision of {counted_noun(report.histories, 'individual')}."
+            f"The history agrees with {counted_noun(report.histories, 'current decision')}."
         )
     for shard, compared in enumerate(report.redis):
         if compared != "equal":

@@ -92,6 +92,7 @@ def find(finished, topic, **fields):
         ("decisions", 3, {"individual": "stranger"}, "the decision of 'stranger' for period 3, is extra"),
         ("decisions", 3, {"period": "three"}, "is extra, and not ours"),
         ("periods", 2, {"ranked": 99}, "the summary of period 2, is changed: 'ranked' is 99 and should be 6"),
+        ("periods", 2, {"ranked": 99}, "In the experiment '[a-z]+', "),
         ("periods", 2, None, "missing the summary of period 2"),
     ],
 )
