@@ -1,4 +1,4 @@
-"""Keeps Redis up to date with a shard, on a thread of its own, so that outcomes never wait for it."""
+"""Keeps Redis up to date with a shard, on a thread of its own, so that only a close ever waits for it."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future

@@ -212,12 +212,12 @@ class Runner:
         replica.peers.skim()
         yield for_transaction("outcomes") if cutter.has_command and not moved else None
 
-    def _let_checkpoint_end(self) -> Iterator[None]:
+    def _let_checkpoint_end(self) -> Iterator[Wait]:
         """A close would have to copy every member that a write still reads, which can double the memory."""
         self._commit()
         while self._checkpoints.is_worth_waiting_for():
             self._replica.control.fill(WAIT_S)
-            yield None
+            yield Wait("redis", "A close is waiting for a checkpoint to reach Redis.")
 
     def _finish_close(self) -> Waiting[None]:
         """Takes any close from the phase that it is in to its end."""

@@ -44,10 +44,19 @@ def test_it_lets_the_write_end_and_copies_nobody(live, tmp_path):
     assert "Copying members." not in worker.log
 
 
+def test_the_wait_shows_in_the_metrics_and_the_log(live, tmp_path):
+    experiment, worker = close_during_a_write(live, tmp_path / "hold", 1e9)
+    experiment.wait_until(lambda: worker.metric("rita_wait_seconds", reason="redis", shard="0"))
+    experiment.wait_until(lambda: "A close is waiting for a checkpoint" in worker.log)
+    (tmp_path / "hold").unlink()
+    assert experiment.summaries(1)[0]["responded"] == 40
+    assert worker.metric("rita_wait_seconds", reason="redis") == []
+
+
 def test_it_goes_ahead_of_a_write_that_takes_too_long(live, tmp_path):
     experiment, worker = close_during_a_write(live, tmp_path / "hold", 0.2)
     assert experiment.summaries(1)[0]["responded"] == 40
     assert "Copying members." in worker.log
     (tmp_path / "hold").unlink()
-    (header,) = experiment.checkpointed(records=40)
+    (header,) = experiment.checkpointed(period=1, records=40)
     assert header.state.decisions == 80
