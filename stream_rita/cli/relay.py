@@ -19,13 +19,18 @@ from stream_rita.cli.common import (
 if TYPE_CHECKING:
     from stream_rita.core.mapping.source import Source
 
+_USUAL_RECORDS = 20
+
 
 def relay(
     config: ConfigOption = DEFAULT_CONFIG,
     preview: Annotated[
         bool, typer.Option("--preview", help="Show what the newest records would become, and write nothing.")
     ] = False,
-    records: Annotated[int, typer.Option(min=1, max=10_000, help="How many to preview.")] = 20,
+    records: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, show_default=str(_USUAL_RECORDS), help="How many to preview."),
+    ] = None,
     skip_lost: Annotated[
         bool, typer.Option("--skip-lost", help="Go on although records aged out before they were read.")
     ] = False,
@@ -43,9 +48,13 @@ def relay(
 
     if as_json and not preview:
         raise typer.BadParameter("--json goes with --preview")
+    if records is not None and not preview:
+        raise typer.BadParameter("--records goes with --preview")
+    if skip_lost and preview:
+        raise typer.BadParameter("--skip-lost does not apply to --preview; leave it out")
     loaded = load_config(config)
     if preview:
-        rows = previews.preview(loaded, records)
+        rows = previews.preview(loaded, records or _USUAL_RECORDS)
         if as_json:
             print_json(rows)
         else:

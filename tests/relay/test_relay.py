@@ -86,6 +86,20 @@ def test_a_preview_shows_the_newest_records_and_writes_nothing(app):
     assert read_position(app.log, app.topic) == {}
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--records 20", "--records goes with --preview"),
+        ("--json", "--json goes with --preview"),
+        ("--preview --skip-lost", "--skip-lost does not apply to --preview"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(live, tmp_path, options, words):
+    refused = live().run("relay", *options.split(), config=tmp_path / "unread.toml", check=False)
+    assert refused.returncode == 2
+    assert words in refused.stderr
+
+
 def test_each_event_is_copied_once_through_a_freeze_and_a_kill(app):
     app = app(kafka={"transaction.timeout.ms": 5000})
     experiment, numbers = app.experiment, count()
