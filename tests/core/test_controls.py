@@ -8,6 +8,7 @@ from stream_rita.core.events.commands import Settings
 from stream_rita.core.events.timeline import timeline_of
 from stream_rita.core.records import Record
 from stream_rita.core.settings import Experiment
+from stream_rita.core.state.explaining import why_of
 from tests.support.driver import BASIC_SETTINGS, Driver
 from tests.support.reference import Event
 
@@ -141,6 +142,12 @@ def test_someone_overridden_stays_put_and_out_of_the_ranking_until_cleared(start
 
     assert brief(driver.command("override", individual="7", arm=None)["7"]) == ("B", 1, "released")
     assert driver.close(CLASS | {"7": -1})["7"]["probabilities"] == {"A": 0.95, "B": 0.05}
+
+
+def test_the_hint_for_clearing_an_override_names_the_experiment():
+    driver = Driver(name="tone")
+    driver.command("override", individual="u1", arm="B")
+    assert "`stream-rita override ID --clear --experiment tone`" in why_of(driver.profile("u1"))
 
 
 def test_clearing_no_override_does_nothing(start):

@@ -190,7 +190,7 @@ class Timeline(msgspec.Struct):
                 if lifecycle.ended is None:
                     raise refusal(
                         f"{lifecycle.name} is missing, and has not ended; put it back, or run "
-                        f"`stream-rita end` first"
+                        f"`stream-rita end --arm ARM --experiment {lifecycle.name}` first"
                     )
                 changed.append(replace(lifecycle, removed=True).noting(time_s, "remove"))
         number = len(self.lifecycles)

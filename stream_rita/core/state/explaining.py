@@ -24,7 +24,8 @@ REASONS = {
     "holdout": "They are in the holdout, and keep the arm of their one draw.",
     "paused": "The experiment was paused when their last period closed, so they keep their arm.",
     "discarded": "Their last period was discarded, so they keep their arm.",
-    "override": "An operator put them on it. `stream-rita override` with `--clear` hands them back.",
+    "override": "An operator put them on it. `stream-rita override ID --clear --experiment {experiment}` "
+    "hands them back.",
     "released": "Their override was cleared. They keep its arm until they are next ranked.",
     "redrawn": "Their arm was removed, so another was drawn, with equal probabilities.",
     "ended": "The experiment has ended, and this is their final arm.",
@@ -36,7 +37,9 @@ def why_of(profile: Profile) -> str:
     if profile.rank is not None:
         arm = profile.previous_arm
         result = f"a response of {profile.response:g} on {arm} ranked {profile.rank:.3g} (1 is best)"
-    why = REASONS[profile.reason].format(probability=profile.probability, result=result)
+    why = REASONS[profile.reason].format(
+        probability=profile.probability, result=result, experiment=profile.experiment
+    )
     if not profile.entered:
         why += " They have not entered the experiment, and are in none of its figures."
     if profile.off:

@@ -272,6 +272,7 @@ REFUSED = {
         hints=pooled("ABC")["experiments"]["hints"], a={"layer": "x", "traffic": 0.6}, b={"layer": "x"}
     ),
     "has not ended": tables_of(other={}),
+    "`stream-rita end --arm ARM --experiment hints`": tables_of(other={}),
     "metric is 'errors'": pooled("ABC", metric="errors"),
     "salt is": pooled("ABC", salt="new"),
     "holdout is": pooled("ABC", holdout=0.3),
