@@ -74,7 +74,7 @@ class Client:
         attributes: Mapping[Individual, Attributes] | None = None,
     ) -> dict[Individual, Arm]:
         """The arms of many individuals, in a few round trips. The keys are the individuals as given."""
-        if isinstance(individuals, str | bytes | Real):
+        if isinstance(individuals, str | bytes) or not isinstance(individuals, Iterable):
             raise RitaError("`arms` takes a list of individuals. For one, use `arm`.")
         keys, given = list(individuals), attributes or {}
         if not (isinstance(given, Mapping) and all(isinstance(each, Mapping) for each in given.values())):
@@ -210,7 +210,7 @@ class Client:
 def _timeout(seconds: float) -> float:
     if not (isinstance(seconds, Real) and seconds > 0):
         raise RitaError("A timeout is a number of seconds above 0.")
-    return min(float(seconds), _LONGEST_TIMEOUT_S)
+    return float(min(seconds, _LONGEST_TIMEOUT_S))
 
 
 def _is_nan_or_infinite(value: object) -> bool:

@@ -87,6 +87,7 @@ def test_threads_that_start_together_share_one_producer(experiment, monkeypatch)
         (lambda c: c.arm(None), "An individual is"),
         (lambda c: c.arms("u1"), "For one, use `arm`"),
         (lambda c: c.arms(17), "For one, use `arm`"),
+        (lambda c: c.arms(None), "takes a list"),
         (lambda c: c.arms(["u1"], attributes=[{"course": "fr"}]), "attributes by individual"),
     ],
 )
@@ -95,7 +96,7 @@ def test_what_the_worker_would_reject_is_refused_at_the_call(live, call, words):
         call(Client.from_config(live(range=[0, 1]).path))
 
 
-@pytest.mark.parametrize("seconds", [1e7, float("inf")])
+@pytest.mark.parametrize("seconds", [1e7, float("inf"), pytest.param(10**400, id="huge")])
 def test_a_timeout_too_long_for_the_drivers_still_works(experiment, seconds):
     with Client.from_config(experiment.path, lookup_timeout_s=seconds, send_timeout_s=seconds) as client:
         client.record("u", 1)
