@@ -125,10 +125,8 @@ class Outbox:
                 except BufferError:
                     pass  # Polling makes room.
                 queue.producer.poll(0 if queued and not wait else _POLL_S)
-        except (
-            KafkaException,
-            SystemError,
-        ) as error:  # As `unwrapped` does, without its cost for each event.
+        except (KafkaException, SystemError) as error:
+            # As `unwrapped` does, without its cost for each event.
             cause, queue.broken = kafka_cause(error), True
             raise queue.explain(cause.args[0]) from None
         finally:

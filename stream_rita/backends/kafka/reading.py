@@ -10,9 +10,8 @@ from stream_rita.backends.kafka.clients import failure, kafka_errors
 from stream_rita.core.arrays import Ints, Mask
 from stream_rita.core.records import Records
 
-_MOST_AT_ONCE = (
-    5_000  # Four times as many leave the processor's cache, and then each costs half as much again.
-)
+# Four times as many leave the processor's cache, and then each costs half as much again.
+_MOST_AT_ONCE = 5_000
 
 
 def values_of(messages: list[Message]) -> list[bytes]:

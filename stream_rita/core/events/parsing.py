@@ -192,9 +192,8 @@ def _parse_each(
 def _batch_in(payload: bytes, names: Names) -> Batch:
     try:
         return decoder_of_batches(names.arms)(payload)
-    except (
-        msgspec.ValidationError
-    ):  # An unknown arm, or a number past a float's range, must not cost the rest.
+    except msgspec.ValidationError:
+        # An unknown arm, or a number past a float's range, must not cost the rest.
         return _decode_any_batch(payload)
 
 
