@@ -89,7 +89,8 @@ def _rows(change: "Change", waits: bool) -> Iterator[tuple[str, str]]:
 
 def _stated(kind: str, settings: dict[str, Any]) -> list[tuple[str, Any]]:
     """The settings of a new metric or experiment that are not the defaults."""
-    from stream_rita.core.settings import Design, Metric
+    from stream_rita.config import MetricConfig
+    from stream_rita.core.settings import Design
 
-    model = Design if kind == "experiments" else Metric
+    model = Design if kind == "experiments" else MetricConfig
     return list(model.model_validate(settings).model_dump(mode="json", exclude_defaults=True).items())

@@ -214,6 +214,16 @@ def test_apply_says_what_each_change_does(servers, tmp_path):
         assert "old was removed" in project.printed("off", "--experiment", "old")
 
 
+def test_apply_shows_the_mapping_of_a_new_metric(servers, tmp_path):
+    with closing(LiveProject(servers, tmp_path, {"hints": design()})) as project:
+        project.apply()
+        topic = f"{project.name}.rejected"  # Any topic that exists will do.
+        project.tables["source"] = {"topic": topic, "fields": {"individual": "userId"}}
+        project.metrics["hints"] = {"measure": "sum", "where": {"type": "hint"}, "value": "count"}
+        shown = " ".join(project.apply("--dry-run").split())
+        assert 'metrics.hints added where = {"type": ["hint"]} value = "count" measure = "sum"' in shown
+
+
 def test_off_and_a_new_experiment_reach_lookups_with_no_worker(servers, tmp_path):
     with closing(LiveProject(servers, tmp_path, {"hints": design()}, shards=2)) as project:
         worker, client = project.worker(), Client.from_config(project.path, lookup_timeout_s=30)
