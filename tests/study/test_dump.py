@@ -113,6 +113,14 @@ def test_a_dump_is_forecast_like_the_same_log_by_its_columns(tmp_path):
     assert "Used 400, and skipped 1 not matching." in dumped.stderr
 
 
+def test_a_dump_of_equal_values_is_not_blamed_on_an_option_that_it_refuses(tmp_path):
+    path = lines(tmp_path / "dump.jsonl", [event("u1", 10, True), event("u2", 11, True)])
+    (tmp_path / "rita.toml").write_text(CONFIG)
+    result = CliRunner().invoke(app, f"simulate --log {path} --config {tmp_path}/rita.toml --dump")
+    said = f"{result.output}{result.exception}"
+    assert "Check the log's values" in said and "--value" not in said
+
+
 def test_a_report_takes_column_names(tmp_path):
     trial = [f"u{n},{day},{'AB'[(n + day) % 2]},0.5,{n * day % 5},x" for n in range(40) for day in range(4)]
     (tmp_path / "usual.csv").write_text(

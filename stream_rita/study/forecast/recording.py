@@ -39,7 +39,7 @@ class Recording:
         if not len(values) or self.ordered[0] == self.ordered[-1]:
             raise RitaError(
                 f'With measure "{experiment.measure}" this log has no responses that differ, so there is '
-                "nothing to forecast from. Check --value, --measure, --period and any `range` in the config."
+                "nothing to forecast from. Check the log's values, the measure, --period and any `range`."
             )
         numbers, places = np.unique(periods, return_inverse=True)
         self.period_numbers: list[int] = numbers.tolist()  # As in the log, where empty periods count too.
