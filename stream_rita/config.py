@@ -256,15 +256,19 @@ def config_from(tables: dict[str, Any], origin: str = "The config") -> Config:
         # BaseSettings would take a key that starts with an underscore for one of its own options.
         return Config(**{key.replace("_", "-", key.startswith("_")): table for key, table in tables.items()})
     except ValidationError as error:
-        raise not_valid(origin, Config, error) from None
+        raise not_valid(origin, Config, error, "experiment" if "project" in tables else None) from None
     except SettingsError as error:
         raise RitaError(f"A {ENV_PREFIX} variable is not valid: {error}. Write a list as JSON.") from None
 
 
-def not_valid(origin: str, model: type[BaseModel], error: ValidationError) -> RitaError:
+def not_valid(
+    origin: str, model: type[BaseModel], error: ValidationError, unfit: str | None = None
+) -> RitaError:
+    """No key of the table `unfit` is suggested in place of an unknown one."""
+    known = [key for key in _known_keys(model) if key[0] != unfit]
     # A misspelt key is also a missing one, and the misspelling is the cause.
     details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    return RitaError("\n  ".join([f"{origin} is not valid:", *(_describe(model, each) for each in details)]))
+    return RitaError("\n  ".join([f"{origin} is not valid:", *(_describe(known, each) for each in details)]))
 
 
 def _refuse_misspelt_variables() -> None:
@@ -295,7 +299,7 @@ def _known_keys(model: type[BaseModel], place: tuple[str, ...] = ()) -> list[tup
     return keys
 
 
-def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
+def _describe(known: list[tuple[str, ...]], detail: ErrorDetails) -> str:
     place = tuple(map(str, detail["loc"]))
     name = ".".join(place)
     if detail["type"] == "extra_forbidden":
@@ -304,7 +308,7 @@ def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
             same_table = key[:-1] in (place[:-1], (place[0], "NAME", *place[2:-1]))
             return difflib.SequenceMatcher(None, key[-1], place[-1].lower()).ratio() + 0.2 * same_table
 
-        return f"{name} is not a setting; the nearest is {'.'.join(max(_known_keys(model), key=likeness))}"
+        return f"{name} is not a setting; the nearest is {'.'.join(max(known, key=likeness))}"
     if place[-1:] == ("measure",) and detail["type"] in ("missing", "literal_error"):
         return f'{name} must be "level" (a running score), "mean" (a score an exercise) or "sum" (an amount)'
     if detail["type"] == "missing":

@@ -164,6 +164,7 @@ def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
         (MINIMAL.replace("measure", "mesure"), "mesure is not a setting; the nearest is experiment.measure"),
         (MINIMAL + "calliper = 0.1", "the nearest is experiment.caliper"),
         (MINIMAL + "[redis]\ncaliper = 0.1", "the nearest is experiment.caliper"),
+        ('[project]\nname = "app"\nholdout = 0.1', "the nearest is experiments.NAME.holdout"),
         (MINIMAL + "[kakfa]", "the nearest is kafka"),
         ('_env_file = "x"\n' + MINIMAL, "is not a setting"),
         (MINIMAL.replace("hints", "my hints"), "letters, digits, - and _"),
