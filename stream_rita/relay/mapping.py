@@ -16,8 +16,11 @@ from stream_rita.relay.source import describe_source, source_of
 logger = structlog.get_logger()
 
 
-def mapping_in_force(connection: Connection) -> Mapper:
-    """Records the file's mapping if there has never been one. Raises Unavailable while there is none."""
+def mapping_in_force(connection: Connection, is_starting: bool = True) -> Mapper:
+    """Records the file's mapping if there has never been one. Raises Unavailable while there is none.
+
+    Only a start warns of a difference, because the file may have been edited and applied since it was read.
+    """
     ours = source_of(connection.config)
     timeline = connection.timeline() if len(connection.log.describe()) == len(TOPICS) else None
     if timeline is None or timeline.source is None:
@@ -26,12 +29,12 @@ def mapping_in_force(connection: Connection) -> Mapper:
         timeline = connection.timeline()
     if timeline.source is None or timeline.recorded is None:
         raise Unavailable("The mapping was removed just after it was recorded.")
-    if ours != timeline.recorded.source:
+    if is_starting and ours != timeline.recorded.source:
         logger.warning(
             "The file's [source] differs from the recorded mapping, and the relay follows the record. "
             "To change the mapping, run `stream-rita apply`."
         )
-    elif ours != timeline.source:
+    elif ours == timeline.recorded.source != timeline.source:
         logger.info("The file's mapping is recorded, and holds from the next boundary.")
     topic, coming = timeline.source.topic, timeline.recorded.source
     if coming and coming.topic != topic and not connection.log.describe_named([topic]):

@@ -72,8 +72,7 @@ class Relay(Service):
         self.lost_offsets = self.partitions = self.lag = 0
         self._format, self._skip_lost = Format(config), skip_lost
         self._ready = False
-        # A source that goes missing later may be back, because the app can make it again.
-        self._if_missing: type[RitaError] = RitaError
+        self._is_starting = True
 
     def is_ready(self) -> bool:
         """In the group, and reading or standing by. From the first time it is, no event is missed."""
@@ -85,10 +84,11 @@ class Relay(Service):
     def _serve(self) -> None:
         """One membership. A failure or a new mapping ends it, and the next starts from what was committed."""
         connection = Connection(self.config)
-        mapper = mapping_in_force(connection)
+        mapper = mapping_in_force(connection, self._is_starting)
         source, log = mapper.source, connection.log
-        describe_source(log, source.topic, self._if_missing)
-        self._if_missing = Unavailable
+        # A source that goes missing later may be back, because the app can make it again.
+        describe_source(log, source.topic, RitaError if self._is_starting else Unavailable)
+        self._is_starting = False
         create_bookmarks(log, self.config)
         with (
             closing(Membership(log.clients, GROUP, source.topic, eager=True)) as group,

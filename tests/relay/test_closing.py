@@ -110,7 +110,7 @@ def test_a_changed_mapping_holds_from_the_next_boundary_whatever_the_file_says(a
     def send(*numbers):
         app.send([done(n, seconds=100 + n) for n in numbers])
 
-    with app.relaying():
+    with capture_logs() as running, app.relaying():
         record(app, source=mapping(app, fields=FIELDS | {"value": "seconds"}))
         send(1)
         app.ids(1)
@@ -122,6 +122,7 @@ def test_a_changed_mapping_holds_from_the_next_boundary_whatever_the_file_says(a
         send(3)
         app.ids(3)
     assert {each["id"]: each["values"]["value"] for each in app.copied()} == {1: 1, 2: 102, 3: 103}
+    assert not any("stream-rita apply" in log["event"] for log in running)
     assert any("stream-rita apply" in log["event"] for log in logs if log["log_level"] == "warning")
 
 
