@@ -1,18 +1,35 @@
-"""The quick ways to read a column of times and to check ids give what the plain rules do."""
+"""The quick ways to read minimal events and times, and to check ids, give what the plain rules do."""
 
 import random
 
 import numpy as np
 import pytest
 
+from stream_rita.core.arrays import sizes_of
 from stream_rita.core.events import repeats
 from stream_rita.core.events.fields import Refused, seconds_of
+from stream_rita.core.events.parsing import Names, parse
 from stream_rita.core.events.times import seconds_in
 
 LAYOUTS = ["{}T{}Z", "{} {}.123Z", "{}T{}.654321+00:00", "{}T{}.5+01:00", "{}T{}.123456789Z", "{}T{}"]
 DAYS = ["2027-01-02", "2024-02-29", "1970-01-01", "2400-03-01", "2027-02-29", "1969-12-31", "0000-01-01"]
 CLOCKS = ["00:00:00", "23:59:59", "10:20:30", "24:00:00", "23:59:60"]
 OTHERS = [None, 1.8e9, 1.8e12, -5.0, 20270102090000.0, "1800000000", "", "2027-01-02T10:20:30.654321+05:00"]
+
+
+def parsed(payloads, metrics):
+    raw = parse(payloads, sizes_of(payloads), Names("hints", metrics, ["hints"], frozenset("AB")))
+    values = {name: (each.positions.tolist(), each.given) for name, each in raw.values.items()}
+    return vars(raw) | {"values": values}
+
+
+@pytest.mark.parametrize("metrics", [["value"], ["correct"]])
+@pytest.mark.parametrize("individual", [b'"u1"', b"17", b'""', b"1.5"])
+@pytest.mark.parametrize("value", [b"0.25", b"3", b"true", b'"0.5"', b"null", b"1e999", b"9" * 30])
+def test_minimal_events_read_as_they_do_with_an_unknown_field(metrics, individual, value):
+    events = [b'{"individual":"u0","value":1', b'{"individual":%b,"value":%b' % (individual, value)]
+    minimal, longer = ([event + end for event in events] for end in (b"}", b',"other":0}'))
+    assert parsed(minimal, metrics) == parsed(longer, metrics)
 
 
 def plainly(time):

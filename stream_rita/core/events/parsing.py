@@ -37,7 +37,15 @@ class Event(msgspec.Struct, gc=False, omit_defaults=True):
     arms: _Object = None
 
 
+class _Minimal(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """An event with only these two fields. A run of them is spared the search for the other seven."""
+
+    individual: Name
+    value: float
+
+
 _decode_event = msgspec.json.Decoder(Event).decode
+_decode_minimal = msgspec.json.Decoder(_Minimal).decode
 _decode_huge_numbers = msgspec.json.Decoder(Event, float_hook=float).decode  # Slower, and reads 1e999.
 _decode_any_batch = msgspec.json.Decoder(Batch, float_hook=float).decode
 _encode = msgspec.json.Encoder().encode
@@ -86,6 +94,9 @@ def parse(
     problems = fields.over_limits(payloads, sizes)
     if problems:
         payloads = [b"" if at in problems else payload for at, payload in enumerate(payloads)]
+    elif VALUE in names.metrics and payloads:
+        with suppress(ValueError):
+            return _from_minimal(list(map(_decode_minimal, payloads)))
     records = _parse_each(payloads, problems, names, batches)
     if not batches:
         return _from_records(records, problems, names)
@@ -202,6 +213,11 @@ def _bad_batch(error: ValueError) -> Problem:
         return fields.explain(error)
     detail = f"the batch is not valid ({str(error)[:200]}); send the columns that the event contract lists"
     return Problem("invalid_field", detail)
+
+
+def _from_minimal(records: list[_Minimal]) -> RawEvents:
+    values = {VALUE: _entries([record.value for record in records])}
+    return RawEvents([f"{record.individual}" for record in records], None, None, values, {}, {}, {})
 
 
 def _from_records(records: list[Event], problems: dict[int, Problem], names: Names) -> RawEvents:
