@@ -6,8 +6,8 @@ glibc keeps what a thread has freed for that thread, so a close and a checkpoint
 import ctypes
 import resource
 
-# Memory that was handed back is slow to use again, so it trims often only while the process is at its peak.
-_EVERY_S, _AT_PEAK_EVERY_S = 10.0, 1.0
+# Memory that was handed back is slow to use again, so it trims often only while the process's peak is rising.
+_EVERY_S, _RISING_EVERY_S, _RISE = 10.0, 1.0, 1.02
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", int)  # Other allocators lack this call.
 
 
@@ -19,6 +19,6 @@ class Trimmer:
 
     def trim_if_due(self, now_s: float) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        if now_s > self._trimmed_s + (_AT_PEAK_EVERY_S if peak > self._peak else _EVERY_S):
+        if now_s > self._trimmed_s + (_RISING_EVERY_S if peak > _RISE * self._peak else _EVERY_S):
             self._trimmed_s, self._peak = now_s, peak
             _trim(0)
