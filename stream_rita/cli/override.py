@@ -87,7 +87,7 @@ def _describe_one(who: str, arm: str | None, status: "Enrolment | None", lifecyc
         if status == "unknown":
             return f"{who} is not enrolled, so there is no override to clear."
         return f"{who} is no longer overridden."
-    done, settings = f"{who} stays on {printable(arm)}.", lifecycle.experiment
+    done, settings = f"{who} is kept on {printable(arm)}.", lifecycle.experiment
     if status != "unknown":
         return done
     if settings.enroll == "outcome" and settings.traffic == 1 and not (settings.eligible or lifecycle.is_off):
