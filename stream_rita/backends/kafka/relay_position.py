@@ -12,7 +12,7 @@ from contextlib import closing
 from typing import Any, Self
 
 import msgspec
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import ConfigResource, ResourceType
 
 from stream_rita.backends.kafka.clients import failure, kafka_errors
@@ -83,13 +83,22 @@ def read_position(log: KafkaLog, topic: str, stable: bool = False) -> Position:
 
 
 def read_group_offsets(log: KafkaLog, topic: str, partitions: int, stable: bool = False) -> Position:
-    group = f"{log.clients.name}.{GROUP}"
-    asked = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, p) for p in range(partitions)])
+    """Asks through a consumer that never joins the group.
 
-    def ask() -> Any:
-        admin = log.clients.admin()  # An older one would go on asking a coordinator that has moved.
-        answers = admin.list_consumer_group_offsets([asked], request_timeout=REQUEST_TIMEOUT_S)
-        return answers[group].result().topic_partitions
+    An admin client would crash the process, inside librdkafka, if the broker answered that it is not the
+    coordinator. Brokers do that while a coordinator moves or starts.
+    """
+    asked = [TopicPartition(topic, p) for p in range(partitions)]
+
+    def ask() -> list[TopicPartition]:
+        # With read_committed, it would wait for any transaction that 0.1.0 left open on these offsets.
+        with closing(log.clients.consumer(GROUP, isolation_level="read_uncommitted")) as consumer:
+            try:
+                return consumer.committed(asked, REQUEST_TIMEOUT_S)
+            except KafkaException:
+                if event := consumer.poll(0):  # Only this says why no coordinator was found.
+                    raise KafkaException(event.error()) from None
+                raise
 
     doing = "asking how far the relay has read"
     places = log.request(ask, doing)
