@@ -1,22 +1,22 @@
 """Implements `Log` on Kafka: describes a project's topics, finds offsets, and opens readers and writers."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from confluent_kafka import (
-    OFFSET_INVALID,
-    IsolationLevel,
     KafkaError,
     KafkaException,
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka.admin import AdminClient
 
 from stream_rita.backends.kafka.clients import Clients, Denied, failure
+from stream_rita.backends.kafka.offsets import OffsetFinder, Place
 from stream_rita.backends.kafka.reading import KafkaReader
 from stream_rita.backends.kafka.writer import KafkaWriter
 from stream_rita.backends.ports import TopicInfo
@@ -30,8 +30,6 @@ _REFRESH_TIMEOUT_S = 0.5
 _UNANSWERED = (KafkaError._TIMED_OUT, KafkaError._TRANSPORT)
 _METADATA_LAG_S = 2.0  # How far one broker's view of the topics may trail another's.
 T = TypeVar("T")
-# The log's start, its high watermark, its last stable offset, or a time in Unix milliseconds.
-Place = Literal["start", "end", "stable"] | int
 
 
 class _Existing(dict[Topic, TopicInfo]):
@@ -42,13 +40,24 @@ class _Existing(dict[Topic, TopicInfo]):
 
 
 class KafkaLog:
-    """Holds an admin client, and the names of the topics that it has seen."""
+    """Holds an admin client for each thread, and the names of the topics that it has seen."""
 
     def __init__(self, config: Config, patience_s: float = REQUEST_TIMEOUT_S) -> None:
         """Requests that fail are tried again for `patience_s`, which rides out a change of leader."""
         self.clients, self.patience_s = Clients(config), patience_s
-        self.admin = self.clients.admin()
+        self._own = threading.local()
         self._seen: set[str] = set()
+        self._finder()  # Bad settings are refused at once.
+
+    @property
+    def admin(self) -> AdminClient:
+        return self._finder().admin
+
+    def _finder(self) -> OffsetFinder:
+        """Each thread has its own."""
+        if not hasattr(self._own, "finder"):
+            self._own.finder = OffsetFinder(self.clients.admin(), REQUEST_TIMEOUT_S)
+        return cast(OffsetFinder, self._own.finder)
 
     def describe(self, topics: Iterable[Topic] = TOPICS) -> dict[Topic, TopicInfo]:
         """Those of the project's topics that exist."""
@@ -94,6 +103,7 @@ class KafkaLog:
         place = TopicPartition(self.clients.topic(topic), partition, offset)
 
         def ask() -> None:
+            self._finder().find(place.topic, [partition], "start")  # Deleting needs a cached leader too.
             for answer in self.admin.delete_records([place], request_timeout=REQUEST_TIMEOUT_S).values():
                 answer.result()
 
@@ -149,33 +159,11 @@ class KafkaLog:
 
     def offsets(self, name: str, partitions: Iterable[int], at: Place) -> dict[int, int]:
         """Offsets of any topic, by its full name. A time gives -1 where no record is as late."""
-        spec: Any = OffsetSpec
-        which = (
-            spec.for_timestamp(at)
-            if isinstance(at, int)
-            else spec.earliest()
-            if at == "start"
-            else spec.latest()
+        if not (wanted := list(partitions)):
+            return {}
+        return self.request(
+            lambda: self._finder().find(name, wanted, at), f"asking for the offsets of {name}"
         )
-        isolation = IsolationLevel.READ_COMMITTED if at == "stable" else IsolationLevel.READ_UNCOMMITTED
-        partitions = list(partitions)
-
-        def ask() -> dict[int, int]:
-            answers = self.admin.list_offsets(
-                {TopicPartition(name, partition): which for partition in partitions},
-                isolation_level=isolation,
-                request_timeout=REQUEST_TIMEOUT_S,
-            )
-            if any(answer.exception() for answer in answers.values()):
-                # librdkafka answers from its cache that a new partition does not exist, until told to look.
-                self.admin.list_topics(name, REQUEST_TIMEOUT_S)
-            found = {place.partition: answer.result().offset for place, answer in answers.items()}
-            # If a partition's leader does not answer, librdkafka reports no error, and gives this offset.
-            if OFFSET_INVALID in found.values():
-                raise KafkaException(KafkaError(KafkaError._TRANSPORT, "a partition's leader gave no offset"))
-            return found
-
-        return self.request(ask, f"asking for the offsets of {name}") if partitions else {}
 
 
 def error_code(answer: "Future[Any]") -> int | None:

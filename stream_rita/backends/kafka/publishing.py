@@ -23,7 +23,8 @@ from stream_rita.backends.kafka.producing import TransactionalProducer
 from stream_rita.core.errors import Unavailable
 
 if TYPE_CHECKING:
-    from stream_rita.backends.kafka.log import KafkaLog, Place
+    from stream_rita.backends.kafka.log import KafkaLog
+    from stream_rita.backends.kafka.offsets import Place
 
 WRITER_HEADER, MANIFEST_HEADER = "rita-writer", "rita-manifest"
 HANGS_AFTER_S = 3.0  # A marker takes milliseconds. One that is merely late costs a needless repair.
